@@ -1,0 +1,120 @@
+"""The `.catt` file: a zip of a manifest, ONNX graphs and their test arrays."""
+
+import hashlib
+import io
+import json
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cattctl.engine.files import whole_file
+from cattctl.engine.manifest import FORMAT, Graph, Manifest
+from cattctl.errors import CattctlError
+from cattctl.records import parse_record
+
+MANIFEST = "manifest.json"
+MAX_MANIFEST_BYTES = 1 << 20
+MAX_MEMBER_BYTES = 2 << 30  # the most that one ONNX file can hold
+MAX_MEMBERS = 256
+DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, OverflowError, RuntimeError, OSError)
+
+
+def graph_member(graph: Graph) -> str:
+    return f"graphs/{graph.name}.onnx"
+
+
+def input_member(graph: Graph) -> str:
+    return f"tests/{graph.role}.input.npy"
+
+
+def expected_member(graph: Graph) -> str:
+    return f"tests/{graph.name}.expected.npy"
+
+
+class Bundle:
+    """An open bundle whose members all match their hashes. It stays valid if the path is replaced."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with ExitStack() as cleanup:
+            try:
+                file = cleanup.enter_context(path.open("rb"))
+            except OSError as error:
+                raise CattctlError(f"Cannot open the bundle {path}: {error.strerror}.") from error
+            with self._reporting_damage():
+                self._zip = cleanup.enter_context(zipfile.ZipFile(file))
+                self.manifest = self._read_manifest()
+                self._verify_members()
+                file.seek(0)
+                self.sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+            self._cleanup = cleanup.pop_all()
+
+    def read(self, member: str) -> bytes:
+        with self._reporting_damage():
+            return self._zip.read(member)
+
+    def array(self, member: str) -> NDArray[Any]:
+        with self._reporting_damage():
+            return np.lib.format.read_array(io.BytesIO(self._zip.read(member)), allow_pickle=False)
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _read_manifest(self) -> Manifest:
+        if self._zip.getinfo(MANIFEST).file_size > MAX_MANIFEST_BYTES:
+            raise ValueError("its manifest is over 1 MiB")
+        match data := json.loads(self._zip.read(MANIFEST)):
+            case {"format": int(version)} if version > FORMAT:
+                raise CattctlError(
+                    f"{self.path} is a newer bundle (format {version}) than this release reads ({FORMAT}). "
+                    "Upgrade cattctl."
+                )
+            case {"format": 1}:
+                return parse_record(Manifest, data)
+        raise ValueError("its manifest states no format version")
+
+    def _verify_members(self) -> None:
+        members = self.manifest.members
+        needed = {name(graph) for graph in self.manifest.graphs for name in (graph_member, input_member, expected_member)}
+        if unlisted := needed - members.keys():
+            raise ValueError(f"{min(unlisted)} is not in its manifest")
+        if len(members) > MAX_MEMBERS or any(self._zip.getinfo(name).file_size > MAX_MEMBER_BYTES for name in members):
+            raise ValueError(f"it has over {MAX_MEMBERS} members, or one over 2 GiB")
+        for name, digest in members.items():
+            with self._zip.open(name) as member:
+                if hashlib.file_digest(member, "sha256").hexdigest() != digest:  # type: ignore[arg-type]
+                    raise ValueError(f"{name} does not match its SHA-256")
+
+    @contextmanager
+    def _reporting_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except DAMAGE as error:
+            raise CattctlError(f"{self.path} is damaged or not a bundle: {error}. Copy or export it again.") from error
+
+
+def write_bundle(path: Path, manifest: Manifest, members: Mapping[str, bytes]) -> None:
+    digests = {name: hashlib.sha256(data).hexdigest() for name, data in members.items()}
+    text = json.dumps(asdict(replace(manifest, members=digests)), indent=1, allow_nan=False)
+    with whole_file(path) as partial, zipfile.ZipFile(partial, "w") as bundle:
+        # Weights hardly compress, and a bare ZipInfo carries no clock time.
+        for name, data in {MANIFEST: text.encode(), **members}.items():
+            bundle.writestr(zipfile.ZipInfo(name), data)
+
+
+def array_bytes(array: NDArray[Any]) -> bytes:
+    np.save(buffer := io.BytesIO(), array, allow_pickle=False)
+    return buffer.getvalue()

@@ -1,0 +1,126 @@
+"""What a bundle says about itself. docs/formats.md describes each field."""
+
+from dataclasses import dataclass, field, fields
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cattctl.engine.slides.base import MAX_SPAN
+from cattctl.version import VERSION
+
+FORMAT = 1
+
+Role = Literal["encoder", "head"]
+Precision = Literal["fp32", "fp16", "int8"]
+
+
+@dataclass(frozen=True)
+class Tiling:
+    size: int = 224
+    mpp: float = 0.5
+    icc: Literal["ignore"] = "ignore"
+
+    def __post_init__(self) -> None:
+        if not (1 <= self.size <= MAX_SPAN and self.mpp > 0):
+            raise ValueError(f"tiles cannot be {self}")
+
+    def __str__(self) -> str:
+        return f"{self.size} px at {self.mpp:g} mpp"
+
+
+@dataclass(frozen=True)
+class TissueRule:
+    """A model keeps the rule that it was trained with, so a new method gets a new name."""
+
+    method: Literal["chroma"] = "chroma"
+    mpp: float = 16.0
+    min_chroma: float = 0.03
+    min_cover: float = 0.25
+    min_tiles: int = 16
+
+    def __post_init__(self) -> None:
+        if self.mpp < 8:
+            raise ValueError("the tissue mask cannot be finer than 8 mpp")
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """All that decides what a tile's features are. A name does not, so `extractor` is only for people."""
+
+    extractor: str = field(compare=False)
+    architecture: str
+    weights_sha256: str
+    pooling: str
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    input_size: int
+    tiling: Tiling
+    width: int
+
+    def differences(self, expected: "Fingerprint") -> str:
+        pairs = ((f.name, getattr(self, f.name), getattr(expected, f.name)) for f in fields(self) if f.compare)
+        return "; ".join(f"{name} is {ours!s:.32}, not {theirs!s:.32}" for name, ours, theirs in pairs if ours != theirs)
+
+
+@dataclass(frozen=True)
+class Decision:
+    """The class whose probability is furthest above its threshold wins."""
+
+    classes: tuple[str, ...]
+    thresholds: tuple[float, ...]
+    link: Literal["softmax", "sigmoid"] = "softmax"
+    rule: Literal["largest_margin"] = "largest_margin"
+
+    def __post_init__(self) -> None:
+        if not 2 <= len(set(self.classes)) == len(self.classes) == len(self.thresholds):
+            raise ValueError("a model needs two or more distinct classes, each with a threshold")
+
+    def winner(self, probabilities: NDArray[np.floating]) -> int:
+        return int(np.argmax(probabilities - np.array(self.thresholds)))
+
+    def slack(self, probabilities: NDArray[np.floating]) -> float:
+        """How far each probability may move before the winner can change."""
+        second, first = np.sort(probabilities - np.array(self.thresholds))[-2:]
+        return float(first - second) / 2
+
+
+@dataclass(frozen=True)
+class Graph:
+    role: Role
+    precision: Precision
+    parity: dict[str, float]
+    target: Literal["cpu"] = "cpu"
+    score_error: float = 0.0  # a score this close to the threshold may be on the wrong side
+    doubt: str | None = None  # why `auto` leaves this graph alone
+
+    @property
+    def name(self) -> str:
+        return f"{self.role}.{self.precision}.{self.target}"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    kind: Literal["slide", "features", "encoder"]
+    name: str
+    width: int
+    graphs: tuple[Graph, ...]
+    fingerprint: Fingerprint | None = None
+    tissue: TissueRule = field(default_factory=TissueRule)
+    architecture: str | None = None
+    decision: Decision | None = None
+    verified: bool = True  # False if nothing shows that this encoder made the head's training features
+    licences: dict[str, str] = field(default_factory=dict)
+    note: str | None = None
+    members: dict[str, str] = field(default_factory=dict)
+    producer: str = f"cattctl {VERSION}"
+    format: int = FORMAT
+
+    def __post_init__(self) -> None:
+        if self.kind != "features" and not (self.fingerprint and self.graph("encoder", "fp32")):
+            raise ValueError(f"a {self.kind} bundle needs a fingerprint and an fp32 encoder")
+        if self.kind != "encoder" and not (self.decision and self.graph("head", "fp32")):
+            raise ValueError(f"a {self.kind} bundle needs a decision rule and an fp32 head")
+
+    def graph(self, role: Role, precision: str) -> Graph | None:
+        return next((graph for graph in self.graphs if (graph.role, graph.precision) == (role, precision)), None)

@@ -1,0 +1,79 @@
+"""What the engine takes, and what it answers."""
+
+import os
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+SCHEMA = 1
+
+Status = Literal["ok", "review", "rejected", "error"]
+
+
+@dataclass(frozen=True)
+class Request:
+    """A slide or feature file, with what only the caller knows about it."""
+
+    path: str | os.PathLike[str]
+    slide_mpp: float | None = field(default=None, kw_only=True)
+    external_id: str | None = field(default=None, kw_only=True)
+
+
+@dataclass(frozen=True)
+class Reason:
+    code: str
+    message: str
+
+
+@dataclass(frozen=True)
+class TopTile:
+    """A square in level-0 pixels, and its signed share of the predicted class's logit."""
+
+    x: int
+    y: int
+    size: int
+    score: float
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    sha256: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Runtime:
+    backend: str
+    precision: str
+    rescored: bool = False
+    reader: str | None = None
+
+
+@dataclass(frozen=True)
+class Seconds:
+    total: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    slide: str
+    status: Status
+    reasons: list[Reason]
+    prediction: str | None = None
+    probabilities: dict[str, float] | None = None
+    tiles: int = 0
+    top_tiles: list[TopTile] = field(default_factory=list)
+    dictionary: list[float] | None = None
+    mpp: float | None = None
+    mpp_source: Literal["file", "override"] | None = None
+    model: Model
+    runtime: Runtime
+    seconds: Seconds
+    external_id: str | None = None
+
+    @property
+    def succeeded(self) -> bool:
+        """True for `ok` and `review`."""
+        return self.status in ("ok", "review")
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"schema": SCHEMA, **asdict(self)}

@@ -1,0 +1,24 @@
+"""The C core. Damaged data raises ValueError; a failing disk raises OSError."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+def open_level(
+    fd: int,
+    size: tuple[int, int],
+    stored_tile: tuple[int, int],
+    ycbcr: bool,
+    tables: bytes,
+    extents: NDArray[np.uint64],
+    cached_tiles: int,
+    /,
+) -> object:
+    """A handle that any thread may read. `extents` has an (offset, byte count) row for each stored tile."""
+
+def read(level: object, origins: NDArray[np.int64], span: int, size: int, batch: NDArray[np.uint8], /) -> None:
+    """Fill `batch` with the square of `span` pixels at each (x, y), resampled to `size`."""
+
+def decodes(level: object, /) -> int:
+    """How many stored tiles the handle has decoded."""
+
+def resample(source: NDArray[np.uint8], span: int, size: int, target: NDArray[np.uint8], /) -> None: ...

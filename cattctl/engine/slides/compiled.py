@@ -1,0 +1,15 @@
+"""The C core if this install has it, and otherwise why not."""
+
+from typing import TYPE_CHECKING
+
+core_problem: str | None = None
+
+if TYPE_CHECKING:
+    from cattctl.engine.slides import _core as core
+else:
+    try:
+        import cattctl.engine.slides._core as core
+    except ImportError as error:
+        core, core_problem = None, str(error)
+
+__all__ = ["core", "core_problem"]

@@ -1,0 +1,91 @@
+/* Decodes one stored tile at full scale, with the settings that OpenSlide uses. */
+#include "core.h"
+
+#include <setjmp.h>
+#include <stdio.h>
+
+#include <jpeglib.h>
+#include <jerror.h>
+
+#ifndef LIBJPEG_TURBO_VERSION
+#error "libjpeg-turbo is required: other JPEG libraries decode to other pixels"
+#endif
+
+enum { MAX_SCANS = 100, ROWS_AT_ONCE = 16 };
+
+typedef struct {
+    struct jpeg_decompress_struct jpeg; /* first, so that callbacks can cast back */
+    struct jpeg_error_mgr errors;
+    struct jpeg_progress_mgr progress;
+    jmp_buf escape;
+    Error *error;
+} Decoder;
+
+static void on_error(j_common_ptr jpeg) {
+    Decoder *decoder = (Decoder *)jpeg;
+    char message[JMSG_LENGTH_MAX];
+    jpeg->err->format_message(jpeg, message);
+    fail(decoder->error, jpeg->err->msg_code == JERR_OUT_OF_MEMORY ? NO_MEMORY : BAD_DATA, "%s", message);
+    longjmp(decoder->escape, 1);
+}
+
+/* After a warning libjpeg would invent the missing pixels. */
+static void on_message(j_common_ptr jpeg, int level) {
+    if (level < 0)
+        on_error(jpeg);
+}
+
+/* A small progressive stream can hold enough scans to keep the decoder busy for minutes. */
+static void on_progress(j_common_ptr jpeg) {
+    Decoder *decoder = (Decoder *)jpeg;
+    if (decoder->jpeg.input_scan_number > MAX_SCANS) {
+        fail(decoder->error, BAD_DATA, "a JPEG tile has more than %d scans", MAX_SCANS);
+        longjmp(decoder->escape, 1);
+    }
+}
+
+static bool decompress(Decoder *decoder, const Codec *codec, const uint8_t *data, size_t size, uint8_t *rgb) {
+    j_decompress_ptr jpeg = &decoder->jpeg;
+    jpeg_create_decompress(jpeg);
+    jpeg->progress = &decoder->progress;
+    if (codec->tables_size) {
+        jpeg_mem_src(jpeg, codec->tables, codec->tables_size);
+        if (jpeg_read_header(jpeg, FALSE) != JPEG_HEADER_TABLES_ONLY)
+            return fail(decoder->error, BAD_DATA, "the JPEG tables hold an image");
+    }
+    jpeg_mem_src(jpeg, data, size);
+    jpeg_read_header(jpeg, TRUE);
+    if (jpeg->image_width != (JDIMENSION)codec->width || jpeg->image_height != (JDIMENSION)codec->height ||
+        jpeg->num_components != 3)
+        return fail(decoder->error, BAD_DATA, "a JPEG tile is %ux%ux%d, not %dx%dx3", jpeg->image_width,
+                    jpeg->image_height, jpeg->num_components, codec->width, codec->height);
+
+    /* Nothing in an Aperio tile says that it is RGB: only the TIFF knows. */
+    jpeg->jpeg_color_space = codec->ycbcr ? JCS_YCbCr : JCS_RGB;
+    jpeg->out_color_space = JCS_RGB;
+    jpeg_start_decompress(jpeg);
+    while (jpeg->output_scanline < jpeg->output_height) {
+        JSAMPROW rows[ROWS_AT_ONCE];
+        JDIMENSION count = 0;
+        for (size_t y = jpeg->output_scanline; y < jpeg->output_height && count < ROWS_AT_ONCE; y++)
+            rows[count++] = rgb + y * codec->width * 3;
+        jpeg_read_scanlines(jpeg, rows, count);
+    }
+    return true;
+}
+
+static bool decompress_or_escape(Decoder *decoder, const Codec *codec, const uint8_t *data, size_t size, uint8_t *rgb) {
+    if (setjmp(decoder->escape))
+        return false;
+    return decompress(decoder, codec, data, size, rgb);
+}
+
+bool decode_jpeg(const Codec *codec, const uint8_t *data, size_t size, uint8_t *rgb, Error *error) {
+    Decoder decoder = {.error = error, .progress.progress_monitor = on_progress};
+    decoder.jpeg.err = jpeg_std_error(&decoder.errors);
+    decoder.errors.error_exit = on_error;
+    decoder.errors.emit_message = on_message;
+    bool decoded = decompress_or_escape(&decoder, codec, data, size, rgb);
+    jpeg_destroy_decompress(&decoder.jpeg);
+    return decoded;
+}

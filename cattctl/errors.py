@@ -1,0 +1,20 @@
+"""The failures that cattctl expects. Each message is one line that names the cause."""
+
+
+class CattctlError(Exception):
+    """A bundle, table, run or setting cannot be used."""
+
+
+class Cancelled(CattctlError):
+    """The caller set the `cancel` event."""
+
+
+class Rejected(CattctlError):
+    """This input cannot be scored by this model. `code` is the reason code of its result."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(code, message)
+        self.code, self.message = code, message
+
+    def __str__(self) -> str:
+        return self.message
