@@ -1,0 +1,16 @@
+"""Score whole-slide images with a sealed model. The names below are the public API; all else is private."""
+
+import logging
+import os
+
+# ONNX Runtime reads this when it is first imported, by us or by anyone else.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+from cattctl.engine.engine import Engine
+from cattctl.engine.result import Reason, Request, Result, TopTile
+from cattctl.errors import Cancelled, CattctlError
+from cattctl.version import VERSION as __version__
+
+__all__ = ["Cancelled", "CattctlError", "Engine", "Reason", "Request", "Result", "TopTile", "__version__"]
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())

@@ -15,6 +15,8 @@ def parse_record(kind: type[T], data: object) -> T:
 
 def _parse(kind: Any, value: Any, name: str) -> Any:
     origin, arguments = get_origin(kind), get_args(kind)
+    if kind is Any:
+        return value
     if origin in (Union, UnionType) and arguments[1:] == (NoneType,):
         return None if value is None else _parse(arguments[0], value, name)
     if origin is Literal and value in arguments:

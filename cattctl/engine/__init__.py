@@ -1,0 +1,1 @@
+"""From a slide to a result. Nothing here needs PyTorch."""

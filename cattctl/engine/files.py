@@ -1,6 +1,7 @@
 """Naming files, and writing them whole or not at all."""
 
 import os
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,15 +36,15 @@ def files_in(folder: Path, suffixes: frozenset[str], pattern: str = "*") -> list
 
 
 class Names:
-    """Gives each input a name of its own: the file's name without its extension, then "name (2)" and so on."""
+    """Gives each input a name of its own: the one that it wants, then "name (2)" and so on."""
 
     def __init__(self) -> None:
         self._taken: set[str] = set()
         self._repeats: dict[str, int] = {}
 
-    def claim(self, path: Path) -> str:
-        # The stem of "...svs" is "..", which must never name an output folder.
-        name = stem = path.stem if path.stem.strip(".") else f"_{path.stem}"
+    def claim(self, wanted: str) -> str:
+        # A name becomes a folder. The stem of "...svs" is "..", and a key of an .npz may hold a slash.
+        name = stem = re.sub(r"^\.*$|[/\\]", "_", wanted)
         while name.casefold() in self._taken:
             self._repeats[stem] = self._repeats.get(stem, 1) + 1
             name = f"{stem} ({self._repeats[stem]})"

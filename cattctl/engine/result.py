@@ -16,6 +16,7 @@ class Request:
     path: str | os.PathLike[str]
     slide_mpp: float | None = field(default=None, kw_only=True)
     external_id: str | None = field(default=None, kw_only=True)
+    key: str | None = field(default=None, kw_only=True)  # which array of an .npz
 
 
 @dataclass(frozen=True)

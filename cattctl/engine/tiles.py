@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -59,6 +59,11 @@ class Tiles:
     def batches(self, size: int) -> list[NDArray[np.intp]]:
         """Tile numbers, in the order that decodes least."""
         return np.split(reading_order(self.origins), range(size, len(self), size))
+
+    def keep(self, numbers: NDArray[np.intp]) -> None:
+        """Forget every other tile."""
+        self.origins = self.origins[numbers]
+        self.layout = replace(self.layout, coords=self.layout.coords[numbers])
 
     def read(self, numbers: NDArray[np.intp]) -> Pixels:
         return self._read(self.origins[numbers])

@@ -1,0 +1,3 @@
+from cattctl.cli import main
+
+main()

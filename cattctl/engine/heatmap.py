@@ -1,0 +1,77 @@
+"""Each tile's evidence over the thumbnail, with a colour bar and a scale bar."""
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageFont
+
+from cattctl.engine.overview import Overview
+from cattctl.engine.result import Result
+from cattctl.engine.scoring import Score
+from cattctl.engine.slides.base import Pixels
+from cattctl.engine.tiles import Layout
+
+AGAINST, NEUTRAL, FOR = (20, 90, 220), (250, 245, 200), (225, 25, 10)
+INK = (30, 30, 30)
+MARGIN, HEADER, FOOTER, MIN_WIDTH = 20, 72, 104, 760
+BAR_WIDTH, BAR_HEIGHT = 360, 14
+SMALLEST_MAP = 720  # a smaller thumbnail is enlarged
+
+
+def draw_heatmap(layout: Layout, score: Score, result: Result) -> Image.Image:
+    assert layout.thumbnail and layout.mpp
+    view = layout.thumbnail
+    if (enlargement := SMALLEST_MAP / max(view.image.size)) > 1:
+        view = view.rescaled(view.scale / enlargement, Image.Resampling.BICUBIC)
+    # One extreme tile would otherwise turn all the others neutral.
+    limit = float(np.quantile(np.abs(score.evidence), 0.98)) or 1.0
+    picture = overlay(view, layout, score.evidence / limit)
+
+    page = Image.new("RGB", (max(picture.width, MIN_WIDTH) + 2 * MARGIN, HEADER + picture.height + FOOTER), "white")
+    page.paste(picture, ((page.width - picture.width) // 2, HEADER))
+    draw, top = ImageDraw.Draw(page), HEADER + picture.height + 30
+    call = f"{score.prediction}, probability {score.probabilities[score.prediction]:.3f}"
+    doubts = ", ".join(reason.code for reason in result.reasons)
+    _write(draw, MARGIN, 12, result.slide, size=20)
+    _write(draw, MARGIN, 42, f"{call}  (review: {doubts})" if doubts else call, size=17)
+    _colour_bar(page, top, score.prediction, limit)
+    _scale_bar(draw, page.width - MARGIN, top, view.scale * layout.mpp)
+    _write(draw, MARGIN, page.height - 24, f"Research software, not a medical device. Model: {result.model.name}", size=13)
+    return page
+
+
+def overlay(view: Overview, layout: Layout, strength: NDArray[np.float32]) -> Image.Image:
+    """The stain is greyed, or its red and blue would read as evidence."""
+    pixels = np.array(view.image.convert("L").point(lambda grey: 60 + grey * 195 // 255).convert("RGB"))
+    corners = layout.coords - (view.x, view.y)
+    starts = np.rint(corners / view.scale).astype(int)
+    ends = np.maximum(np.rint((corners + layout.span) / view.scale).astype(int), starts + 1)
+    colours, opacity = _colours(strength), 0.3 + 0.4 * np.abs(strength).clip(max=1)
+    for (left, top), (right, bottom), colour, alpha in zip(starts, ends, colours, opacity, strict=True):
+        square = pixels[top:bottom, left:right]
+        square[:] = square * (1 - alpha) + colour * alpha
+    return Image.fromarray(pixels)
+
+
+def _colours(strength: NDArray[np.floating]) -> Pixels:
+    channels = [np.interp(strength, (-1, 0, 1), stops) for stops in zip(AGAINST, NEUTRAL, FOR, strict=True)]
+    return np.stack(channels, -1).astype(np.uint8)
+
+
+def _colour_bar(page: Image.Image, top: int, prediction: str, limit: float) -> None:
+    page.paste(Image.fromarray(np.tile(_colours(np.linspace(-1, 1, BAR_WIDTH)), (BAR_HEIGHT, 1, 1))), (MARGIN, top))
+    draw, below = ImageDraw.Draw(page), top + BAR_HEIGHT + 4
+    _write(draw, MARGIN, top - 22, f"A tile's share of the logit of {prediction:.40}")
+    _write(draw, MARGIN, below, f"{-limit:.2g} against")
+    _write(draw, MARGIN + BAR_WIDTH // 2, below, "0", anchor="ma")
+    _write(draw, MARGIN + BAR_WIDTH, below, f"for +{limit:.2g}", anchor="ra")
+
+
+def _scale_bar(draw: ImageDraw.ImageDraw, right: int, top: int, mpp: float) -> None:
+    lengths = (step * 10**power for power in range(6) for step in (1, 2, 5))
+    microns = max((length for length in lengths if length / mpp <= 260), default=1)
+    draw.rectangle((right - round(microns / mpp) + 1, top + 4, right, top + 10), INK)
+    _write(draw, right, top + BAR_HEIGHT + 4, f"{microns / 1000:g} mm", anchor="ra")
+
+
+def _write(draw: ImageDraw.ImageDraw, x: int, y: int, text: str, size: int = 15, anchor: str = "la") -> None:
+    draw.text((x, y), " ".join(text.split()), INK, ImageFont.load_default(size), anchor)

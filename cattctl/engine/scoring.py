@@ -1,0 +1,104 @@
+"""From a bag of features to a call, and the doubts that go with it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cattctl.engine.backends import Runner
+from cattctl.engine.bags import Bag
+from cattctl.engine.manifest import Decision, Manifest
+from cattctl.engine.result import Reason, TopTile
+from cattctl.engine.tiles import Layout
+from cattctl.errors import CattctlError, Rejected
+
+TOP_TILES = 10
+
+
+@dataclass(frozen=True)
+class Score:
+    prediction: str
+    probabilities: dict[str, float]
+    slack: float
+    evidence: NDArray[np.float32]  # each tile's, for the predicted class
+    dictionary: list[float] | None
+
+    def top_tiles(self, layout: Layout) -> list[TopTile]:
+        best = np.argsort(-self.evidence, kind="stable")[:TOP_TILES]
+        return [TopTile(int(x), int(y), layout.span, rounded(self.evidence[i])) for i in best for x, y in [layout.coords[i]]]
+
+
+def score_bag(head: Runner, decision: Decision, bag: Bag) -> Score:
+    require_finite(bag.features)
+    outputs = head(bag.features)
+    probabilities = outputs["probabilities"]
+    require_finite(probabilities)
+    require_finite(outputs["evidence"])
+    winner = decision.winner(probabilities)
+    return Score(
+        decision.classes[winner],
+        dict(zip(decision.classes, map(rounded, probabilities), strict=True)),
+        decision.slack(probabilities),
+        outputs["evidence"][:, winner],
+        list(map(rounded, outputs["dictionary"][winner])) if "dictionary" in outputs else None,
+    )
+
+
+def rounded(value: np.float32) -> float:
+    """Only the digits that a float32 has."""
+    return float(str(value))
+
+
+def require_finite(values: NDArray[np.float32]) -> None:
+    if not np.isfinite([values.min(), values.max()]).all():
+        raise CattctlError("The model gave NaN or infinity, so there is no score")
+
+
+def require_match(bag: Bag, manifest: Manifest) -> None:
+    """Refuse stored features that another encoder, or another tile size, made."""
+    width = bag.features.shape[1]
+    if bag.origin and manifest.fingerprint:
+        difference = bag.origin.fingerprint.differences(manifest.fingerprint)
+    else:
+        difference = "" if width == manifest.width else f"width is {width}, not {manifest.width}"
+    if difference:
+        raise Rejected("feature_mismatch", f"These features are not the model's: {difference}. Extract them again.")
+
+
+def stored_feature_doubts(bag: Bag, manifest: Manifest) -> list[Reason]:
+    if bag.origin and bag.origin.precision != "fp32":
+        problem = f"These are {bag.origin.precision} features, and how far they move this model's score is unknown."
+    elif manifest.fingerprint and manifest.verified and not bag.origin:
+        problem = "The file does not say which encoder made it, so it could not be checked against the model."
+    elif bag.origin and not (manifest.fingerprint and manifest.verified):
+        problem = "The model does not know which encoder made its training features, so these could not be checked."
+    else:
+        return []
+    return [Reason("unverified_features", f"{problem} Confirm that they were made as the training features were.")]
+
+
+def encoder_doubts(score: Score, manifest: Manifest, precision: str) -> list[Reason]:
+    graph = manifest.graph("encoder", precision)
+    assert graph
+    reasons = []
+    if not manifest.verified:
+        message = "Nothing shows that this encoder made the model's training features. Train again with --slides."
+        reasons.append(Reason("unverified_model", message))
+    if graph.doubt:
+        reasons.append(Reason("unverified_model", f"The {precision} encoder is in doubt: {graph.doubt}. Use fp32."))
+    elif is_close_call(score, manifest, precision):
+        message = f"The score is within the error of {precision} of the threshold. Score it with --precision auto."
+        reasons.append(Reason("uncertain", message))
+    return reasons
+
+
+def is_close_call(score: Score, manifest: Manifest, precision: str) -> bool:
+    graph = manifest.graph("encoder", precision)
+    return precision != "fp32" and graph is not None and score.slack <= graph.score_error
+
+
+def tissue_doubts(bag: Bag, manifest: Manifest) -> list[Reason]:
+    # Another tool's rows may be whole regions, so their number says nothing.
+    if bag.layout and len(bag.features) < manifest.tissue.min_tiles:
+        return [Reason("little_tissue", f"Tiles with tissue: only {len(bag.features)}. Check that the sample is adequate.")]
+    return []

@@ -1,0 +1,1 @@
+"""PyTorch definitions: extractors, aggregators, and the head that averages them."""
