@@ -75,10 +75,14 @@ def load_run(folder: Path) -> Run:
     try:
         match data := json.loads((folder / SETTINGS).read_bytes()):
             case {"format": int(version)} if version > FORMAT:
-                raise CattctlError(f"{folder} is a newer run (format {version}) than this release reads. Upgrade cattctl.")
+                raise CattctlError(
+                    f"{folder} is a newer run (format {version}) than this release reads. Upgrade cattctl."
+                )
         return parse_record(Run, data)
     except FileNotFoundError as error:
-        raise CattctlError(f"{folder} is not a finished run: it has no {SETTINGS}. Run `cattctl train` to its end.") from error
+        raise CattctlError(
+            f"{folder} is not a finished run: it has no {SETTINGS}. Run `cattctl train` to its end."
+        ) from error
     except ValueError as error:
         raise CattctlError(f"{folder / SETTINGS} is damaged: {error}") from error
 

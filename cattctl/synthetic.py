@@ -32,7 +32,9 @@ def draw_tissue(rng: np.random.Generator, side: int, crowded: bool) -> Pixels:
     return pixels
 
 
-def write_svs(path: Path, size: tuple[int, int], mpp: float, paint: Painter, downsamples: tuple[int, ...] = (1,)) -> None:
+def write_svs(
+    path: Path, size: tuple[int, int], mpp: float, paint: Painter, downsamples: tuple[int, ...] = (1,)
+) -> None:
     """An Aperio-style pyramid of YCbCr JPEG tiles, painted one tile at a time."""
     from tifffile import TiffWriter
 

@@ -101,7 +101,9 @@ def _read_h5(path: Path) -> Bag:
         coords = file["coords"]
         if coords.shape != (len(features), 2):
             raise ValueError("its coords do not match its features")
-        layout = Layout(coords[()], int(coords.attrs["patch_size_level0"]), float(attributes["mpp"]), attributes["reader"])
+        layout = Layout(
+            coords[()], int(coords.attrs["patch_size_level0"]), float(attributes["mpp"]), attributes["reader"]
+        )
         return Bag(features, layout, parse_record(Origin, json.loads(attributes["origin"])))
 
 

@@ -88,7 +88,9 @@ class Bundle:
 
     def _verify_members(self) -> None:
         members = self.manifest.members
-        needed = {name(graph) for graph in self.manifest.graphs for name in (graph_member, input_member, expected_member)}
+        needed = {
+            name(graph) for graph in self.manifest.graphs for name in (graph_member, input_member, expected_member)
+        }
         if unlisted := needed - members.keys():
             raise ValueError(f"{min(unlisted)} is not in its manifest")
         if len(members) > MAX_MEMBERS or any(self._zip.getinfo(name).file_size > MAX_MEMBER_BYTES for name in members):

@@ -140,7 +140,9 @@ class Engine:
                 bag = job.outcome()
                 if bag.origin is None:
                     scoring.require_finite(bag.features)
-                    bags.write_bag(Path(output) / f"{job.name}.h5", replace(bag, origin=self._origin(request, precision)))
+                    bags.write_bag(
+                        Path(output) / f"{job.name}.h5", replace(bag, origin=self._origin(request, precision))
+                    )
             except Exception as error:
                 return self._failure(job, request, precision, error)
             return self._result(job, request, precision, "ok", [])

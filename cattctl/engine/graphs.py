@@ -29,7 +29,9 @@ class Graphs:
     def runner(self, role: Role, precision: str) -> Runner:
         graph = self._bundle.manifest.graph(role, precision)
         if graph is None:
-            raise CattctlError(f"{self._bundle.path} holds no {precision} {role}. Choose another precision, or export one.")
+            raise CattctlError(
+                f"{self._bundle.path} holds no {precision} {role}. Choose another precision, or export one."
+            )
         with self._lock:
             if graph.name not in self._runners:
                 self._runners[graph.name] = self._load(graph)

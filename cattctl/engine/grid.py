@@ -62,7 +62,9 @@ def lay_grid(slide: Slide, mpp: float, tiling: Tiling) -> Grid:
         )
     bounds = slide.bounds
     if (millimetres := max(bounds.width, bounds.height) * mpp / 1000) > MAX_SLIDE_MM:
-        raise Rejected("too_large", f"At {mpp:.3g} mpp it spans {millimetres:.0f} mm, over {MAX_SLIDE_MM}. Check the mpp.")
+        raise Rejected(
+            "too_large", f"At {mpp:.3g} mpp it spans {millimetres:.0f} mm, over {MAX_SLIDE_MM}. Check the mpp."
+        )
     index = slide.coarsest_level(tiling.mpp / mpp * LEVEL_TOLERANCE)
     level = slide.levels[index]
     span = max(1, round(tiling.size * tiling.mpp / (mpp * level.downsample)))

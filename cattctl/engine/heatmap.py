@@ -35,7 +35,9 @@ def draw_heatmap(layout: Layout, score: Score, result: Result) -> Image.Image:
     _write(draw, MARGIN, 42, f"{call}  (review: {doubts})" if doubts else call, size=17)
     _colour_bar(page, top, score.prediction, limit)
     _scale_bar(draw, page.width - MARGIN, top, view.scale * layout.mpp)
-    _write(draw, MARGIN, page.height - 24, f"Research software, not a medical device. Model: {result.model.name}", size=13)
+    _write(
+        draw, MARGIN, page.height - 24, f"Research software, not a medical device. Model: {result.model.name}", size=13
+    )
     return page
 
 

@@ -60,7 +60,9 @@ class Fingerprint:
 
     def differences(self, expected: "Fingerprint") -> str:
         pairs = ((f.name, getattr(self, f.name), getattr(expected, f.name)) for f in fields(self) if f.compare)
-        return "; ".join(f"{name} is {ours!s:.32}, not {theirs!s:.32}" for name, ours, theirs in pairs if ours != theirs)
+        return "; ".join(
+            f"{name} is {ours!s:.32}, not {theirs!s:.32}" for name, ours, theirs in pairs if ours != theirs
+        )
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,9 @@ class Score:
 
     def top_tiles(self, layout: Layout) -> list[TopTile]:
         best = np.argsort(-self.evidence, kind="stable")[:TOP_TILES]
-        return [TopTile(int(x), int(y), layout.span, rounded(self.evidence[i])) for i in best for x, y in [layout.coords[i]]]
+        return [
+            TopTile(int(x), int(y), layout.span, rounded(self.evidence[i])) for i in best for x, y in [layout.coords[i]]
+        ]
 
 
 def score_bag(head: Runner, decision: Decision, bag: Bag) -> Score:
@@ -100,5 +102,7 @@ def is_close_call(score: Score, manifest: Manifest, precision: str) -> bool:
 def tissue_doubts(bag: Bag, manifest: Manifest) -> list[Reason]:
     # Another tool's rows may be whole regions, so their number says nothing.
     if bag.layout and len(bag.features) < manifest.tissue.min_tiles:
-        return [Reason("little_tissue", f"Tiles with tissue: only {len(bag.features)}. Check that the sample is adequate.")]
+        return [
+            Reason("little_tissue", f"Tiles with tissue: only {len(bag.features)}. Check that the sample is adequate.")
+        ]
     return []

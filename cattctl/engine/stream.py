@@ -106,7 +106,9 @@ class _Pass:
                 if job.error:
                     break
                 reading = self._stream.readers.submit(tiles.read, numbers)
-                self._pending.append((job, Batch(numbers, reading, self._stream.encoders.submit(self._encode, reading))))
+                self._pending.append(
+                    (job, Batch(numbers, reading, self._stream.encoders.submit(self._encode, reading)))
+                )
         self._pending.append((job, None))
         yield from self.drain(lambda: self._is_full() or self._pending[0][1] is None)
 

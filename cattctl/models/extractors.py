@@ -88,6 +88,8 @@ def _load_weights(network: Any, path: Path, name: str) -> None:
     dropped = tuple(f"{part}." for part in ([classifier] if isinstance(classifier, str) else classifier))
     wanted = network.state_dict()
     try:
-        network.load_state_dict({key: value for key, value in state.items() if key in wanted or not key.startswith(dropped)})
+        network.load_state_dict(
+            {key: value for key, value in state.items() if key in wanted or not key.startswith(dropped)}
+        )
     except RuntimeError as error:
         raise CattctlError(f"{path} does not fit {name}: {' '.join(str(error).split()):.400}") from error

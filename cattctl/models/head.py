@@ -82,5 +82,7 @@ class FoldedHead(nn.Module):
         if parts[0].critical is not None:
             outputs["critical"] = torch.stack([part.critical for part in parts])
         if parts[0].dictionary is not None:
-            outputs["dictionary"] = torch.stack([part.dictionary for part in parts]).mean(0).expand(evidence.shape[1], -1)
+            outputs["dictionary"] = (
+                torch.stack([part.dictionary for part in parts]).mean(0).expand(evidence.shape[1], -1)
+            )
         return outputs

@@ -26,7 +26,9 @@ class Backend(Protocol):
 
 def open_backend(name: str, device: str, threads: int) -> Backend:
     if name not in BACKENDS or device not in BACKENDS:
-        raise CattctlError(f"This release runs on the CPU only, so it cannot use backend {name!r} on device {device!r}.")
+        raise CattctlError(
+            f"This release runs on the CPU only, so it cannot use backend {name!r} on device {device!r}."
+        )
     from cattctl.engine.backends.cpu import CpuBackend
 
     return CpuBackend(threads)

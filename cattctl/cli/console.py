@@ -1,0 +1,74 @@
+"""Results go to standard output; progress and notices go to standard error."""
+
+import logging
+import sys
+from collections.abc import Iterable
+from typing import Self
+
+import click
+from rich import progress as rich
+from rich.console import Console
+from rich.table import Column
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(self.format(record), file=sys.stderr)  # looked up each time: a progress bar redirects it
+
+
+_NOTICES = _Notices()
+
+
+def show_notices(level: int) -> None:
+    logger = logging.getLogger("cattctl")
+    logger.setLevel(level)
+    logger.addHandler(_NOTICES)
+    logger.propagate = False
+
+
+class ProgressBar:
+    """A progress callback. On a terminal it draws one bar for the current step, and otherwise nothing."""
+
+    def __init__(self) -> None:
+        console = Console(stderr=True)
+        self._step: tuple[str, rich.TaskID] | None = None
+        self._bar = rich.Progress(
+            rich.TextColumn("{task.description}", markup=False, table_column=Column(max_width=40, no_wrap=True)),
+            rich.BarColumn(),
+            rich.TaskProgressColumn(),
+            rich.TimeRemainingColumn(),
+            console=console,
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=4,
+            disable=not console.is_terminal,
+        )
+
+    def __call__(self, step: str, done: int, total: int) -> None:
+        if not self._step or self._step[0] != step:
+            self.clear()
+            self._step = step, self._bar.add_task(step, total=None)
+            self._bar.start()
+        if done:
+            self._bar.update(self._step[1], completed=done, total=total)
+
+    def clear(self) -> None:
+        """Call it before printing a result."""
+        if self._step and not self._bar.disable:
+            self._bar.stop()
+        if self._step:
+            self._bar.remove_task(self._step[1])
+        self._step = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.clear()
+
+
+def print_fields(fields: Iterable[tuple[str, object]]) -> None:
+    rows = list(fields)
+    width = max((len(name) for name, _ in rows), default=0)
+    for name, value in rows:
+        click.echo(f"{name:{width}}  {value}")

@@ -1,0 +1,69 @@
+"""`cattctl doctor`."""
+
+import platform
+from importlib import metadata
+
+import click
+
+from cattctl.cli.console import print_fields
+from cattctl.engine.backends import usable_cores
+from cattctl.engine.slides import compiled
+from cattctl.version import VERSION
+
+
+@click.command()
+def doctor() -> None:
+    """Say what this install can do, and how to mend what it cannot. Fails if it cannot score slides."""
+    checks = {"OpenSlide": _openslide(), "ONNX Runtime": _onnxruntime()}
+    print_fields(
+        [
+            ("cattctl", f"{VERSION} on Python {platform.python_version()}"),
+            ("Machine", f"{platform.system()} {platform.machine()}, {usable_cores()} cores"),
+            ("C core", _core()),
+            *((name, text) for name, (text, _) in checks.items()),
+            ("Training", _training()),
+        ]
+    )
+    if not all(works for _, works in checks.values()):
+        raise click.exceptions.Exit(1)
+
+
+def _core() -> str:
+    if compiled.core:
+        return "ok: the native reader takes JPEG tiles of SVS and tiled TIFF"
+    return (
+        f"missing ({compiled.core_problem}): the slower openslide reader takes every slide. Install a C compiler and "
+        "libjpeg-turbo with its headers (Debian: gcc libjpeg-dev), then install cattctl again"
+    )
+
+
+def _openslide() -> tuple[str, bool]:
+    try:
+        import openslide
+    except (ImportError, OSError) as error:
+        return f"missing ({error}): pip install openslide-python openslide-bin", False
+    return f"ok: {openslide.__library_version__}", True
+
+
+def _onnxruntime() -> tuple[str, bool]:
+    try:
+        import onnxruntime
+    except ImportError as error:
+        return f"missing ({error}): pip install onnxruntime", False
+    if _version("onnxruntime") and _version("onnxruntime-gpu"):
+        return "onnxruntime and onnxruntime-gpu overwrite each other: uninstall both, then install one", False
+    return f"ok: {onnxruntime.__version__}, on the CPU", True
+
+
+def _training() -> str:
+    versions = {name: _version(name) for name in ("torch", "timm", "onnx", "onnxscript")}
+    if all(versions.values()):
+        return "ok: " + ", ".join(f"{name} {version}" for name, version in versions.items())
+    return 'not installed, and not needed to score slides. For train, export and demo: pip install ".[train]"'
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None

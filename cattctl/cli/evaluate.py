@@ -1,0 +1,56 @@
+"""`cattctl evaluate`."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from cattctl.cli import options
+from cattctl.cli.console import ProgressBar, print_fields
+from cattctl.engine.engine import Engine
+from cattctl.train.cohort import find_features, find_slides
+from cattctl.train.labels import read_labels
+
+
+@click.command()
+@click.argument("labels", type=options.FILE)
+@options.model
+@options.inputs
+@options.as_json
+@options.slide_mpp
+@options.runtime
+def evaluate(
+    labels: Path,
+    model: Path,
+    slides: Path | None,
+    features: Path | None,
+    as_json: bool,
+    slide_mpp: float | None,
+    **runtime: Any,
+) -> None:
+    """Measure a bundle against a table with slide_id and label columns."""
+    options.require_one_input(slides, features)
+    from cattctl.train import evaluate as evaluation
+
+    cases = [replace(case, mpp=case.mpp or slide_mpp) for case in read_labels(labels)]
+    cohort = find_slides(cases, slides) if slides else find_features(cases, features or Path())
+    with Engine(model, **runtime) as engine, ProgressBar() as bar:
+        report = evaluation.evaluate(engine, cohort, bar)
+    if as_json:
+        click.echo(json.dumps(report))
+    else:
+        _print_report(report)
+    if cohort.left_out:
+        raise click.exceptions.Exit(1)
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    counts = f"{report['review']} for review, {report['rescored']} scored again in float"
+    fields = [("slides", f"{report['scored']} scored ({counts}), {len(report['left_out'])} left out")]
+    fields += [(name, f"{value:.3f}") for name, value in report.items() if isinstance(value, float)]
+    for label, row in zip(report["classes"], report["confusion"], strict=True):
+        calls = (f"{count} called {call}" for call, count in zip(report["classes"], row, strict=True))
+        fields.append((f"label {label}", ", ".join(calls)))
+    print_fields(fields)

@@ -1,0 +1,88 @@
+"""Options that several commands share."""
+
+import math
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from cattctl.engine.backends import BACKENDS
+from cattctl.engine.files import files_in
+from cattctl.engine.graphs import PRECISIONS
+from cattctl.engine.manifest import Tiling
+from cattctl.engine.slides.base import MAX_SPAN
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+class _Microns(click.FloatRange):
+    name = "microns"
+
+    def convert(self, value: Any, parameter: click.Parameter | None, context: click.Context | None) -> Any:
+        if not math.isfinite(microns := super().convert(value, parameter, context)):
+            self.fail(f"{value} is not a number of microns.", parameter, context)
+        return microns
+
+
+ANY_PATH = click.Path(path_type=Path, readable=False)
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+FILE_OR_FOLDER = click.Path(exists=True, path_type=Path)
+OUTPUT_FOLDER = click.Path(file_okay=False, writable=True, path_type=Path)
+COUNT = click.IntRange(min=1)
+MICRONS = _Microns(min=0, min_open=True)
+
+
+def _together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+model = click.option(
+    "--model", "-m", type=ANY_PATH, required=True, envvar="CATTCTL_MODEL", show_envvar=True, help="A bundle."
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+slide_mpp = click.option("--slide-mpp", type=MICRONS, help="Microns per pixel, in place of what the slides state.")
+runtime = _together(
+    click.option("--backend", type=click.Choice(BACKENDS), default="auto"),
+    click.option("--device", type=click.Choice(BACKENDS), default="auto"),
+    click.option("--precision", type=click.Choice(PRECISIONS), default="auto", help="Of the encoder."),
+    click.option("--batch-size", type=COUNT, help="Tiles encoded at a time.  [default: suits the tile size]"),
+    click.option("--threads", type=COUNT, help="Cores to use.  [default: all]"),
+)
+inputs = _together(
+    click.option("--slides", type=FOLDER, help="A folder of slides."),
+    click.option("--features", type=FILE_OR_FOLDER, help="A folder of .h5 or .npy files, or one .npz."),
+)
+extractor = _together(
+    click.option("--extractor", metavar="NAME", help="resnet18, or timm:NAME."),
+    click.option("--weights", type=FILE, help="The extractor's weights, in place of a download."),
+    click.option("--tile-size", type=click.IntRange(16, MAX_SPAN), help=f"In pixels.  [default: {Tiling.size}]"),
+    click.option("--mpp", type=MICRONS, help=f"A tile's microns per pixel.  [default: {Tiling.mpp}]"),
+)
+
+
+def float_unless_named(runtime: dict[str, Any]) -> dict[str, Any]:
+    """For an engine that only makes features, and so need not load INT8."""
+    return runtime | {"precision": "fp32"} if runtime.get("precision", "auto") == "auto" else runtime
+
+
+def require_one_input(slides: Path | None, features: Path | None) -> None:
+    if (slides is None) == (features is None):
+        raise click.UsageError("Give either --slides or --features.")
+
+
+def refuse(when: str, **given: object) -> None:
+    """An option that would be ignored is an error."""
+    if names := [f"--{name.replace('_', '-')}" for name, value in given.items() if value not in (None, "auto", ())]:
+        raise click.UsageError(f"{', '.join(names)} cannot be used {when}.")
+
+
+def expand(paths: Iterable[Path], suffixes: frozenset[str]) -> list[Path]:
+    """A folder stands for its files. One without any stays, and is rejected in its turn."""
+    return [file for path in paths for file in (files_in(path, suffixes) if path.is_dir() else []) or [path]]

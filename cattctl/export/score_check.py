@@ -1,0 +1,133 @@
+"""How far INT8 moves a model's scores. Close features are no evidence of that."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from cattctl import metrics, runs
+from cattctl.engine.backends import Backend, Runner
+from cattctl.engine.bags import Origin, read_current, slide_stamp
+from cattctl.engine.manifest import Fingerprint
+from cattctl.engine.stream import Checkpoint, Job, Progress, Stream
+from cattctl.engine.tiles import Tiles
+from cattctl.errors import Rejected
+from cattctl.export.parity import Features
+from cattctl.models.head import FoldedHead
+from cattctl.runs import Run, RunSlide
+
+log = logging.getLogger(__name__)
+
+MAX_SLIDES = 100
+MIN_SLIDES = 8
+MAX_TILES = 256  # of a slide
+STRONGEST_TILES = 64  # always among them, so that a small lesion stays in
+MAX_AUC_LOSS = 0.01
+
+
+@dataclass(frozen=True)
+class ScoreCheck:
+    figures: dict[str, float]
+    score_error: float = 1.0
+    doubt: str | None = None
+
+
+NO_SLIDES = ScoreCheck({}, doubt="there were no labelled slides to measure its scores on")
+
+
+class ScoreChecker:
+    """Scores a run's slides from float features and from INT8 ones.
+
+    The final head has learned these slides by heart, so its probabilities sit near 0 and 1 and hardly move.
+    Each slide is therefore also scored by the head of the fold that held it out, and moves are measured in log-odds.
+    """
+
+    def __init__(self, folder: Path, run: Run, fingerprint: Fingerprint, backend: Backend) -> None:
+        self._folder, self._run, self._fingerprint, self._backend = folder, run, fingerprint, backend
+        folds = {None, *(slide.fold for slide in run.slides)}
+        self._heads = {fold: FoldedHead(runs.load_head(folder, run, fold)) for fold in folds}
+
+    def check(self, slides: Sequence[RunSlide], exact: Runner, quantised: Runner, progress: Progress) -> ScoreCheck:
+        labels, final, held_out = [], [], []
+        for slide, pair in self._feature_pairs(slides, exact, quantised, progress):
+            labels.append(self._run.decision.classes.index(slide.label))
+            final.append([self._score(None, bag)["probabilities"] for bag in pair])
+            held_out.append([self._score(slide.fold, bag)["probabilities"] for bag in pair])
+        if len(labels) < MIN_SLIDES or len(set(labels)) < 2:
+            return ScoreCheck({}, doubt=f"its scores need {MIN_SLIDES} slides of two classes to be measured on")
+        return judge(self._run, np.array(labels), np.array(final), np.array(held_out))
+
+    def _feature_pairs(
+        self, slides: Sequence[RunSlide], exact: Runner, quantised: Runner, progress: Progress
+    ) -> Iterator[tuple[RunSlide, tuple[Features, Features]]]:
+        backend, fingerprint = self._backend, self._fingerprint
+        batch = backend.batch_size(fingerprint.tiling.size)
+        with closing(Stream(backend.lanes, backend.lanes, batch, fingerprint.width)) as stream:
+
+            def encode(slide: RunSlide, encoder: Runner, numbers: NDArray[np.intp] | None = None) -> Features:
+                (job,) = stream.run([Job(slide.slide_id, partial(self._open, slide, numbers))], encoder)
+                return job.outcome().features
+
+            for done, slide in enumerate(slides, 1):
+                try:
+                    whole = self._stored(slide)
+                    whole = encode(slide, exact) if whole is None else whole
+                    numbers = self._choose_tiles(whole)
+                    yield slide, (whole[numbers], encode(slide, quantised, numbers))
+                except Rejected as error:
+                    log.warning("Not measuring INT8 on %s: %s", slide.slide_id, error)
+                progress("Measuring INT8 scores", done, len(slides))
+
+    def _open(self, slide: RunSlide, numbers: NDArray[np.intp] | None, checkpoint: Checkpoint) -> Tiles:
+        tiles = Tiles(Path(slide.path or ""), slide.mpp, self._fingerprint.tiling, self._run.tissue, checkpoint)
+        if numbers is not None:
+            tiles.keep(numbers)
+        return tiles
+
+    def _stored(self, slide: RunSlide) -> Features | None:
+        origin = Origin(self._fingerprint, self._run.tissue, "fp32", slide_stamp(Path(slide.path or ""), slide.mpp))
+        bag = read_current(self._folder / (slide.features or ""), origin)
+        return bag.features if bag else None
+
+    def _choose_tiles(self, features: Features) -> NDArray[np.intp]:
+        strongest_first = np.argsort(-np.abs(self._score(None, features)["evidence"]).max(1))
+        np.random.default_rng(0).shuffle(strongest_first[STRONGEST_TILES:])
+        return np.sort(strongest_first[:MAX_TILES])
+
+    def _score(self, fold: int | None, features: Features) -> dict[str, Features]:
+        return {name: value.numpy() for name, value in self._heads[fold](torch.from_numpy(features)).items()}
+
+
+def judge(
+    run: Run, labels: metrics.Labels, final: metrics.Probabilities, held_out: metrics.Probabilities
+) -> ScoreCheck:
+    """`final` and `held_out` are (slides, float then INT8, classes)."""
+    exact, quantised = np.concatenate([final, held_out]).astype(float).swapaxes(0, 1)
+    if not np.isfinite(quantised).all():
+        return ScoreCheck({}, doubt="it gave NaN or infinity")
+    shift = np.abs(_log_odds(exact) - _log_odds(quantised)).max()
+    thresholds = np.array(run.decision.thresholds)
+    # How far from a threshold a probability can be, and still be carried over it by that shift.
+    reach = np.abs(1 / (1 + np.exp([[-shift], [shift]] - _log_odds(thresholds))) - thresholds).max()
+    calls = np.array([[run.decision.winner(row) for row in pair] for pair in held_out])
+    figures = {
+        "slides": len(labels),
+        "auc_float": metrics.auc(labels, held_out[:, 0]),
+        "auc": metrics.auc(labels, held_out[:, 1]),
+        "largest_move": float(np.abs(exact - quantised).max()),
+        "changed_calls": float(np.mean(calls[:, 0] != calls[:, 1])),
+    }
+    fell = figures["auc_float"] - figures["auc"] > MAX_AUC_LOSS
+    doubt = f"its AUC falls from {figures['auc_float']:.3f} to {figures['auc']:.3f}" if fell else None
+    return ScoreCheck(figures, max(float(reach), figures["largest_move"]), doubt)
+
+
+def _log_odds(probabilities: NDArray[np.float64]) -> NDArray[np.float64]:
+    clipped = probabilities.clip(1e-6, 1 - 1e-6)  # float32 knows nothing closer to 1
+    return np.log(clipped / (1 - clipped))

@@ -1,0 +1,78 @@
+"""A cohort's bags, checked once and then read as they are needed."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from cattctl.engine.bags import Origin, read_bag
+from cattctl.engine.engine import Engine
+from cattctl.engine.result import Reason, Request
+from cattctl.engine.stream import Progress
+from cattctl.errors import CattctlError, Rejected
+from cattctl.train.cohort import Cohort
+from cattctl.train.labels import Case
+
+MEMORY_BUDGET = 2 << 30  # bags beyond it are read again at each use
+
+
+@dataclass(frozen=True)
+class Sample:
+    case: Case
+    source: Request
+    tiles: int
+    mean: NDArray[np.float64]
+    variance: NDArray[np.float64]
+    origin: Origin | None
+    held: Tensor | None
+
+    def features(self) -> Tensor:
+        if self.held is not None:
+            return self.held
+        return torch.from_numpy(read_bag(Path(self.source.path), self.source.key).features)
+
+
+def extract_features(engine: Engine, slides: Cohort, cache: Path, progress: Progress | None = None) -> Cohort:
+    """The same cases, as feature files. What the cache already holds is not made again."""
+    features, cases = Cohort(left_out=dict(slides.left_out)), list(slides.sources)
+    for case, result in zip(cases, engine.extract_many(slides.sources.values(), cache, progress=progress), strict=True):
+        if result.succeeded:
+            features.sources[case] = Request(cache / f"{result.slide}.h5")
+        elif result.status == "error":  # the slide is not at fault, so a model without it would be an accident
+            raise CattctlError(f"{case.slide_id}: {result.reasons[0].message} Finished slides are kept.")
+        else:
+            features.leave_out(case, result.reasons[0])
+    return features
+
+
+def load_samples(cohort: Cohort) -> list[Sample]:
+    samples: list[Sample] = []
+    budget = MEMORY_BUDGET
+    for case, source in list(cohort.sources.items()):
+        try:
+            bag = read_bag(Path(source.path), source.key)
+        except Rejected as error:
+            cohort.leave_out(case, Reason(error.code, error.message))
+            continue
+        features = bag.features
+        budget -= features.nbytes
+        moments = features.mean(0, dtype=float), features.var(0, dtype=float)
+        held = torch.from_numpy(features) if budget >= 0 else None
+        samples.append(Sample(case, source, len(features), *moments, bag.origin, held))
+        if difference := _difference(samples[-1], samples[0]):
+            raise CattctlError(
+                f"The features of {case.slide_id} are not like those of {samples[0].case.slide_id}: {difference}. "
+                "Make them all with one encoder."
+            )
+    return samples
+
+
+def _difference(sample: Sample, first: Sample) -> str:
+    if sample.origin and first.origin:
+        return sample.origin.fingerprint.differences(first.origin.fingerprint)
+    if sample.origin or first.origin:
+        return "cattctl made only one of them"
+    return "" if len(sample.mean) == len(first.mean) else f"width is {len(sample.mean)}, not {len(first.mean)}"
