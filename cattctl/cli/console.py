@@ -23,7 +23,6 @@ def show_notices(level: int) -> None:
     logger = logging.getLogger("cattctl")
     logger.setLevel(level)
     logger.addHandler(_NOTICES)
-    logger.propagate = False
 
 
 class ProgressBar:

@@ -19,7 +19,7 @@ NOTE = "This model is for show only: it was trained on drawings, and its scores 
 @click.option("--output", "-o", type=options.OUTPUT_FOLDER, default="demo", help="Where everything goes.")
 @options.extractor
 @click.pass_context
-def demo(context: click.Context, output: Path, **encoder: object) -> None:
+def demo(context: click.Context, /, output: Path, **encoder: object) -> None:
     """Draw a small cohort, then train, export and score an unseen slide."""
     import cattctl.train.training  # noqa: F401  (a missing extra is reported before anything is drawn)
 

@@ -97,7 +97,7 @@ class Bundle:
             raise ValueError(f"it has over {MAX_MEMBERS} members, or one over 2 GiB")
         for name, digest in members.items():
             with self._zip.open(name) as member:
-                if hashlib.file_digest(member, "sha256").hexdigest() != digest:  # type: ignore[arg-type]
+                if hashlib.file_digest(member, "sha256").hexdigest() != digest:  # type: ignore[call-overload]
                     raise ValueError(f"{name} does not match its SHA-256")
 
     @contextmanager

@@ -16,8 +16,8 @@ log = logging.getLogger(__name__)
 
 PRECISIONS = ("auto", "fp32", "fp16", "int8")
 TESTED_OUTPUT = {"encoder": "features", "head": "logits"}
-# In INT8 one rounding that falls the other way spreads through the layers. Saturation costs ten times this.
-TOLERANCE = {"fp32": 1e-3, "fp16": 1e-2, "int8": 3e-2}
+# In INT8, roundings that fall the other way spread to about 0.03 through ResNet-18; saturation gives 0.4 or more.
+TOLERANCE = {"fp32": 1e-3, "fp16": 1e-2, "int8": 8e-2}
 
 
 class Graphs:

@@ -40,7 +40,7 @@ class Grid:
         return (np.argwhere(keep)[:, ::-1] * self.span + (self.x, self.y)).astype(np.int64)
 
     def to_level0(self, origins: Points) -> Points:
-        return np.rint(origins * self.downsample).astype(np.int64)
+        return np.asarray(np.rint(origins * self.downsample), np.int64)
 
 
 def resolve_mpp(slide: Slide, override: float | None) -> float:

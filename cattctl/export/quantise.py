@@ -7,7 +7,6 @@ graph gives the same answer on all of them. `rounding` wins back more than the l
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -17,7 +16,7 @@ from onnx import helper, numpy_helper
 from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
 
 from cattctl.engine.slides.base import Pixels
-from cattctl.export.convert import quietly
+from cattctl.export.convert import attributes_of, quietly
 from cattctl.export.rounding import InputMoments, round_weights
 
 BATCH = 16
@@ -73,7 +72,7 @@ def _round_convolutions(model: onnx.ModelProto, quantised: onnx.ModelProto, tile
         for node in model.graph.node
         if node.op_type == "Conv"
         and len(node.input) == 3
-        and _attributes(node).get("group", 1) == 1
+        and attributes_of(node).get("group", 1) == 1
         and all(name in floats for name in node.input[1:])
         and all(name in dequantisers for name in twins[node.name].input[1:])
     ]
@@ -115,7 +114,7 @@ def _windows(
     layer: onnx.NodeProto, kernel: tuple[int, ...], inputs: np.ndarray, rng: np.random.Generator
 ) -> torch.Tensor:
     """Up to 64 a tile of the windows that the convolution reads, a row each."""
-    attributes = _attributes(layer)
+    attributes = attributes_of(layer)
     top, left, bottom, right = attributes.get("pads", (0, 0, 0, 0))
     (down, across), (gap_y, gap_x) = attributes.get("strides", (1, 1)), attributes.get("dilations", (1, 1))
     padded = np.pad(inputs, ((0, 0), (0, 0), (top, bottom), (left, right)))
@@ -124,7 +123,3 @@ def _windows(
     places = (len(inputs), *windows.shape[2:4])
     tile, y, x = np.unravel_index(rng.permutation(np.prod(places))[: 64 * len(inputs)], places)
     return torch.from_numpy(windows[tile, :, y, x].reshape(len(tile), -1))
-
-
-def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
-    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}

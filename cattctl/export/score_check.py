@@ -130,4 +130,4 @@ def judge(
 
 def _log_odds(probabilities: NDArray[np.float64]) -> NDArray[np.float64]:
     clipped = probabilities.clip(1e-6, 1 - 1e-6)  # float32 knows nothing closer to 1
-    return np.log(clipped / (1 - clipped))
+    return np.asarray(np.log(clipped / (1 - clipped)))

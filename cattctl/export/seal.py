@@ -13,13 +13,14 @@ from cattctl import runs
 from cattctl.engine.backends import Runner, open_backend, usable_cores
 from cattctl.engine.bundle import array_bytes, expected_member, graph_member, input_member, write_bundle
 from cattctl.engine.graphs import TESTED_OUTPUT
-from cattctl.engine.manifest import Fingerprint, Graph, Manifest, Tiling, TissueRule
+from cattctl.engine.manifest import Fingerprint, Graph, Manifest, TissueRule
 from cattctl.engine.result import Request
 from cattctl.engine.stream import Progress
 from cattctl.errors import CattctlError
 from cattctl.export import calibration, convert, parity, score_check
 from cattctl.export.quantise import quantise
 from cattctl.export.score_check import NO_SLIDES, ScoreCheck, ScoreChecker
+from cattctl.export.winograd import with_winograd
 from cattctl.models.extractors import Extractor, load_extractor
 from cattctl.models.head import Head
 from cattctl.runs import Run
@@ -44,11 +45,8 @@ class Options:
 
 def export_encoder(extractor: Extractor, mpp: float, path: Path, options: Options) -> Manifest:
     """A bundle that only makes features. It has INT8 if that is named, or if there are slides to calibrate on."""
-    fingerprint, contents = runs.fingerprint_of(extractor, mpp), _Contents(options)
-    if not (options.precisions or options.calibrate):
-        contents.options = replace(options, precisions=("fp32",))
-    elif not options.precisions:
-        contents.options = replace(options, precisions=("int8",))
+    precisions = options.precisions or ("int8" if options.calibrate else "fp32",)
+    fingerprint, contents = runs.fingerprint_of(extractor, mpp), _Contents(replace(options, precisions=precisions))
     contents.add_encoders(extractor, fingerprint, TissueRule(), options.calibrate, lambda *_: NO_SLIDES)
     manifest = Manifest(
         "encoder", options.name, extractor.width, tuple(contents.graphs), fingerprint, licences=_licences(extractor)
@@ -152,7 +150,7 @@ class _Contents:
         calibrating: Sequence[Request],
         measure: Callable[[Runner, Runner], ScoreCheck],
     ) -> None:
-        tiling: Tiling = fingerprint.tiling
+        tiling = fingerprint.tiling
         options, probes = self.options, parity.probe_tiles(tiling.size)
         options.progress("Converting the encoder", 0, 1)
         real = calibration.calibration_tiles(calibrating, tiling, rule)
@@ -162,7 +160,7 @@ class _Contents:
         expected = parity.reference_features(extractor, tiles)
 
         model = convert.encoder_graph(extractor)
-        exact = self.backend.load(data := model.SerializeToString())
+        exact = self.backend.load(data := with_winograd(model).SerializeToString())
         figures = self._encoder_parity(parity.encode(exact, tiles), expected)
         parity.require_parity("fp32 encoder", figures)
         self._add(Graph("encoder", "fp32", figures), data, exact, probes)

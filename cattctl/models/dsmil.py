@@ -88,4 +88,4 @@ def _tile_weights(graft: Graft, attention: Tensor, critical: Tensor, hidden: Ten
 
 def _shares(votes: Tensor, weights: Tensor) -> Tensor:
     """Votes (tiles, outputs x rows), weighted by (rows, tiles) and summed over the rows."""
-    return (votes.unflatten(1, (len(weights), len(weights))) * weights.T[:, None]).sum(-1)
+    return (votes.reshape(-1, len(weights), len(weights)) * weights.T[:, None]).sum(-1)

@@ -80,7 +80,7 @@ def load_extractor(name: str, tile_size: int, weights: Path | None = None) -> Ex
 
 def _load_weights(network: Any, path: Path, name: str) -> None:
     try:
-        state = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+        state: Any = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
         state = {key.removeprefix("module."): value for key, value in state.get("state_dict", state).items()}
     except (OSError, SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, AttributeError) as error:
         raise CattctlError(f"{path} is not a safetensors or PyTorch file of plain weights.") from error

@@ -15,6 +15,8 @@ from cattctl.train.labels import Case, listed
 
 log = logging.getLogger(__name__)
 
+Entry = tuple[str, Path, str | None]  # a file name, the file, and the key if the name is inside it
+
 
 @dataclass
 class Cohort:
@@ -43,9 +45,9 @@ def find_features(cases: Sequence[Case], path: Path) -> Cohort:
         raise CattctlError(f"{path} is neither a folder of feature files nor a whole .npz.") from error
 
 
-def _match(cases: Sequence[Case], where: Path, entries: list[tuple[str, Path, str | None]]) -> Cohort:
+def _match(cases: Sequence[Case], where: Path, entries: list[Entry]) -> Cohort:
     """An id is a file's name, with or without its extension, or else that name's start, up to a dot."""
-    exact, starts = defaultdict(list), defaultdict(list)
+    exact, starts = (defaultdict[str, list[Entry]](list) for _ in range(2))
     for entry in entries:
         parts = entry[0].split(".")
         for count in range(1, len(parts) + 1):

@@ -42,8 +42,9 @@ def fit_head(
 ) -> Fit:
     held_out = _validation_mask(samples, labels, classes, seed) if recipe.validate else np.zeros(len(samples), bool)
     training, validation = np.flatnonzero(~held_out), np.flatnonzero(held_out)
-    mean, std = _standardisation([samples[i] for i in training], recipe)
-    bag_means = (np.stack([samples[i].mean for i in training]) - mean.numpy()) / std.numpy()
+    learned = [samples[i] for i in training.tolist()]
+    mean, std = _standardisation(learned, recipe)
+    bag_means = (np.stack([sample.mean for sample in learned]) - mean.numpy()) / std.numpy()
     dictionary = torch.from_numpy(build_dictionary(bag_means, spec.graft.size, seed)) if spec.graft else None
     shares = np.bincount(labels[training], minlength=len(classes)) / len(training)
     offset = torch.tensor(np.log(shares) if recipe.balance else np.zeros(spec.outputs), dtype=torch.float32)
@@ -58,7 +59,7 @@ def fit_head(
     head.mean, head.std = mean, std
     if not recipe.validate:
         return Fit(head, (1 / len(classes),) * len(classes))
-    return Fit(head, _best_thresholds(labels[validation], predict(head, [samples[i] for i in validation])))
+    return Fit(head, _best_thresholds(labels[validation], predict(head, [samples[i] for i in validation.tolist()])))
 
 
 def predict(head: Head, samples: Sequence[Sample]) -> Probabilities:
@@ -136,7 +137,7 @@ def _train_member(
     best_loss, best_state = math.inf, None
     for _ in range(epochs):
         member.train()
-        for batch in np.array_split(rng.permutation(training), math.ceil(len(training) / recipe.batch)):
+        for batch in np.array_split(rng.permutation(training), recipe.steps_an_epoch(len(training))):
             optimiser.zero_grad()
             for loss in objective.losses(member, batch, drop):
                 if not loss.isfinite():

@@ -31,6 +31,10 @@ class Recipe:
     def epochs_for(self, slides: int) -> int:
         return self.epochs or min(30, max(15, 6000 // slides))
 
+    def steps_an_epoch(self, slides: int) -> int:
+        """A small cohort gets smaller batches, or it would be left with too few steps to learn."""
+        return min(slides, max(6, -(-slides // self.batch)))
+
 
 _PAPER = Recipe(
     members=1,

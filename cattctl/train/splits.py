@@ -33,7 +33,7 @@ def assign_folds(labels: Labels, groups: Labels, classes: Sequence[str], folds: 
                 fold_of[held_out] = fold
     if len(set(fold_of)) < folds:
         raise CattctlError(
-            f"{len(labels)} slides in {len(set(groups))} groups are too few for {folds} folds. Lower --folds, or give 0."
+            f"{len(labels)} slides in {len(set(groups))} groups are too few for {folds} folds. Lower --folds."
         )
     for number, name in enumerate(classes):
         if len(set(fold_of[labels == number])) < 2:

@@ -18,7 +18,7 @@ ReadSquares = Callable[[Points], Pixels]
 MAX_SPAN = 4096
 # Squares are read row by row within upright bands this many pixels wide, so a cache of
 # fixed size sees each stored tile about once however wide the slide is.
-BAND = 6144
+BAND = 8192
 
 
 class Box(NamedTuple):

@@ -111,7 +111,7 @@ def _has_vendor_layout(tiff: TiffFile) -> bool:
 
 def _require_whole(tiff: TiffFile, pages: list[TiffPage]) -> None:
     file = tiff.filehandle
-    file.seek(tiff.pages.next_page_offset)
+    file.seek(tiff.pages.next_page_offset or 0)
     if file.read(tiff.tiff.offsetsize) != bytes(tiff.tiff.offsetsize):
         raise ValueError("its list of images breaks off")
     for page in pages:

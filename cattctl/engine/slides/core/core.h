@@ -5,6 +5,12 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#if defined(__x86_64__) && defined(__GLIBC__)
+#define VECTORISED __attribute__((target_clones("avx2", "default")))
+#else
+#define VECTORISED
+#endif
+
 enum {
     MAX_SPAN = 4096,        /* 255 * MAX_SPAN^2 fits the resampler's 32-bit sums */
     MAX_STORED_SIDE = 2048, /* pixels along a tile in the file */

@@ -44,6 +44,40 @@ static void on_progress(j_common_ptr jpeg) {
     }
 }
 
+static void read_rows(j_decompress_ptr jpeg, uint8_t *rgb) {
+    while (jpeg->output_scanline < jpeg->output_height) {
+        JSAMPROW rows[ROWS_AT_ONCE];
+        JDIMENSION count = 0;
+        for (size_t y = jpeg->output_scanline; y < jpeg->output_height && count < ROWS_AT_ONCE; y++)
+            rows[count++] = rgb + y * jpeg->output_width * 3;
+        jpeg_read_scanlines(jpeg, rows, count);
+    }
+}
+
+/* RGB in whole blocks needs only interleaving, which libjpeg would do a byte at a time. */
+static bool is_plain_rgb(j_decompress_ptr jpeg) {
+    return jpeg->jpeg_color_space == JCS_RGB && jpeg->max_h_samp_factor == 1 && jpeg->max_v_samp_factor == 1 &&
+           jpeg->image_width % DCTSIZE == 0 && jpeg->image_height % DCTSIZE == 0;
+}
+
+VECTORISED static void interleave(const uint8_t *planes, size_t count, uint8_t *restrict rgb) {
+    for (size_t i = 0; i < count; i++)
+        for (size_t channel = 0; channel < 3; channel++)
+            rgb[3 * i + channel] = planes[channel * count + i];
+}
+
+static void read_planes(j_decompress_ptr jpeg, uint8_t *rgb) {
+    uint8_t planes[3 * DCTSIZE * MAX_STORED_SIDE];
+    size_t width = jpeg->output_width;
+    JSAMPROW rows[3 * DCTSIZE];
+    for (size_t row = 0; row < 3 * DCTSIZE; row++)
+        rows[row] = planes + row * width;
+    for (size_t y = 0; y < jpeg->output_height; y += DCTSIZE) {
+        jpeg_read_raw_data(jpeg, (JSAMPARRAY[]){rows, rows + DCTSIZE, rows + 2 * DCTSIZE}, DCTSIZE);
+        interleave(planes, DCTSIZE * width, rgb + y * width * 3);
+    }
+}
+
 static bool decompress(Decoder *decoder, const Codec *codec, const uint8_t *data, size_t size, uint8_t *rgb) {
     j_decompress_ptr jpeg = &decoder->jpeg;
     jpeg_create_decompress(jpeg);
@@ -63,14 +97,9 @@ static bool decompress(Decoder *decoder, const Codec *codec, const uint8_t *data
     /* Nothing in an Aperio tile says that it is RGB: only the TIFF knows. */
     jpeg->jpeg_color_space = codec->ycbcr ? JCS_YCbCr : JCS_RGB;
     jpeg->out_color_space = JCS_RGB;
+    jpeg->raw_data_out = is_plain_rgb(jpeg);
     jpeg_start_decompress(jpeg);
-    while (jpeg->output_scanline < jpeg->output_height) {
-        JSAMPROW rows[ROWS_AT_ONCE];
-        JDIMENSION count = 0;
-        for (size_t y = jpeg->output_scanline; y < jpeg->output_height && count < ROWS_AT_ONCE; y++)
-            rows[count++] = rgb + y * codec->width * 3;
-        jpeg_read_scanlines(jpeg, rows, count);
-    }
+    (jpeg->raw_data_out ? read_planes : read_rows)(jpeg, rgb);
     return true;
 }
 

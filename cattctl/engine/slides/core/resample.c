@@ -4,14 +4,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#if defined(__x86_64__) && defined(__GLIBC__)
-#define VECTORISED __attribute__((target_clones("avx2", "default")))
-#else
-#define VECTORISED
-#endif
-
 /* Red, green, blue, and a spare lane that overlaps the next pixel. */
 typedef uint32_t Pixel __attribute__((vector_size(16), aligned(4), may_alias));
+typedef uint32_t Eight __attribute__((vector_size(32), aligned(4), may_alias));
+#define WIDEN(bytes) ((Eight){(bytes)[0], (bytes)[1], (bytes)[2], (bytes)[3], (bytes)[4], (bytes)[5], (bytes)[6], (bytes)[7]})
 
 struct Resampler {
     int span, size, taps;
@@ -22,7 +18,7 @@ struct Resampler {
 };
 
 Resampler *resampler_new(int span, int size) {
-    int taps = (span + size - 1) / size + (span % size != 0);
+    int widest = (span + size - 1) / size + (span % size != 0), taps = (widest + 2) / 3 * 3;
     size_t row = 3 * (size_t)(span + taps) + 1, sums = 3 * (size_t)size + 1, weights = (size_t)size * taps;
     Resampler *self = calloc(1, sizeof *self + (size + weights + row + sums) * sizeof(uint32_t));
     if (!self)
@@ -43,18 +39,21 @@ Resampler *resampler_new(int span, int size) {
     return self;
 }
 
+/* Three source rows at a time. A row of no weight may lie outside the square, so the first stands in for it. */
 static inline void sum_down(const Resampler *self, const uint8_t *source, int y) {
     const uint32_t *weights = self->weights + y * self->taps;
     uint32_t *restrict row = self->row;
     size_t length = 3 * (size_t)self->span;
-    const uint8_t *restrict line = source + self->first[y] * length;
-    uint16_t weight = weights[0];
-    for (size_t i = 0; i < length; i++)
-        row[i] = (uint32_t)weight * line[i];
-    for (int tap = 1; tap < self->taps && (weight = weights[tap]); tap++) {
-        line += length;
-        for (size_t i = 0; i < length; i++)
-            row[i] += (uint32_t)weight * line[i];
+    for (int tap = 0; tap < self->taps && weights[tap]; tap += 3) {
+        uint32_t u = weights[tap], v = weights[tap + 1], w = weights[tap + 2];
+        const uint8_t *a = source + (self->first[y] + tap) * length, *b = v ? a + length : a, *c = w ? b + length : a;
+        size_t i = 0;
+        for (; i + 8 <= length; i += 8) {
+            Eight *sums = (Eight *)(row + i);
+            *sums = (tap ? *sums : (Eight){0}) + u * WIDEN(a + i) + v * WIDEN(b + i) + w * WIDEN(c + i);
+        }
+        for (; i < length; i++)
+            row[i] = (tap ? row[i] : 0) + u * a[i] + v * b[i] + w * c[i];
     }
 }
 

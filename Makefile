@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+CORE := $(wildcard cattctl/engine/slides/core/*)
+SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
+
+.PHONY: demo test lint sanitize bench
+
+demo: .venv/installed-train
+	$(BIN)/cattctl demo -o demo
+
+test: .venv/installed-dev
+	$(BIN)/pytest
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The readers' tests, on a copy of the package whose C core is built with AddressSanitizer and UBSan.
+# Python itself leaks at exit, so leak detection is off.
+sanitize: .venv/installed-dev
+	rm -rf build/sanitize
+	CFLAGS="$(SANITIZE) -Werror" LDFLAGS="$(SANITIZE)" $(BIN)/python setup.py -q build --build-base build/sanitize --build-lib build/sanitize/lib
+	cd build/sanitize/lib && ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc CATTCTL_SANITIZED=1 \
+		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
+		"$(CURDIR)/$(BIN)/python" -m pytest --capture=sys --import-mode=append "$(CURDIR)/tests/test_readers.py"
+
+bench: .venv/installed-bench
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed-%: pyproject.toml setup.py $(CORE) | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".[train,$*]"
+	$(BIN)/cattctl doctor
+	touch $@

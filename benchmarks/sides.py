@@ -1,0 +1,177 @@
+"""One side of the speed benchmark, in a process of its own: python -m benchmarks.sides NAME SLIDE WARM_UP BUNDLE.
+
+Each side loads its model and works through a small slide untimed. It is then timed from opening the real one.
+"""
+
+import json
+import re
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+
+TILE, MPP, BATCH = 224, 0.5, 32
+
+
+def cores():
+    from cattctl.engine.backends import usable_cores
+
+    return usable_cores()
+
+
+def open_tiles(slide):
+    from cattctl.engine.manifest import Tiling, TissueRule
+    from cattctl.engine.tiles import Tiles
+
+    return Tiles(slide, None, Tiling(TILE, MPP), TissueRule())
+
+
+@cache
+def places(slide):
+    """Our tiles, which the usual pipeline is given for free: corners, level and span."""
+    with open_tiles(slide) as tiles:
+        return tiles.layout.coords.tolist(), tiles.grid.level, tiles.grid.span
+
+
+class PillowTiles:
+    def __init__(self, slide, transform):
+        self.path, self.transform, self.slide = slide, transform, None
+        self.corners, self.level, self.span = places(slide)
+
+    def __len__(self):
+        return len(self.corners)
+
+    def __getitem__(self, index):
+        from openslide import OpenSlide
+        from PIL import Image
+
+        self.slide = self.slide or OpenSlide(self.path)
+        region = self.slide.read_region(self.corners[index], self.level, (self.span, self.span))
+        return self.transform(region.convert("RGB").resize((TILE, TILE), Image.Resampling.BILINEAR))
+
+
+def resnet():
+    import timm
+    import torch
+    from torchvision.transforms import v2
+
+    network = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
+    normalise = v2.Normalize(network.pretrained_cfg["mean"], network.pretrained_cfg["std"])
+    return network, v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32, scale=True), normalise])
+
+
+def usual(bundle, workers):
+    import torch
+
+    network, transform = resnet()
+
+    @torch.inference_mode()
+    def run(slide):
+        loader = torch.utils.data.DataLoader(PillowTiles(slide, transform), BATCH, num_workers=workers and cores())
+        return len(torch.cat([network(batch) for batch in loader]))
+
+    return run
+
+
+def lazyslide(bundle, workers):
+    import lazyslide as zs
+
+    network, transform = resnet()
+
+    def run(slide):
+        wsi = zs.open_wsi(slide, store=None)
+        zs.pp.find_tissues(wsi)
+        zs.pp.tile_tissues(wsi, TILE, mpp=MPP)
+        settings = {"transform": transform, "batch_size": BATCH, "num_workers": workers and cores(), "pbar": False}
+        return len(zs.tl.feature_extraction(wsi, network, device="cpu", return_features=True, **settings))
+
+    return run
+
+
+def engine(bundle, precision):
+    from cattctl import Engine
+
+    loaded = Engine(bundle, precision=precision)
+
+    def run(slide):
+        result = loaded.infer(slide)
+        assert result.succeeded and result.runtime.reader == "native", result
+        return result.tiles
+
+    return run
+
+
+def close_call(bundle):
+    """The most that `auto` can cost: every score counts as close, so the slide goes through both encoders."""
+    from cattctl.engine import scoring
+
+    scoring.is_close_call = lambda score, manifest, precision: precision != "fp32"
+    return engine(bundle, "auto")
+
+
+def encoder(bundle, precision):
+    from cattctl.engine.backends import open_backend
+    from cattctl.engine.bundle import Bundle
+    from cattctl.engine.graphs import Graphs
+
+    backend = open_backend("cpu", "cpu", cores())
+    runner = Graphs(Bundle(bundle), backend).runner("encoder", precision)
+    batch = np.random.default_rng(0).integers(256, size=(backend.batch_size(TILE), TILE, TILE, 3), dtype=np.uint8)
+
+    def run(slide):
+        with ThreadPoolExecutor(backend.lanes) as pool:
+            batches = [batch] * (len(places(slide)[0]) // len(batch))
+            return sum(len(outputs["features"]) for outputs in pool.map(runner, batches))
+
+    return run
+
+
+def read_pillow(bundle):
+    def run(slide):
+        tiles = PillowTiles(slide, np.asarray)
+        return sum(tiles[index] is not None for index in range(len(tiles)))
+
+    return run
+
+
+def read_native(bundle):
+    from cattctl.engine.slides import open_slide
+    from cattctl.engine.slides.base import reading_order
+
+    def run(slide):
+        corners, level, span = places(slide)
+        with open_slide(slide) as opened:
+            origins = np.rint(np.array(corners) / opened.levels[level].downsample).astype(np.int64)
+            read = opened.squares(level, span, TILE)
+            return sum(len(read(batch)) for batch in np.array_split(origins[reading_order(origins)], len(origins) // 4))
+
+    return run
+
+
+SIDES = {
+    "usual": partial(usual, workers=False),
+    "usual_workers": partial(usual, workers=True),
+    "lazyslide": partial(lazyslide, workers=False),
+    "lazyslide_workers": partial(lazyslide, workers=True),
+    "fp32": partial(engine, precision="fp32"),
+    "int8": partial(engine, precision="int8"),
+    "close_call": close_call,
+    "encoder_fp32": partial(encoder, precision="fp32"),
+    "encoder_int8": partial(encoder, precision="int8"),
+    "read_pillow": read_pillow,
+    "read_native": read_native,
+}
+
+if __name__ == "__main__":
+    slide, warm_up, bundle = map(Path, sys.argv[2:])
+    run = SIDES[sys.argv[1]](bundle)
+    run(warm_up)
+    places(slide)
+    started = time.perf_counter()
+    tiles = run(slide)
+    seconds = time.perf_counter() - started
+    peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+    print(json.dumps({"tiles": tiles, "tiles_per_second": tiles / seconds, "peak_mb": peak / 1e6}))

@@ -1,0 +1,81 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import settings
+
+from cattctl import Engine
+from cattctl.synthetic import draw_tissue, write_section
+from tests.helpers import TILE, cattctl
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def data():
+    if "CATTCTL_TEST_DATA" not in os.environ:
+        pytest.skip("CATTCTL_TEST_DATA is not set")
+    return Path(os.environ["CATTCTL_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def home(tmp_path_factory):
+    return tmp_path_factory.mktemp("home")
+
+
+@pytest.fixture(scope="session")
+def weights(home):
+    """Of a tiny ResNet, at random: drawn lesions are plain enough for it, and nothing is downloaded."""
+    import timm
+    import torch
+    from safetensors.torch import save_file
+
+    torch.manual_seed(0)
+    network = timm.create_model("test_resnet", num_classes=0, zero_init_last=False)
+    tiles = np.stack([draw_tissue(np.random.default_rng(n), TILE, crowded=n % 2 == 1) for n in range(64)])
+    torch.optim.swa_utils.update_bn([torch.tensor(tiles).permute(0, 3, 1, 2) / 127.5 - 1], network)
+    save_file(network.state_dict(), path := home / "tiny.safetensors")
+    return path
+
+
+@pytest.fixture(scope="session")
+def tiny(weights):
+    return "--extractor", "timm:test_resnet", "--weights", weights, "--tile-size", TILE
+
+
+@pytest.fixture(scope="session")
+def cohort(home):
+    """24 slides and labels.csv. The odd ones have a lesion."""
+    (folder := home / "cohort").mkdir()
+    for number in range(24):
+        write_section(folder / f"s{number:02}.svs", np.random.default_rng(number), number % 2 == 1, side=512)
+    rows = (f"s{number:02},p{number // 2},{['normal', 'tumour'][number % 2]}\n" for number in range(24))
+    (folder / "labels.csv").write_text("slide_id,patient_id,label\n" + "".join(rows))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def slide(home):
+    """Unseen, with a lesion."""
+    write_section(path := home / "case 7.1.svs", np.random.default_rng(101), lesion=True, side=512)
+    return path
+
+
+@pytest.fixture(scope="session")
+def run(home, cohort, tiny):
+    cattctl("train", cohort / "labels.csv", "--slides", cohort, *tiny, "--folds", 3, "--members", 2, "-o", home / "run")
+    return home / "run"
+
+
+@pytest.fixture(scope="session")
+def bundle(home, run):
+    cattctl("export", run, "-o", home / "tiny.catt")
+    return home / "tiny.catt"
+
+
+@pytest.fixture(scope="session")
+def engine(bundle):
+    with Engine(bundle, precision="fp32") as loaded:
+        yield loaded

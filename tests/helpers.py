@@ -1,0 +1,100 @@
+"""Slides and bundles made to order."""
+
+import json
+import zipfile
+
+import imagecodecs
+import numpy as np
+import tifffile
+from click.testing import CliRunner
+
+from cattctl.cli import main
+from cattctl.engine.bundle import Bundle, write_bundle
+from cattctl.synthetic import GLASS, draw_tissue
+
+TILE = 64
+
+
+def cattctl(*arguments, status=0, env=None):
+    result = CliRunner().invoke(main, list(map(str, arguments)), env=env, catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def json_lines(result):
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def codes(result):
+    return [reason.code for reason in result.reasons]
+
+
+def tissue(width, height, seed=0):
+    return draw_tissue(np.random.default_rng(seed), max(width, height), crowded=True)[:height, :width]
+
+
+def glass(width, height):
+    return np.full((height, width, 3), GLASS, np.uint8)
+
+
+def write_slide(path, pixels, mpp=0.5, codec="ycbcr", side=128, downsamples=(1,), **tags):
+    """`rgb` is Aperio's kind: shared tables, and nothing in a tile to say that it is RGB."""
+    description = "Aperio Image Library\nsecret patient text" + (f"|MPP = {mpp}" if mpp else "")
+    with tifffile.TiffWriter(path) as tiff:
+        for down in downsamples:
+            level = pixels[: len(pixels) // down * down : down, : pixels.shape[1] // down * down : down]
+            settings = {"tile": (side, side), "description": description, "metadata": None, **tags}
+            settings["subfiletype"] = int(down > 1 and not settings["description"])
+            if codec == "rgb":
+                _write_aperio_rgb(tiff, level, side, settings)
+            else:
+                tiff.write(level, compression={"ycbcr": "jpeg"}.get(codec, codec), **settings)
+    return path
+
+
+def _write_aperio_rgb(tiff, level, side, settings):
+    padded = np.pad(level, ((0, side), (0, side), (0, 0)))
+    corners = [(y, x) for y in range(0, level.shape[0], side) for x in range(0, level.shape[1], side)]
+    parts = [_strip_jpeg(padded[y : y + side, x : x + side]) for y, x in corners]
+    tiff.write(
+        (tile for _, tile in parts),
+        shape=level.shape,
+        dtype=np.uint8,
+        compression="jpeg",
+        photometric="rgb",
+        compressionargs={"outcolorspace": "rgb"},
+        jpegtables=parts[0][0],
+        **settings,
+    )
+
+
+def _strip_jpeg(pixels):
+    """Tables, and a tile without them, without its Adobe marker, and with components numbered in place of R, G, B."""
+    rest = imagecodecs.jpeg8_encode(pixels, 80, colorspace="RGB", outcolorspace="RGB", optimize=False)[2:]
+    segments = {}
+    while 0xDA not in segments:
+        end = 2 + int.from_bytes(rest[2:4])
+        segments[rest[1]], rest = segments.get(rest[1], b"") + rest[:end], rest[end:]
+    frame, scan = (segments[marker].translate(bytes.maketrans(b"RGB", b"\0\1\2")) for marker in (0xC0, 0xDA))
+    return b"\xff\xd8" + segments[0xDB] + segments[0xC4] + b"\xff\xd9", b"\xff\xd8" + frame + scan + rest
+
+
+def edit_tag(path, tag, change):
+    with tifffile.TiffFile(path, mode="r+b") as tiff:
+        found = tiff.pages.first.tags[tag]
+        found.overwrite(change(list(found.value)), dtype="I")
+
+
+def reseal(source, target, manifest=lambda manifest: manifest, **members):
+    """A copy of a bundle with another manifest or other members, and hashes that match."""
+    with Bundle(source) as bundle:
+        contents = {name: bundle.read(name) for name in bundle.manifest.members}
+        write_bundle(target, manifest(bundle.manifest), contents | members)
+    return target
+
+
+def tamper(source, target, member, change):
+    with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, change(old.read(name)) if name == member else old.read(name))
+    return target

@@ -1,0 +1,108 @@
+"""The whole road with the real ResNet-18, which is downloaded once. Those with real tissue need CATTCTL_TEST_DATA."""
+
+import csv
+import io
+import json
+import zipfile
+
+import h5py
+import imagecodecs
+import numpy as np
+import pytest
+from openslide import OpenSlide
+
+from benchmarks import accuracy
+from cattctl import Engine
+from cattctl.engine import slides
+from tests.helpers import cattctl, codes, glass, write_slide
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo")
+    return folder, cattctl("demo", "-o", folder)
+
+
+@pytest.fixture(scope="module")
+def model(demo):
+    with Engine(demo[0] / "model.catt") as engine:
+        yield engine
+
+
+def test_the_demo_finds_its_lesion_on_the_tuned_path(demo):
+    folder, done = demo
+    result = json.loads((folder / "results/unseen/result.json").read_text())
+    assert (result["prediction"], result["runtime"]["precision"], result["runtime"]["reader"]) == (
+        "lesion",
+        "int8",
+        "native",
+    )
+    assert "for show only" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "reader", "tiles"), [("cmu_small_region", "native", 50), ("1065626", "openslide", 20)]
+)
+def test_real_slides_are_scored_on_their_tissue(data, model, name, reader, tiles):
+    result = model.infer(path := data / f"slides/{name}.svs")
+    assert (result.status, result.runtime.reader) == ("ok", reader)
+    assert tiles <= result.tiles < 2 * tiles
+    with OpenSlide(path) as slide:
+        for tile in result.top_tiles:
+            assert (
+                np.asarray(slide.read_region((tile.x, tile.y), 0, (tile.size,) * 2).convert("L")) < 225
+            ).mean() > 0.1
+
+
+def test_a_real_slide_without_mpp_needs_the_override(data, model):
+    path = data / "slides/tcga-cr-7395-01a-01-ts1.svs"
+    assert codes(model.infer(path)) == ["no_mpp"]
+    assert model.infer(path, slide_mpp=0.5).status == "ok"
+
+
+def test_real_fluorescence_is_rejected(data, model):
+    assert codes(model.infer(data / "slides/fluorescence_dapi.ndpi")) == ["not_brightfield"]
+
+
+@pytest.mark.parametrize("name", ["cmu_small_region.svs", "cmu_jpeg.tiff"])
+def test_both_readers_give_the_same_features_of_real_tissue(data, model, name, tmp_path, monkeypatch):
+    features = {}
+    for core in (slides.core, None):
+        monkeypatch.setattr(slides, "core", core)
+        (result,) = model.extract_many([data / "slides" / name], folder := tmp_path / str(bool(core)), slide_mpp=0.2527)
+        with h5py.File(folder / f"{result.slide}.h5") as file:
+            features[result.runtime.reader] = file["features"][()]
+    assert np.array_equal(features["native"], features["openslide"])
+
+
+def mosaic_cohort(data, split, count, folder):
+    """Slides of 8 x 8 PatchCamelyon tiles. In every second one, a 4 x 4 square of them is tumour."""
+    with zipfile.ZipFile(data / "pcam/pcam.zip") as pcam:
+        rows = [row for row in csv.DictReader(io.StringIO(pcam.read("labels.csv").decode())) if row["split"] == split]
+        pools = [
+            [imagecodecs.jpeg8_decode(pcam.read(row["file"])) for row in rows if row["label"] == kind] for kind in "01"
+        ]
+    folder.mkdir()
+    rng, labels, tumour = np.random.default_rng(0), "slide_id,label\n", "slide_id,x,y\n"
+    for number in range(count):
+        pixels, corner = glass(960, 960), rng.integers(5, size=2)
+        for cell in np.ndindex(8, 8):
+            lesion = int(number % 2 and ((cell >= corner) & (cell < corner + 4)).all())
+            x, y = 96 * (np.array(cell) + 1)
+            pixels[y : y + 96, x : x + 96] = np.rot90(pools[lesion][rng.integers(len(pools[lesion]))], rng.integers(4))
+            tumour += f"s{number},{x},{y}\n" * lesion
+        write_slide(folder / f"s{number}.svs", pixels, mpp=1)
+        labels += f"s{number},{['normal', 'tumour'][number % 2]}\n"
+    (folder / "labels.csv").write_text(labels)
+    (folder / "tumour.csv").write_text(tumour)
+    return folder
+
+
+def test_real_tumour_is_found_in_float_and_in_int8(data, tmp_path):
+    train, test = (
+        mosaic_cohort(data, split, count, tmp_path / split) for split, count in (("train", 120), ("valid", 60))
+    )
+    figures = accuracy.measure(accuracy.build(train, tmp_path), test)
+    assert min(figures["auc_fp32"], figures["auc_int8"]) >= 0.96, figures
+    assert figures["auto_agrees"] >= 0.98 and figures["auto_scored_twice"] <= 1 / 3, figures
+    assert figures["top_tiles_in_tumour"] >= 0.7, figures

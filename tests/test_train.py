@@ -1,0 +1,159 @@
+import csv
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.metrics import roc_auc_score
+
+from cattctl import runs
+from cattctl.engine.tiles import Tiles
+from cattctl.train import dataset
+from cattctl.train.labels import Case
+from cattctl.train.splits import assign_folds, groups_of
+from tests.helpers import cattctl, glass, write_slide
+
+QUICK = "--members", 1, "--folds", 3
+
+
+def feature_cohort(folder, labels, patients=None, signal=4.0):
+    """Bags of 64 features, in which a few tiles show the class. A patient's bags are nearly the same."""
+    patients, classes, bags = patients or range(len(labels)), sorted(set(labels)), {}
+    for number, (label, patient) in enumerate(zip(labels, patients, strict=True)):
+        rng = np.random.default_rng(patient)
+        bag = rng.normal(size=(rng.integers(1, 20), 64)) + rng.normal(size=64) * (signal == 0)
+        bag[:4, 16 * classes.index(label) :][:, :16] += signal
+        bags[f"s{number}"] = (bag + 0.01 * np.random.default_rng(number).normal(size=bag.shape)).astype(np.float16)
+    np.savez(folder / "bags.npz", **bags)
+    with (folder / "labels.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("slide_id", "label", "patient_id"), *zip(bags, labels, patients, strict=True)])
+    return "train", folder / "labels.csv", "--features", folder / "bags.npz", "-o", folder / "run"
+
+
+def figures(run):
+    return json.loads((run / "metrics.json").read_text())
+
+
+def predictions(run):
+    with (run / "predictions.csv").open() as file:
+        return list(csv.DictReader(file))
+
+
+def test_the_run_folder_holds_out_of_fold_predictions_that_its_metrics_follow_from(run):
+    rows = predictions(run)
+    assert list(rows[0]) == ["slide_id", "fold", "label", "p_normal", "p_tumour"]
+    assert [row["fold"] for row in rows[::2]] == [row["fold"] for row in rows[1::2]]  # one patient a pair
+    folds = [[row for row in rows if row["fold"] == fold] for fold in "012"]
+    aucs = [roc_auc_score([r["label"] for r in fold], [float(r["p_tumour"]) for r in fold]) for fold in folds]
+    assert figures(run)["auc"] == pytest.approx({"mean": np.mean(aucs), "std": np.std(aucs)})
+    assert np.mean(aucs) > 0.9
+    assert f"{np.mean(aucs):.3f}" in (run / "report.html").read_text()
+
+
+@pytest.mark.parametrize("arch", ["dsmil", "dsmil-catt"])
+def test_three_uneven_classes_are_learned(tmp_path, arch):
+    cattctl(*feature_cohort(tmp_path, ["a"] * 75 + ["b"] * 30 + ["c"] * 15), *QUICK, "--arch", arch)
+    assert figures(tmp_path / "run")["balanced_accuracy"]["mean"] > 0.9
+
+
+def test_nothing_is_learned_from_a_patient_s_other_slides(tmp_path):
+    labels = np.random.default_rng(0).choice(["a", "b"], 60).repeat(3).tolist()
+    command = feature_cohort(tmp_path, labels, np.arange(60).repeat(3).tolist(), signal=0)
+    cattctl(*command, *QUICK)
+    assert figures(tmp_path / "run")["auc"]["mean"] < 0.65
+    table = tmp_path / "labels.csv"
+    table.write_text(table.read_text().replace("patient_id", "unused"))
+    cattctl(*command, *QUICK)
+    assert figures(tmp_path / "run")["auc"]["mean"] > 0.7  # the leak that patient_id prevents
+
+
+def test_a_fold_s_head_owes_nothing_to_the_slides_that_it_holds_out(tmp_path):
+    command, heads = feature_cohort(tmp_path, ["a", "b"] * 15), []
+    for _ in range(2):
+        cattctl(*command, *QUICK, "--epochs", 2)
+        heads.append([runs.head_path(tmp_path / "run", fold).read_bytes() for fold in (0, 1)])
+        held_out = {row["slide_id"] for row in predictions(tmp_path / "run") if row["fold"] == "0"}
+        bags = {name: bag * 3 if name in held_out else bag for name, bag in np.load(tmp_path / "bags.npz").items()}
+        np.savez(tmp_path / "bags.npz", **bags)
+    assert heads[0][0] == heads[1][0]
+    assert heads[0][1] != heads[1][1]
+
+
+def test_bags_left_on_disk_train_the_same_model(tmp_path, monkeypatch):
+    command, heads = feature_cohort(tmp_path, ["a", "b"] * 6), []
+    for budget, seed in ((1 << 30, 0), (0, 0), (0, 1)):
+        monkeypatch.setattr(dataset, "MEMORY_BUDGET", budget)
+        cattctl(*command, "--folds", 0, "--epochs", 2, "--seed", seed)
+        heads.append(runs.head_path(tmp_path / "run").read_bytes())
+    assert heads[0] == heads[1] != heads[2]
+    members = runs.load_head(tmp_path / "run", runs.load_run(tmp_path / "run")).members
+    assert len(members) == 5 and not torch.equal(members[0].instance.weight, members[1].instance.weight)
+
+
+@pytest.mark.parametrize(("preset", "outputs", "entries"), [("tcga", 2, 32), ("camelyon16", 1, 16)])
+def test_presets_train_export_and_score(tmp_path, preset, outputs, entries):
+    train = feature_cohort(tmp_path, ["normal", "tumour"] * 25)
+    cattctl(*train, "--preset", preset, "--folds", 0, "--epochs", 25)
+    run = runs.load_run(tmp_path / "run")
+    assert (run.head.members, run.head.link, run.head.outputs, run.head.graft.size) == (1, "sigmoid", outputs, entries)
+    assert run.decision.thresholds != (0.5, 0.5)
+    cattctl("export", tmp_path / "run", "-o", tmp_path / "m.catt")
+    report = json.loads(cattctl("evaluate", *train[1:4], "--model", tmp_path / "m.catt", "--json").stdout)
+    assert report["accuracy"] > 0.85
+
+
+@given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 200)), max_size=30), st.integers(0, 99))
+def test_folds_part_neither_a_patient_nor_a_group(extra, seed):
+    cases = [Case("", "", str(patient), str(group)) for patient, group in [*extra, *((n, n) for n in range(300, 330))]]
+    folds = assign_folds(np.arange(len(cases)) % 2, groups_of(cases), "ab", 3, seed)
+    for key in (lambda case: case.patient, lambda case: case.group):
+        assert len({(key(case), fold) for case, fold in zip(cases, folds, strict=True)}) == len(set(map(key, cases)))
+
+
+@pytest.mark.parametrize(
+    ("labels", "options", "cause"),
+    [
+        (["a"] * 12, (), "two classes or more"),
+        (["a"] * 11 + ["b"], (), "class b fall in one fold"),
+        (["a", "b"] * 2, (), "too few for 5 folds"),
+        (["a", "b"] * 6, ("--dictionary-size", 32), "Lower --dictionary-size"),
+        (["a", "b"] * 6, ("--group-by", "site"), "no header with the columns slide_id, label, site"),
+        (["a", "b"] * 6, ("--classes", "a,c"), "not among the classes"),
+    ],
+)
+def test_a_cohort_that_cannot_be_trained_says_why(tmp_path, labels, options, cause):
+    assert cause in cattctl(*feature_cohort(tmp_path, labels), *options, status=1).stderr
+    assert not (tmp_path / "run/run.json").exists()
+
+
+def test_users_text_stays_text_in_the_report_and_the_table(tmp_path):
+    cattctl(*feature_cohort(tmp_path, ["<script>", "=cmd()"] * 6), *QUICK, "--epochs", 1)
+    assert "<script>" not in (tmp_path / "run/report.html").read_text()
+    assert {row["label"] for row in predictions(tmp_path / "run")} == {"<script>", "'=cmd()"}
+
+
+def test_bad_slides_are_listed_and_cached_features_are_not_made_again(run, cohort, tiny, tmp_path, monkeypatch):
+    slides, opened, real_open = shutil.copytree(cohort, tmp_path / "slides"), [], Tiles.__init__
+    shutil.copytree(run / "features", tmp_path / "run/features")
+    (tmp_path / "run/features/s01.h5").write_bytes(b"cut short")
+    write_slide(slides / "s02.svs", glass(512, 512))
+    (slides / "s03.svs").unlink()
+    monkeypatch.setattr(
+        Tiles, "__init__", lambda self, path, *rest: opened.append(path.stem) or real_open(self, path, *rest)
+    )
+    done = cattctl("train", slides / "labels.csv", "--slides", slides, *tiny, *QUICK, "-o", tmp_path / "run", status=1)
+    assert opened == ["s01", "s02"]
+    assert len(predictions(tmp_path / "run")) == 22
+    for text in (done.stderr, (tmp_path / "run/report.html").read_text()):
+        assert "s02" in text and "No stained tissue" in text and "s03" in text
+
+
+def test_features_of_two_encoders_do_not_mix(run, cohort, tmp_path):
+    features = shutil.copytree(run / "features", tmp_path / "features")
+    (features / "s05.h5").unlink()
+    np.save(features / "s05.npy", np.ones((3, runs.load_run(run).head.width), np.float32))
+    done = cattctl("train", cohort / "labels.csv", "--features", features, "-o", tmp_path / "run", status=1)
+    assert "s05 are not like those of s00" in done.stderr
