@@ -14,7 +14,8 @@ from openslide import OpenSlide
 from benchmarks import accuracy
 from cattctl import Engine
 from cattctl.engine import slides
-from tests.helpers import cattctl, codes, glass, write_slide
+from cattctl.synthetic import draw_tissue
+from tests.helpers import cattctl, codes, glass, tissue, write_slide
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +39,15 @@ def test_the_demo_finds_its_lesion_on_the_tuned_path(demo):
         "native",
     )
     assert "for show only" in done.stdout
+
+
+def test_the_top_tiles_are_the_lesion(model, tmp_path):
+    pixels = draw_tissue(np.random.default_rng(0), 6 * 224, crowded=False)[: 4 * 224]
+    pixels[448:896, 224:672] = tissue(448, 448)
+    result = model.infer(write_slide(tmp_path / "lesion.svs", pixels))
+    assert {(tile.x, tile.y, tile.size) for tile in result.top_tiles[:4]} == {
+        (x, y, 224) for x in (224, 448) for y in (448, 672)
+    }
 
 
 @pytest.mark.parametrize(
