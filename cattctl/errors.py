@@ -1,5 +1,7 @@
 """The failures that cattctl expects. Each message is one line that names the cause."""
 
+from collections.abc import Sequence
+
 
 class CattctlError(Exception):
     """A bundle, table, run or setting cannot be used."""
@@ -18,3 +20,8 @@ class Rejected(CattctlError):
 
     def __str__(self) -> str:
         return self.message
+
+
+def listed(items: Sequence[str], separator: str = ", ", most: int = 10) -> str:
+    """A list short enough for a message."""
+    return separator.join([*items[:most], *([f"and {len(items) - most} more"] if len(items) > most else [])])

@@ -6,17 +6,29 @@ from typing import Any
 import click
 
 from cattctl.cli import console
+from cattctl.cli.compare import compare
 from cattctl.cli.demo import demo
 from cattctl.cli.doctor import doctor
 from cattctl.cli.evaluate import evaluate
 from cattctl.cli.export import export
+from cattctl.cli.importing import import_
 from cattctl.cli.infer import extract, infer
 from cattctl.cli.info import info
 from cattctl.cli.train import train
 from cattctl.errors import CattctlError
 from cattctl.version import VERSION
 
-TRAIN_EXTRA = {"torch", "torchvision", "timm", "onnx", "onnxscript", "safetensors", "jinja2", "imagecodecs"}
+TRAIN_EXTRA = {
+    "torch",
+    "torchvision",
+    "timm",
+    "onnx",
+    "onnxscript",
+    "safetensors",
+    "jinja2",
+    "imagecodecs",
+    "huggingface_hub",
+}
 
 
 class _Group(click.Group):
@@ -57,5 +69,5 @@ def main() -> None:
     """
 
 
-for _command in (demo, train, export, infer, extract, evaluate, info, doctor):
+for _command in (demo, train, compare, import_, export, infer, extract, evaluate, info, doctor):
     main.add_command(_debug(_command))

@@ -71,3 +71,12 @@ def print_fields(fields: Iterable[tuple[str, object]]) -> None:
     width = max((len(name) for name, _ in rows), default=0)
     for name, value in rows:
         click.echo(f"{name:{width}}  {value}")
+
+
+def print_table(rows: list[list[str]]) -> None:
+    """As Markdown, without the columns that are empty under their header."""
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    widths = [max(map(len, column)) for column in columns]
+    header, *body = zip(*columns, strict=True)
+    for row in (header, ["-" * width for width in widths], *body):
+        click.echo(f"| {' | '.join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))} |")

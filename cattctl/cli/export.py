@@ -8,8 +8,6 @@ import click
 from cattctl.cli import options
 from cattctl.cli.console import ProgressBar, print_fields
 from cattctl.cli.info import manifest_fields
-from cattctl.engine import slides
-from cattctl.engine.manifest import Tiling
 from cattctl.engine.result import Request
 
 
@@ -46,6 +44,13 @@ class _Export(click.Command):
     metavar="SLIDE...",
     help="Slides that give INT8 its tiles.  [default: a sample of the run's]",
 )
+@click.option(
+    "--check-slides", type=options.FOLDER, help="Slides on which to show that the encoder is the model's own."
+)
+@click.option(
+    "--check-features", type=options.FOLDER, help="Their feature files.  [default: the run's, or beside them]"
+)
+@click.option("--check-predictions", type=options.FILE, help="What your code gave for them: slide_id and p_<class>.")
 @options.slide_mpp
 @click.option("--name", help="The model's name in results.  [default: the file's]")
 @click.option("--note", help="A notice to show whenever the model is loaded.")
@@ -55,6 +60,9 @@ def export(
     output: Path,
     precision: tuple[str, ...],
     calibrate: tuple[Path, ...],
+    check_slides: Path | None,
+    check_features: Path | None,
+    check_predictions: Path | None,
     slide_mpp: float | None,
     name: str | None,
     note: str | None,
@@ -68,24 +76,30 @@ def export(
         raise click.UsageError("Give a RUN folder, or --extractor NAME.")
     if not extractor:
         options.refuse("without --extractor: the run has its own", weights=weights, tile_size=tile_size, mpp=mpp)
-    if not calibrate:
-        options.refuse("without --calibrate", slide_mpp=slide_mpp)
+    if not run:
+        options.refuse("without a RUN", check_slides=check_slides)
+    if not check_slides:
+        options.refuse("without --check-slides", check_features=check_features, check_predictions=check_predictions)
+    if not (calibrate or check_slides):
+        options.refuse("without --calibrate or --check-slides", slide_mpp=slide_mpp)
     from cattctl.export import seal
     from cattctl.models.extractors import load_extractor
     from cattctl.runs import load_run
+    from cattctl.train.references import find_references
 
-    trained = load_run(run).fingerprint if run else None
-    tiling = trained.tiling if trained else Tiling()
+    references = None
+    if run and (settings := load_run(run)).fingerprint:
+        tile_size, mpp = tile_size or settings.fingerprint.tiling.size, mpp or settings.fingerprint.tiling.mpp
+    if run and check_slides:
+        references = find_references(settings, run, check_slides, check_features, check_predictions, slide_mpp)
     output.parent.mkdir(parents=True, exist_ok=True)
-    requests = tuple(Request(path, slide_mpp=slide_mpp) for path in options.expand(calibrate, slides.SUFFIXES))
+    requests = tuple(Request(path, slide_mpp=slide_mpp) for path in options.expand(calibrate))
+    encoder = load_extractor(extractor, tile_size, weights, mpp) if extractor else None
     with ProgressBar() as bar:
-        settings = seal.Options(name or output.stem, precision, requests, note, bar)
-        encoder = (
-            (load_extractor(extractor, tile_size or tiling.size, weights), mpp or tiling.mpp) if extractor else None
-        )
+        wanted = seal.Options(name or output.stem, precision, requests, note, bar)
         if run:
-            manifest = seal.export_run(run, output, settings, encoder)
+            manifest = seal.export_run(run, output, wanted, encoder, references)
         else:
             assert encoder
-            manifest = seal.export_encoder(*encoder, output, settings)
+            manifest = seal.export_encoder(encoder, output, wanted)
     print_fields([("Wrote", output), *manifest_fields(manifest)])

@@ -9,7 +9,6 @@ import click
 
 from cattctl.cli import options
 from cattctl.cli.console import ProgressBar
-from cattctl.engine import bags, slides
 from cattctl.engine.engine import Engine
 from cattctl.engine.result import Result
 
@@ -27,7 +26,7 @@ def infer(
     inputs: tuple[Path, ...], model: Path, output: Path | None, as_json: bool, slide_mpp: float | None, **runtime: Any
 ) -> None:
     """Score slides, feature files, or folders of them."""
-    paths = options.expand(inputs, slides.SUFFIXES | bags.SUFFIXES)
+    paths = options.expand(inputs, features=True)
     with Engine(model, **runtime) as engine, ProgressBar() as bar:
         print_results(engine.infer_many(paths, slide_mpp=slide_mpp, output=output, progress=bar), bar, as_json)
 
@@ -43,7 +42,7 @@ def extract(
     inputs: tuple[Path, ...], model: Path, output: Path, as_json: bool, slide_mpp: float | None, **runtime: Any
 ) -> None:
     """Write each slide's features. Files that are already current are kept."""
-    paths = options.expand(inputs, slides.SUFFIXES)
+    paths = options.expand(inputs)
     with Engine(model, **options.float_unless_named(runtime)) as engine, ProgressBar() as bar:
         print_results(engine.extract_many(paths, output, slide_mpp=slide_mpp, progress=bar), bar, as_json)
 

@@ -44,9 +44,16 @@ def manifest_fields(manifest: Manifest) -> list[tuple[str, str]]:
         fields.append(("Head", f"{manifest.architecture}, {decision.link}, on {manifest.width} features"))
     if fingerprint := manifest.fingerprint:
         unverified = (
-            "" if manifest.verified else "; not shown to have made the training features, so results are `review`"
+            ""
+            if manifest.verified
+            else "; not shown to have made the training features, so `review` until --check-slides"
         )
         fields.append(("Encoder", f"{fingerprint.extractor}, tiles of {fingerprint.tiling}{unverified}"))
+    if manifest.claim:
+        fields.append(("Features", str(manifest.claim)))
+    if manifest.check:
+        figures = (f"{name.replace('_', ' ')} {value:.2g}" for name, value in manifest.check.items())
+        fields.append(("Checked", ", ".join(figures)))
     fields += [(f"{graph.precision} {graph.role}", _describe_graph(graph)) for graph in manifest.graphs]
     fields += [("Licence", f"{part}: {licence}") for part, licence in manifest.licences.items()]
     return [*fields, *([("Note", manifest.note)] if manifest.note else [])]

@@ -1,16 +1,18 @@
 """Options that several commands share."""
 
 import math
+import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
+from cattctl.engine import slides
 from cattctl.engine.backends import BACKENDS
+from cattctl.engine.feature_files import bags_in
 from cattctl.engine.files import files_in
 from cattctl.engine.graphs import PRECISIONS
-from cattctl.engine.manifest import Tiling
 from cattctl.engine.slides.base import MAX_SPAN
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -34,7 +36,13 @@ COUNT = click.IntRange(min=1)
 MICRONS = _Microns(min=0, min_open=True)
 
 
-def _together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+def _device(_context: click.Context, _parameter: click.Parameter, value: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d{1,2})?", value):
+        raise click.BadParameter("use auto, cpu, cuda or cuda:N.")
+    return value
+
+
+def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         for option in reversed(options):
             command = option(command)
@@ -48,22 +56,26 @@ model = click.option(
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 slide_mpp = click.option("--slide-mpp", type=MICRONS, help="Microns per pixel, in place of what the slides state.")
-runtime = _together(
+_encoding = together(
     click.option("--backend", type=click.Choice(BACKENDS), default="auto"),
-    click.option("--device", type=click.Choice(BACKENDS), default="auto"),
     click.option("--precision", type=click.Choice(PRECISIONS), default="auto", help="Of the encoder."),
     click.option("--batch-size", type=COUNT, help="Tiles encoded at a time.  [default: suits the tile size]"),
     click.option("--threads", type=COUNT, help="Cores to use.  [default: all]"),
 )
-inputs = _together(
-    click.option("--slides", type=FOLDER, help="A folder of slides."),
-    click.option("--features", type=FILE_OR_FOLDER, help="A folder of .h5 or .npy files, or one .npz."),
+runtime = together(_encoding, click.option("--device", type=click.Choice(BACKENDS), default="auto"))
+training_runtime = together(
+    _encoding,
+    click.option("--device", default="auto", callback=_device, help="Where heads train: auto, cpu, cuda or cuda:N."),
 )
-extractor = _together(
-    click.option("--extractor", metavar="NAME", help="resnet18, or timm:NAME."),
+inputs = together(
+    click.option("--slides", type=FOLDER, help="A folder of slides."),
+    click.option("--features", type=FILE_OR_FOLDER, help="A folder with a feature file a slide, or one .npz."),
+)
+extractor = together(
+    click.option("--extractor", metavar="NAME", help="resnet18, uni, virchow2 and others, or timm:NAME."),
     click.option("--weights", type=FILE, help="The extractor's weights, in place of a download."),
-    click.option("--tile-size", type=click.IntRange(16, MAX_SPAN), help=f"In pixels.  [default: {Tiling.size}]"),
-    click.option("--mpp", type=MICRONS, help=f"A tile's microns per pixel.  [default: {Tiling.mpp}]"),
+    click.option("--tile-size", type=click.IntRange(16, MAX_SPAN), help="In pixels.  [default: the extractor's]"),
+    click.option("--mpp", type=MICRONS, help="A tile's microns per pixel.  [default: the extractor's]"),
 )
 
 
@@ -83,6 +95,10 @@ def refuse(when: str, **given: object) -> None:
         raise click.UsageError(f"{', '.join(names)} cannot be used {when}.")
 
 
-def expand(paths: Iterable[Path], suffixes: frozenset[str]) -> list[Path]:
-    """A folder stands for its files. One without any stays, and is rejected in its turn."""
-    return [file for path in paths for file in (files_in(path, suffixes) if path.is_dir() else []) or [path]]
+def expand(paths: Iterable[Path], features: bool = False) -> list[Path]:
+    """A folder stands for its slides, and perhaps its feature files. One with none stays, and is rejected in its turn."""
+
+    def inside(folder: Path) -> list[Path]:
+        return sorted(files_in(folder, slides.SUFFIXES) + (bags_in(folder) if features else []))
+
+    return [file for path in paths for file in (inside(path) if path.is_dir() else []) or [path]]

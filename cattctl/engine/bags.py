@@ -1,10 +1,10 @@
-"""A slide's features, and the files that hold them."""
+"""A slide's features, and the file that cattctl keeps them in."""
 
 import json
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cattctl.engine.files import whole_file
-from cattctl.engine.manifest import Fingerprint, TissueRule
+from cattctl.engine.manifest import Claim, Fingerprint, Order, TissueRule
 from cattctl.engine.slides import require_file
 from cattctl.engine.slides.base import unreadable
 from cattctl.engine.tiles import Layout
@@ -20,12 +20,11 @@ from cattctl.errors import Rejected
 from cattctl.records import parse_record
 
 FORMAT = 1
-SUFFIXES = frozenset({".h5", ".npy"})
 
 
 @dataclass(frozen=True)
 class Origin:
-    """How the features were made. A file of another tool has none."""
+    """How cattctl made the features."""
 
     fingerprint: Fingerprint
     tissue: TissueRule
@@ -40,6 +39,19 @@ class Bag:
     features: NDArray[np.float32]
     layout: Layout | None = None
     origin: Origin | None = None
+    claim: Claim | None = None
+    microns: NDArray[np.float64] | None = None  # where tiles lie, if no mpp is known to make a layout of it
+
+    def in_order(self, order: Order) -> "Bag":
+        """By y and then x, or by x and then y. Without coordinates, it stays as it was stored."""
+        places = self.layout.coords if self.layout else self.microns
+        if places is None:
+            return self
+        rows = np.lexsort(places.T if order == "yx" else places.T[::-1])
+        if (np.diff(rows) == 1).all():
+            return self
+        layout = replace(self.layout, coords=self.layout.coords[rows]) if self.layout else None
+        return replace(self, features=self.features[rows], layout=layout, microns=None if layout else places[rows])
 
 
 def write_bag(path: Path, bag: Bag) -> None:
@@ -54,22 +66,25 @@ def write_bag(path: Path, bag: Bag) -> None:
         )
 
 
-def read_bag(path: Path, key: str | None = None) -> Bag:
-    """An `.h5` or `.npy` file, or the array `key` of an `.npz`."""
-    require_file(path)
-    with reporting_damage():
-        if key is not None:
-            with np.load(path, allow_pickle=False) as archive:
-                return Bag(_checked(archive[key]))
-        if path.suffix.lower() == ".npy":
-            return Bag(_checked(np.lib.format.open_memmap(path, "r")))
-        return _read_h5(path)
+def read_own(file: Any) -> Bag:
+    """From an open HDF5 file."""
+    attributes = file.attrs
+    if attributes["cattctl_format"] > FORMAT:
+        raise Rejected("unreadable", "A newer release wrote this feature file. Upgrade cattctl.")
+    features, coords = checked(file["features"][()]), file["coords"]
+    if coords.shape != (len(features), 2):
+        raise ValueError("its coords do not match its features")
+    layout = Layout(coords[()], int(coords.attrs["patch_size_level0"]), float(attributes["mpp"]), attributes["reader"])
+    return Bag(features, layout, parse_record(Origin, json.loads(attributes["origin"])))
 
 
 def read_current(path: Path, origin: Origin) -> Bag | None:
     """The stored features, if they are whole and were made in just this way."""
+    import h5py
+
     try:
-        bag = read_bag(path)
+        with reporting_damage(), h5py.File(path, "r") as file:
+            bag = read_own(file)
     except Rejected:
         return None
     return bag if bag.origin == origin else None
@@ -89,27 +104,11 @@ def reporting_damage() -> Iterator[None]:
         raise unreadable(f"it is damaged, or not a feature file ({error})") from error
 
 
-def _read_h5(path: Path) -> Bag:
-    import h5py
-
-    with h5py.File(path, "r") as file:
-        features, attributes = _checked(file["features"][()]), file.attrs
-        if "cattctl_format" not in attributes:
-            return Bag(features)
-        if attributes["cattctl_format"] > FORMAT:
-            raise Rejected("unreadable", "A newer release wrote this feature file. Upgrade cattctl.")
-        coords = file["coords"]
-        if coords.shape != (len(features), 2):
-            raise ValueError("its coords do not match its features")
-        layout = Layout(
-            coords[()], int(coords.attrs["patch_size_level0"]), float(attributes["mpp"]), attributes["reader"]
-        )
-        return Bag(features, layout, parse_record(Origin, json.loads(attributes["origin"])))
-
-
-def _checked(array: NDArray[Any]) -> NDArray[np.float32]:
+def checked(array: NDArray[Any]) -> NDArray[np.float32]:
     if array.size == 0:
         raise Rejected("no_tissue", "The feature file holds no tiles. Check that the slide has tissue.")
+    if array.ndim == 1:
+        raise Rejected("wrong_input", "The file holds one vector for the slide. Give features with a row a tile.")
     if array.ndim != 2 or array.dtype.kind != "f":
         raise ValueError(f"expected floats with a row a tile, found {array.dtype} of shape {array.shape}")
     with np.errstate(over="ignore"):

@@ -14,6 +14,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from cattctl.engine.backends import Buffer
 from cattctl.engine.files import whole_file
 from cattctl.engine.manifest import FORMAT, Graph, Manifest
 from cattctl.errors import CattctlError
@@ -21,13 +22,18 @@ from cattctl.records import parse_record
 
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 1 << 20
-MAX_MEMBER_BYTES = 2 << 30  # the most that one ONNX file can hold
+MAX_BYTES = 32 << 30  # unpacked; the largest encoder in use has 4.3 GiB
 MAX_MEMBERS = 256
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, OverflowError, RuntimeError, OSError)
 
 
 def graph_member(graph: Graph) -> str:
     return f"graphs/{graph.name}.onnx"
+
+
+def weights_member(graph: Graph) -> str:
+    """Only a graph too large for one ONNX file has this."""
+    return f"graphs/{graph.name}.weights"
 
 
 def input_member(graph: Graph) -> str:
@@ -93,8 +99,8 @@ class Bundle:
         }
         if unlisted := needed - members.keys():
             raise ValueError(f"{min(unlisted)} is not in its manifest")
-        if len(members) > MAX_MEMBERS or any(self._zip.getinfo(name).file_size > MAX_MEMBER_BYTES for name in members):
-            raise ValueError(f"it has over {MAX_MEMBERS} members, or one over 2 GiB")
+        if len(members) > MAX_MEMBERS or sum(self._zip.getinfo(name).file_size for name in members) > MAX_BYTES:
+            raise ValueError(f"it has over {MAX_MEMBERS} members, or over {MAX_BYTES >> 30} GiB of them")
         for name, digest in members.items():
             with self._zip.open(name) as member:
                 if hashlib.file_digest(member, "sha256").hexdigest() != digest:  # type: ignore[call-overload]
@@ -108,13 +114,13 @@ class Bundle:
             raise CattctlError(f"{self.path} is damaged or not a bundle: {error}. Copy or export it again.") from error
 
 
-def write_bundle(path: Path, manifest: Manifest, members: Mapping[str, bytes]) -> None:
+def write_bundle(path: Path, manifest: Manifest, members: Mapping[str, Buffer]) -> None:
     digests = {name: hashlib.sha256(data).hexdigest() for name, data in members.items()}
     text = json.dumps(asdict(replace(manifest, members=digests)), indent=1, allow_nan=False)
     with whole_file(path) as partial, zipfile.ZipFile(partial, "w") as bundle:
         # Weights hardly compress, and a bare ZipInfo carries no clock time.
         for name, data in {MANIFEST: text.encode(), **members}.items():
-            bundle.writestr(zipfile.ZipInfo(name), data)
+            bundle.writestr(zipfile.ZipInfo(name), memoryview(data))
 
 
 def array_bytes(array: NDArray[Any]) -> bytes:

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from cattctl.engine import bags, scoring
+from cattctl.engine import bags, feature_files, provenance, scoring
 from cattctl.engine.backends import open_backend, usable_cores
 from cattctl.engine.bags import Bag, Origin
 from cattctl.engine.bundle import Bundle, graph_member
@@ -52,7 +52,7 @@ class Engine:
             raise CattctlError(f"The precision must be one of {', '.join(PRECISIONS)}, not {precision!r}.")
         if any(count is not None and count < 1 for count in (batch_size, threads)):
             raise CattctlError("batch_size and threads must be at least 1.")
-        threads = threads or usable_cores()
+        threads, self._said_anonymous = threads or usable_cores(), False
         self._backend = open_backend(backend, device, threads)
         with ExitStack() as cleanup:
             bundle = cleanup.enter_context(Bundle(Path(model)))
@@ -190,8 +190,11 @@ class Engine:
     def _open_to_score(self, _name: str, request: Request, checkpoint: Checkpoint) -> Tiles | Bag:
         if not _is_stored(request):
             return self._open_slide(request, checkpoint)
-        bag = bags.read_bag(Path(request.path), request.key)
-        scoring.require_match(bag, self._manifest)
+        bag = feature_files.read_bag(Path(request.path), request.key, request.slide_mpp)
+        provenance.require_match(bag, self._manifest)
+        if provenance.is_anonymous(bag, self._manifest) and not self._said_anonymous:
+            self._said_anonymous = True
+            log.warning("These features do not say which encoder made them, so only their width could be checked.")
         return bag
 
     def _open_slide(self, request: Request, checkpoint: Checkpoint) -> Tiles:
@@ -215,28 +218,28 @@ class Engine:
         manifest, precision, rescored = self._manifest, self._precision, False
         assert self._head and manifest.decision
         try:
-            bag = job.outcome()
+            job.bag = bag = scoring.ordered(job.outcome(), manifest)
             score = scoring.score_bag(self._head, manifest.decision, bag)
             if _is_stored(request):
                 precision = bag.origin.precision if bag.origin else "fp32"
-                reasons = scoring.stored_feature_doubts(bag, manifest)
+                reasons = provenance.doubts(bag, manifest)
             else:
                 if self._auto and scoring.is_close_call(score, manifest, precision):
                     precision, rescored = "fp32", True
                     encoder = self._graphs.runner("encoder", precision)
                     (again,) = self._stream.run([Job(job.name, job.open)], encoder, progress, cancel)
-                    job.bag = bag = again.outcome()
+                    job.bag = bag = scoring.ordered(again.outcome(), manifest)
                     score = scoring.score_bag(self._head, manifest.decision, bag)
                 reasons = scoring.encoder_doubts(score, manifest, precision)
         except Exception as error:
             return self._failure(job, request, precision, error), None
-        reasons += scoring.tissue_doubts(bag, manifest)
+        reasons += scoring.decision_doubts(score, manifest.decision) + scoring.tissue_doubts(bag, manifest)
         result = self._result(job, request, precision, "review" if reasons else "ok", reasons)
         return replace(
             result,
             prediction=score.prediction,
             probabilities=score.probabilities,
-            top_tiles=score.top_tiles(bag.layout) if bag.layout else [],
+            top_tiles=score.top_tiles(bag.layout) if bag.layout and bag.layout.span else [],
             dictionary=score.dictionary,
             runtime=replace(result.runtime, rescored=rescored),
         ), score
@@ -285,7 +288,7 @@ def _request(source: Input, slide_mpp: float | None) -> Request:
 
 
 def _is_stored(request: Request) -> bool:
-    return request.key is not None or Path(request.path).suffix.lower() in bags.SUFFIXES
+    return request.key is not None or Path(request.path).suffix.lower() in feature_files.SUFFIXES
 
 
 def _explain(error: Exception) -> tuple[Status, Reason]:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cattctl.engine.backends import Backend, Runner
-from cattctl.engine.bundle import Bundle, expected_member, graph_member, input_member
+from cattctl.engine.bundle import Bundle, expected_member, graph_member, input_member, weights_member
 from cattctl.engine.manifest import Graph, Role
 from cattctl.errors import CattctlError
 
@@ -56,7 +56,9 @@ class Graphs:
         self._runners.clear()
 
     def _load(self, graph: Graph) -> Runner:
-        runner = self._backend.load(self._bundle.read(graph_member(graph)))
+        apart = weights_member(graph) in self._bundle.manifest.members
+        weights = self._bundle.read(weights_member(graph)) if apart else None
+        runner = self._backend.load(self._bundle.read(graph_member(graph)), weights)
         found = runner(self._bundle.array(input_member(graph)))[TESTED_OUTPUT[graph.role]]
         error = relative_error(found, self._bundle.array(expected_member(graph)))
         if not error <= TOLERANCE[graph.precision]:

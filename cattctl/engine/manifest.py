@@ -13,6 +13,7 @@ FORMAT = 1
 
 Role = Literal["encoder", "head"]
 Precision = Literal["fp32", "fp16", "int8"]
+Order = Literal["yx", "xy"]
 
 
 @dataclass(frozen=True)
@@ -57,12 +58,25 @@ class Fingerprint:
     input_size: int
     tiling: Tiling
     width: int
+    resize: str = "bilinear"
 
     def differences(self, expected: "Fingerprint") -> str:
         pairs = ((f.name, getattr(self, f.name), getattr(expected, f.name)) for f in fields(self) if f.compare)
         return "; ".join(
             f"{name} is {ours!s:.32}, not {theirs!s:.32}" for name, ours, theirs in pairs if ours != theirs
         )
+
+
+@dataclass(frozen=True)
+class Claim:
+    """What another tool's file says of its features. It is only a name and a nominal tile width."""
+
+    tool: str
+    encoder: str
+    microns: float | None = None
+
+    def __str__(self) -> str:
+        return f"{self.tool}'s {self.encoder}" + (f" on {self.microns:g} micron tiles" if self.microns else "")
 
 
 @dataclass(frozen=True)
@@ -112,6 +126,10 @@ class Manifest:
     architecture: str | None = None
     decision: Decision | None = None
     verified: bool = True  # False if nothing shows that this encoder made the head's training features
+    check: dict[str, float] = field(default_factory=dict)  # what showed it, if cattctl did not make them
+    claim: Claim | None = None
+    imported: bool = False
+    order: Order | None = None  # of the tiles, for a head that depends on it
     licences: dict[str, str] = field(default_factory=dict)
     note: str | None = None
     members: dict[str, str] = field(default_factory=dict)

@@ -10,7 +10,7 @@ from cattctl.engine.bags import Bag
 from cattctl.engine.manifest import Decision, Manifest
 from cattctl.engine.result import Reason, TopTile
 from cattctl.engine.tiles import Layout
-from cattctl.errors import CattctlError, Rejected
+from cattctl.errors import CattctlError
 
 TOP_TILES = 10
 
@@ -28,6 +28,12 @@ class Score:
         return [
             TopTile(int(x), int(y), layout.span, rounded(self.evidence[i])) for i in best for x, y in [layout.coords[i]]
         ]
+
+
+def ordered(bag: Bag, manifest: Manifest) -> Bag:
+    """An imported head learned from another tool's files as they were stored, so those are left as they are."""
+    foreign = not (bag.layout and bag.layout.reader)
+    return bag if not manifest.order or (manifest.imported and foreign) else bag.in_order(manifest.order)
 
 
 def score_bag(head: Runner, decision: Decision, bag: Bag) -> Score:
@@ -56,35 +62,12 @@ def require_finite(values: NDArray[np.float32]) -> None:
         raise CattctlError("The model gave NaN or infinity, so there is no score")
 
 
-def require_match(bag: Bag, manifest: Manifest) -> None:
-    """Refuse stored features that another encoder, or another tile size, made."""
-    width = bag.features.shape[1]
-    if bag.origin and manifest.fingerprint:
-        difference = bag.origin.fingerprint.differences(manifest.fingerprint)
-    else:
-        difference = "" if width == manifest.width else f"width is {width}, not {manifest.width}"
-    if difference:
-        raise Rejected("feature_mismatch", f"These features are not the model's: {difference}. Extract them again.")
-
-
-def stored_feature_doubts(bag: Bag, manifest: Manifest) -> list[Reason]:
-    if bag.origin and bag.origin.precision != "fp32":
-        problem = f"These are {bag.origin.precision} features, and how far they move this model's score is unknown."
-    elif manifest.fingerprint and manifest.verified and not bag.origin:
-        problem = "The file does not say which encoder made it, so it could not be checked against the model."
-    elif bag.origin and not (manifest.fingerprint and manifest.verified):
-        problem = "The model does not know which encoder made its training features, so these could not be checked."
-    else:
-        return []
-    return [Reason("unverified_features", f"{problem} Confirm that they were made as the training features were.")]
-
-
 def encoder_doubts(score: Score, manifest: Manifest, precision: str) -> list[Reason]:
     graph = manifest.graph("encoder", precision)
     assert graph
     reasons = []
     if not manifest.verified:
-        message = "Nothing shows that this encoder made the model's training features. Train again with --slides."
+        message = "Nothing shows that this encoder made the model's training features. Export it with --check-slides."
         reasons.append(Reason("unverified_model", message))
     if graph.doubt:
         reasons.append(Reason("unverified_model", f"The {precision} encoder is in doubt: {graph.doubt}. Use fp32."))
@@ -99,9 +82,20 @@ def is_close_call(score: Score, manifest: Manifest, precision: str) -> bool:
     return precision != "fp32" and graph is not None and score.slack <= graph.score_error
 
 
+def decision_doubts(score: Score, decision: Decision) -> list[Reason]:
+    """With a sigmoid for each class, the model can say yes to none of them, or to several."""
+    passing = sum(
+        p >= threshold for p, threshold in zip(score.probabilities.values(), decision.thresholds, strict=True)
+    )
+    if decision.link == "softmax" or passing == 1:
+        return []
+    found = "No class passes its threshold" if not passing else f"{passing} classes pass their thresholds"
+    return [Reason("uncertain", f"{found}, so the call is only the likeliest. Have a person look at the slide.")]
+
+
 def tissue_doubts(bag: Bag, manifest: Manifest) -> list[Reason]:
     # Another tool's rows may be whole regions, so their number says nothing.
-    if bag.layout and len(bag.features) < manifest.tissue.min_tiles:
+    if bag.layout and bag.layout.reader and len(bag.features) < manifest.tissue.min_tiles:
         return [
             Reason("little_tissue", f"Tiles with tissue: only {len(bag.features)}. Check that the sample is adequate.")
         ]

@@ -31,7 +31,7 @@ def other_slides(slides: Sequence[RunSlide], calibrating: Sequence[Request], mos
     used = {Path(request.path).resolve() for request in calibrating}
     others = [slide for slide in slides if slide.path and Path(slide.path).resolve() not in used]
     shuffled = [others[i] for i in np.random.default_rng(0).permutation(len(others))]
-    by_class = [[slide for slide in shuffled if slide.label == label] for label in sorted({s.label for s in others})]
+    by_class = [[s for s in shuffled if s.label == label] for label in dict.fromkeys(s.label for s in others)]
     return [members[turn] for turn in range(most) for members in by_class if turn < len(members)][:most]
 
 

@@ -1,35 +1,50 @@
 """PyTorch modules as ONNX graphs whose first axis is dynamic."""
 
 import logging
+import mmap
+import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import onnx
 import torch
+from onnxscript import ir, opset20
 from torch import Tensor, nn
 
+from cattctl.engine.backends import WEIGHTS_FILE, Backend, Runner
 from cattctl.errors import CattctlError
 from cattctl.models.extractors import Extractor
 from cattctl.models.head import FoldedHead, Head
 
-OPSET = 18
+OPSET = 20
+MAX_INLINE_BYTES = 3 << 29  # an ONNX file holds 2 GiB at most
+TRACED_TILES = 700  # no size that follows from it is 1, which tracing would take for a constant
 
 
-def encoder_graph(extractor: Extractor) -> onnx.ModelProto:
-    if (size := sum(tensor.nbytes for tensor in extractor.state_dict().values())) >= 2 << 30:
-        raise CattctlError(f"{extractor.name} has {size / 2**30:.1f} GiB of weights, and a bundle's limit is 2 GiB.")
+@dataclass(frozen=True)
+class Onnx:
+    model: onnx.ModelProto
+    weights: mmap.mmap | None = None  # kept apart when they are too many for one ONNX file
+
+    def load(self, backend: Backend) -> Runner:
+        return backend.load(self.model.SerializeToString(), self.weights)
+
+
+def encoder_graph(extractor: Extractor) -> Onnx:
     example = torch.zeros(2, extractor.tile_size, extractor.tile_size, 3, dtype=torch.uint8)
     return _export(extractor, example, "tiles", "batch", ["features"])
 
 
-def head_graph(head: Head) -> onnx.ModelProto:
-    folded, example = FoldedHead(head), torch.zeros(11, head.spec.width)
+def head_graph(head: Head) -> Onnx:
+    folded, example = FoldedHead(head), torch.zeros(TRACED_TILES, head.spec.width)
     return _export(folded, example, "features", "tiles", list(folded(example)))
 
 
-def _export(module: nn.Module, example: Tensor, source: str, axis: str, outputs: Sequence[str]) -> onnx.ModelProto:
+def _export(module: nn.Module, example: Tensor, source: str, axis: str, outputs: Sequence[str]) -> Onnx:
     try:
         with quietly():
             program = torch.onnx.export(
@@ -39,19 +54,29 @@ def _export(module: nn.Module, example: Tensor, source: str, axis: str, outputs:
                 output_names=outputs,
                 dynamic_shapes=({0: axis},),
                 opset_version=OPSET,
+                custom_translation_table={torch._sym_sqrt: lambda size: opset20.Sqrt(size)},  # type: ignore[attr-defined]
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
         raise CattctlError(f"PyTorch cannot write this model as ONNX: {error.__cause__ or error!s:.300}") from error
     assert program
-    model: onnx.ModelProto = program.model_proto
-    graph = model.graph
+    large = sum(tensor.nbytes for tensor in module.state_dict().values()) > MAX_INLINE_BYTES
+    exported = _with_weights_apart(program.model) if large else Onnx(program.model_proto)
+    model, graph = exported.model, exported.model.graph
     # The exporter notes each node's stack trace, with the paths of the machine that it ran on.
     parts: list[Any] = [model, graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer]
     for part in parts:
         part.ClearField("metadata_props")
         part.ClearField("doc_string")
-    return model
+    return exported
+
+
+def _with_weights_apart(model: ir.Model) -> Onnx:
+    """Through a file that is mapped and then removed, so that memory need not hold another copy."""
+    with tempfile.TemporaryDirectory() as folder:
+        ir.save(model, path := Path(folder, "graph.onnx"), external_data=WEIGHTS_FILE, size_threshold_bytes=1024)
+        with Path(folder, WEIGHTS_FILE).open("rb") as file:
+            return Onnx(onnx.load(path, load_external_data=False), mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
 def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:

@@ -28,7 +28,7 @@ def probe_tiles(size: int) -> Pixels:
 
 def probe_bag(head: Head, tiles: int) -> Features:
     noise = np.random.default_rng(tiles).standard_normal((tiles, head.spec.width), np.float32)
-    bag: Features = head.mean.numpy() + head.std.numpy() * noise
+    bag: Features = head.standardiser.mean.numpy() + head.standardiser.std.numpy() * noise
     return bag
 
 

@@ -1,4 +1,4 @@
-"""A float encoder as an INT8 graph with Q/DQ nodes.
+"""A convolutional encoder as an INT8 graph with Q/DQ nodes.
 
 Weights have 7 bits, so that a pair of products fits the 16-bit sums of x86 CPUs without VNNI and one
 graph gives the same answer on all of them. `rounding` wins back more than the lost bit.
@@ -34,8 +34,7 @@ class _Batches(CalibrationDataReader):  # type: ignore[misc]
 
 def quantise(model: onnx.ModelProto, tiles: Pixels) -> onnx.ModelProto:
     nodes = model.graph.node
-    first_layer = next((i for i, node in enumerate(nodes) if node.op_type in ("Conv", "MatMul", "Gemm")), 0)
-    transformer = any(node.op_type == "LayerNormalization" for node in nodes)
+    first_layer = next((i for i, node in enumerate(nodes) if node.op_type == "Conv"), 0)
     with tempfile.TemporaryDirectory() as folder, quietly():
         source, target = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
         onnx.save(model, source)
@@ -43,14 +42,13 @@ def quantise(model: onnx.ModelProto, tiles: Pixels) -> onnx.ModelProto:
             source,
             target,
             _Batches(tiles),
-            # A transformer's residual sums hold outliers that 8 bits cannot.
-            op_types_to_quantize=["Conv", "MatMul"] if transformer else CONVOLUTIONAL,
+            op_types_to_quantize=CONVOLUTIONAL,
             nodes_to_exclude=[node.name for node in nodes[:first_layer]],
             per_channel=True,
             reduce_range=True,
             activation_type=QuantType.QUInt8,
             weight_type=QuantType.QInt8,
-            extra_options={"CalibMovingAverage": True, "MatMulConstBOnly": True},
+            extra_options={"CalibMovingAverage": True},
         )
         quantised = onnx.load(target)
     _round_convolutions(model, quantised, tiles)

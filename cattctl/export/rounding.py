@@ -25,6 +25,16 @@ class InputMoments:
         self.sums += rows.sum(0)
         self.products.addmm_(rows.T, rows)
 
+    def scaled(self, factor: Tensor) -> "InputMoments":
+        """Those of the same rows, with each column multiplied."""
+        moments = InputMoments()
+        moments.count, moments.sums, moments.products = (
+            self.count,
+            self.sums * factor,
+            self.products * factor.outer(factor),
+        )
+        return moments
+
 
 def round_weights(weight: Tensor, scale: Tensor, inputs: InputMoments) -> tuple[Tensor, Tensor]:
     """Integers for an (outputs, inputs) weight with a scale for each output, and what to add to the bias."""

@@ -54,10 +54,11 @@ class ScoreChecker:
         self._heads = {fold: FoldedHead(runs.load_head(folder, run, fold)) for fold in folds}
 
     def check(self, slides: Sequence[RunSlide], exact: Runner, quantised: Runner, progress: Progress) -> ScoreCheck:
-        labels, final, held_out = [], [], []
+        decision, labels, final, held_out = self._run.decision, [], [], []
         for slide, pair in self._feature_pairs(slides, exact, quantised, progress):
-            labels.append(self._run.decision.classes.index(slide.label))
             final.append([self._score(None, bag)["probabilities"] for bag in pair])
+            # An imported model has no labels, so INT8 is held to the calls of float.
+            labels.append(decision.classes.index(slide.label) if slide.label else decision.winner(final[-1][0]))
             held_out.append([self._score(slide.fold, bag)["probabilities"] for bag in pair])
         if len(labels) < MIN_SLIDES or len(set(labels)) < 2:
             return ScoreCheck({}, doubt=f"its scores need {MIN_SLIDES} slides of two classes to be measured on")
@@ -76,18 +77,20 @@ class ScoreChecker:
 
             for done, slide in enumerate(slides, 1):
                 try:
-                    whole = self._stored(slide)
-                    whole = encode(slide, exact) if whole is None else whole
-                    numbers = self._choose_tiles(whole)
-                    yield slide, (whole[numbers], encode(slide, quantised, numbers))
+                    if (whole := self._stored(slide)) is None:
+                        yield slide, (encode(slide, exact), encode(slide, quantised))
+                    else:
+                        numbers = self._choose_tiles(whole)
+                        yield slide, (whole[numbers], encode(slide, quantised, numbers))
                 except Rejected as error:
                     log.warning("Not measuring INT8 on %s: %s", slide.slide_id, error)
                 progress("Measuring INT8 scores", done, len(slides))
 
     def _open(self, slide: RunSlide, numbers: NDArray[np.intp] | None, checkpoint: Checkpoint) -> Tiles:
         tiles = Tiles(Path(slide.path or ""), slide.mpp, self._fingerprint.tiling, self._run.tissue, checkpoint)
-        if numbers is not None:
-            tiles.keep(numbers)
+        tiles.keep(
+            np.sort(np.random.default_rng(0).permutation(len(tiles))[:MAX_TILES]) if numbers is None else numbers
+        )
         return tiles
 
     def _stored(self, slide: RunSlide) -> Features | None:

@@ -1,48 +1,51 @@
 """Frozen tile encoders: uint8 RGB in, features out."""
 
 import hashlib
-import pickle
 from pathlib import Path
 from typing import Any
 
 import timm
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import RemoteEntryNotFoundError
 from torch import Tensor, nn
 
 from cattctl.errors import CattctlError
+from cattctl.models import layouts
+from cattctl.models.catalogue import Encoder, find_encoder
+from cattctl.models.weights import misfit, read_weights
 
-ALIASES = {"resnet18": "timm:resnet18.a1_in1k"}
+BEFORE_CROP = 256
 
 
 class Extractor(nn.Module):
     scale: Tensor
     shift: Tensor
+    resizer: Tensor | None
 
-    def __init__(self, name: str, network: Any, tile_size: int) -> None:
+    def __init__(self, name: str, encoder: Encoder, network: Any, tile_size: int, mpp: float) -> None:
         super().__init__()
-        config = network.pretrained_cfg
-        self.name, self.network, self.tile_size = name, network, tile_size
-        self.architecture: str = config["architecture"]
-        self.licence: str = config.get("license") or "unknown"
-        self.mean, self.std = tuple(map(float, config["mean"])), tuple(map(float, config["std"]))
-        self.input_size: int = config["input_size"][-1] if config.get("fixed_input_size") else tile_size
+        self.name, self.encoder, self.network, self.tile_size, self.mpp = name, encoder, network, tile_size, mpp
+        self.input_size = encoder.input_size or tile_size
         pool = getattr(network, "global_pool", None) or getattr(getattr(network, "head", None), "global_pool", None)
-        self.pooling: str = pool if isinstance(pool, str) else getattr(pool, "pool_type", "default")
+        self.pooling: str = encoder.pooling or (
+            pool if isinstance(pool, str) else getattr(pool, "pool_type", "default")
+        )
         # A value for each pixel of a row: broadcasting over three channels alone is twenty times slower.
-        mean, std = (torch.tensor(values).repeat(tile_size, 1) for values in (self.mean, self.std))
+        mean, std = (torch.tensor(values).repeat(tile_size, 1) for values in encoder.norm)
         self.register_buffer("scale", 1 / (255 * std), persistent=False)
         self.register_buffer("shift", -mean / std, persistent=False)
+        self.register_buffer("resizer", _resizer(tile_size, self.input_size, encoder.resize), persistent=False)
         self.eval().requires_grad_(False)
         self.width = self._measure_width()
 
     def forward(self, tiles: Tensor) -> Tensor:
         images = (tiles.float() * self.scale + self.shift).permute(0, 3, 1, 2).contiguous()
-        if self.input_size != self.tile_size:
-            # Enlarging needs no antialiasing, and the plain operator is far faster.
-            shrinking = self.input_size < self.tile_size
-            images = nn.functional.interpolate(images, self.input_size, mode="bilinear", antialias=shrinking)
+        if self.resizer is not None:
+            images = self.resizer @ (images @ self.resizer.T)
+        if self.pooling == "token+mean":
+            tokens = self.network.forward_features(images)
+            return torch.cat([tokens[:, 0], tokens[:, self.network.num_prefix_tokens :].mean(1)], 1)
         features: Tensor = self.network(images)
         return features
 
@@ -57,39 +60,78 @@ class Extractor(nn.Module):
 
     def _measure_width(self) -> int:
         try:
-            _, width = self(torch.zeros(1, self.tile_size, self.tile_size, 3, dtype=torch.uint8)).shape
+            _, width = self(self.scale.new_zeros(1, self.tile_size, self.tile_size, 3)).shape
         except (RuntimeError, AssertionError, ValueError) as error:
             raise CattctlError(f"{self.name} cannot make one vector of a {self.tile_size} px tile: {error}") from error
         return int(width)
 
 
-def load_extractor(name: str, tile_size: int, weights: Path | None = None) -> Extractor:
+def _resizer(tile_size: int, input_size: int, method: str) -> Tensor | None:
+    """Antialiased resizing as a matrix for each axis, which every runtime can apply, and quickly."""
+    mode, _, crop = method.partition("-")
+    size = BEFORE_CROP if crop else input_size
+    if tile_size == size == input_size:
+        return None
+    rows = nn.functional.interpolate(torch.eye(tile_size)[None, None], (size, tile_size), mode=mode, antialias=True)
+    return rows[0, 0].narrow(0, (size - input_size) // 2, input_size).clone()
+
+
+def load_extractor(
+    name: str, tile_size: int | None = None, weights: Path | None = None, mpp: float | None = None
+) -> Extractor:
     """With its published weights, or those of a file. Never with random ones."""
-    name = ALIASES.get(name, name)
-    model = name.removeprefix("timm:")
-    if model == name or not timm.is_model(model):
-        raise CattctlError(f"There is no extractor {name!r}. Use {', '.join(ALIASES)}, or timm:NAME with a timm model.")
-    try:
-        network = timm.create_model(model, pretrained=weights is None, num_classes=0)
-    except Exception as error:  # the hub's client, the network and timm each have their own
-        raise CattctlError(f"Cannot get {name}: {error}. Check its name and the network, or give --weights.") from error
+    name, encoder = find_encoder(name)
+    if name.startswith("timm:"):
+        try:
+            network = timm.create_model(name.removeprefix("timm:"), pretrained=weights is None, num_classes=0)
+        except Exception as error:  # the hub's client, the network and timm each have their own
+            raise CattctlError(f"Cannot get {name}: {error}. Check the network, or give --weights.") from error
+    else:
+        weights = weights or _download(name, encoder)
+        # A large ViT takes a minute and gigabytes to fill with random numbers. Others have buffers to set up.
+        with torch.device("meta" if encoder.architecture.startswith("vit") else "cpu"):
+            network = build_network(encoder)
     if weights:
-        _load_weights(network, weights, name)
-    return Extractor(name, network, tile_size)
+        _load_weights(network, encoder, weights, name)
+    return Extractor(name, encoder, network, tile_size or encoder.tile_size, mpp or encoder.mpp)
 
 
-def _load_weights(network: Any, path: Path, name: str) -> None:
-    try:
-        state: Any = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
-        state = {key.removeprefix("module."): value for key, value in state.get("state_dict", state).items()}
-    except (OSError, SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, AttributeError) as error:
-        raise CattctlError(f"{path} is not a safetensors or PyTorch file of plain weights.") from error
-    classifier = network.pretrained_cfg.get("classifier") or ()
-    dropped = tuple(f"{part}." for part in ([classifier] if isinstance(classifier, str) else classifier))
-    wanted = network.state_dict()
-    try:
-        network.load_state_dict(
-            {key: value for key, value in state.items() if key in wanted or not key.startswith(dropped)}
+def build_network(encoder: Encoder) -> Any:
+    size = {"img_size": encoder.input_size} if encoder.architecture.startswith("vit") else {}
+    network = timm.create_model(encoder.architecture, num_classes=0, **size, **encoder.arguments)
+    if encoder.pooling == "layer3":
+        network.layer4 = nn.Identity()
+    return network
+
+
+def _download(name: str, encoder: Encoder) -> Path:
+    if not encoder.hub:
+        raise CattctlError(
+            f"{name} is on no model hub. Get its checkpoint from its authors, at "
+            f"https://github.com/Xiyue-Wang/TransPath ({encoder.licence}), and give it with --weights."
         )
-    except RuntimeError as error:
-        raise CattctlError(f"{path} does not fit {name}: {' '.join(str(error).split()):.400}") from error
+    try:
+        try:
+            return Path(hf_hub_download(encoder.hub, "model.safetensors"))
+        except RemoteEntryNotFoundError:
+            return Path(hf_hub_download(encoder.hub, "pytorch_model.bin"))
+    except Exception as error:  # the hub's client and the network each have their own
+        access = "It is gated: ask for access at" if encoder.gated else "Check the network and any terms at"
+        raise CattctlError(
+            f"Cannot download {name} ({type(error).__name__}). {access} https://huggingface.co/{encoder.hub}, then run "
+            "`hf auth login` or set HF_TOKEN. Or fetch its weights on another machine, and give --weights FILE."
+        ) from error
+
+
+def _load_weights(network: Any, encoder: Encoder, path: Path, name: str) -> None:
+    classifier, wanted = network.pretrained_cfg.get("classifier") or (), network.state_dict()
+    dropped = tuple(f"{part.split('.')[0]}." for part in ([classifier] if isinstance(classifier, str) else classifier))
+    state = encoder.layout(read_weights(path))
+    state = {key: tensor for key, tensor in state.items() if key in wanted or not key.startswith(dropped)}
+    stored, needed = state.get("pos_embed"), wanted.get("pos_embed")
+    if stored is not None and needed is not None and stored.ndim == needed.ndim == 3 and stored.shape != needed.shape:
+        # Each as the library that published it would.
+        state["pos_embed"] = layouts.resample_positions(stored, needed, antialias=encoder.layout is not layouts.dinov2)
+    if problem := misfit(state, wanted):
+        raise CattctlError(f"{path} does not fit {name} ({problem}).")
+    network.load_state_dict({key: state.pop(key).to(wanted[key].dtype) for key in list(state)}, assign=True)

@@ -1,17 +1,21 @@
 """A head: features in; class probabilities and each tile's evidence out. It averages its members."""
 
 import copy
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from cattctl.models.aggregator import Aggregator, Graft, Logits
+from cattctl.models.abmil import Abmil
+from cattctl.models.aggregator import Aggregator, Bags, Logits
 from cattctl.models.dsmil import Dsmil
+from cattctl.models.grafts import Graft
+from cattctl.models.pooling import MaxPooling, MeanPooling
+from cattctl.models.standardiser import Standardiser
+from cattctl.models.transmil import Transmil
 
-HOSTS: dict[str, Callable[[int, int, Graft | None], Aggregator]] = {"dsmil": Dsmil}
+HOSTS: dict[str, Any] = {"mean": MeanPooling, "max": MaxPooling, "abmil": Abmil, "dsmil": Dsmil, "transmil": Transmil}
 
 
 @dataclass(frozen=True)
@@ -23,35 +27,44 @@ class HeadSpec:
     members: int = 1
     link: Literal["softmax", "sigmoid"] = "softmax"
     average: bool = False  # whether the strongest tile's probabilities count as much as the bag's
+    erased: int = 0  # directions of the features that are removed
+    variant: dict[str, Any] = field(default_factory=dict)  # the host's own arguments, for an imported checkpoint
+
+    def __post_init__(self) -> None:
+        if self.host not in HOSTS:
+            raise ValueError(f"there is no host {self.host!r}")
 
     @property
     def architecture(self) -> str:
-        return f"{self.host}-catt" if self.graft else self.host
+        return f"{self.host}-{self.graft.method}" if self.graft else self.host
+
+    @property
+    def ordered(self) -> bool:
+        return bool(HOSTS[self.host].ordered)
 
     def new_member(self) -> Aggregator:
-        return HOSTS[self.host](self.width, self.outputs, self.graft)
+        member: Aggregator = HOSTS[self.host](self.width, self.outputs, self.graft, **self.variant)
+        return member
 
     def probabilities(self, logits: Logits) -> Tensor:
-        streams = [logits.bag, logits.instance] if self.average and logits.instance is not None else [logits.bag]
-        stacked = torch.stack(streams)
+        stacked = torch.stack(logits.streams if self.average else [logits.bag])
         linked = (stacked.softmax(-1) if self.link == "softmax" else stacked.sigmoid()).mean(0)
         return torch.cat([1 - linked, linked], -1) if self.outputs == 1 else linked
 
 
 class Head(nn.Module):
-    mean: Tensor
-    std: Tensor
-
-    def __init__(self, spec: HeadSpec, members: list[Aggregator] | None = None) -> None:
+    def __init__(
+        self, spec: HeadSpec, members: list[Aggregator] | None = None, standardiser: Standardiser | None = None
+    ) -> None:
         super().__init__()
         self.spec = spec
+        self.standardiser = standardiser or Standardiser(spec.width, spec.erased)
         self.members = nn.ModuleList(members or [spec.new_member() for _ in range(spec.members)])
-        self.register_buffer("mean", torch.zeros(spec.width))
-        self.register_buffer("std", torch.ones(spec.width))
+        self.eval().requires_grad_(False)
 
     def member_logits(self, bag: Tensor) -> list[Logits]:
-        standard = ((bag - self.mean) / self.std)[None]
-        return [member(standard) for member in self.members]
+        bags = Bags(self.standardiser(bag), [len(bag)])
+        return [member(bags) for member in self.members]
 
     def forward(self, bag: Tensor) -> Tensor:
         return torch.cat([self.spec.probabilities(logits) for logits in self.member_logits(bag)]).mean(0)
@@ -64,7 +77,7 @@ class FoldedHead(nn.Module):
         super().__init__()
         self.spec, exact = head.spec, copy.deepcopy(head).double()
         members = [member for member in exact.members if isinstance(member, Aggregator)]
-        self.members = nn.ModuleList(member.fold(exact.mean, exact.std) for member in members)
+        self.members = nn.ModuleList(member.fold(exact.standardiser) for member in members)
         self.float().eval().requires_grad_(False)
 
     def forward(self, features: Tensor) -> dict[str, Tensor]:

@@ -5,13 +5,13 @@ import zipfile
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
-from cattctl.engine import bags, slides
+from cattctl.engine import feature_files, slides
 from cattctl.engine.files import files_in
 from cattctl.engine.result import Reason, Request
-from cattctl.errors import CattctlError
-from cattctl.train.labels import Case, listed
+from cattctl.errors import CattctlError, listed
+from cattctl.train.labels import Case
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def find_slides(cases: Sequence[Case], folder: Path) -> Cohort:
 
 def find_features(cases: Sequence[Case], path: Path) -> Cohort:
     if path.is_dir():
-        return _match(cases, path, [(file.name, file, None) for file in files_in(path, bags.SUFFIXES, "**/*")])
+        return _match(cases, path, [(file.name, file, None) for file in feature_files.bags_in(path, "**/*")])
     try:
         with zipfile.ZipFile(path) as archive:
             return _match(cases, path, [(name, path, name.removesuffix(".npy")) for name in archive.namelist()])
@@ -45,36 +45,48 @@ def find_features(cases: Sequence[Case], path: Path) -> Cohort:
         raise CattctlError(f"{path} is neither a folder of feature files nor a whole .npz.") from error
 
 
+def locate(ids: Sequence[str], where: Path, files: Sequence[Path]) -> dict[str, Path]:
+    """The file of each id that has one."""
+    return {name: path for name, (_, path, _) in _pair(ids, where, [(file.name, file, None) for file in files]).items()}
+
+
 def _match(cases: Sequence[Case], where: Path, entries: list[Entry]) -> Cohort:
-    """An id is a file's name, with or without its extension, or else that name's start, up to a dot."""
+    ids, cohort = [case.slide_id for case in cases], Cohort()
+    if not (found := _pair(ids, where, entries)):
+        there = f"it holds {listed([name for name, *_ in entries], most=3) or 'no such files'}"
+        raise CattctlError(f"No id ({listed(ids, most=3)}) matches a file in {where}: {there}.")
+    for case in cases:
+        if entry := found.get(case.slide_id):
+            cohort.sources[case] = Request(entry[1], slide_mpp=case.mpp, key=entry[2])
+        else:
+            cohort.leave_out(
+                case, Reason("no_file", f"Nothing in {where} has this name. Check the id, or add the file.")
+            )
+    return cohort
+
+
+def _pair(ids: Sequence[str], where: Path, entries: list[Entry]) -> dict[str, Entry]:
+    """An id is a file's name, with or without its extension and folders, or else that name's start, up to a dot."""
     exact, starts = (defaultdict[str, list[Entry]](list) for _ in range(2))
     for entry in entries:
         parts = entry[0].split(".")
         for count in range(1, len(parts) + 1):
             (exact if count >= len(parts) - 1 else starts)[".".join(parts[:count])].append(entry)
 
-    sources, missing, clashes = {}, [], []
-    owners: dict[tuple[Path, str | None], str] = {}
-    for case in cases:
-        stem = Path(case.slide_id).stem if Path(case.slide_id).suffix.lower() in slides.SUFFIXES else case.slide_id
-        match exact[case.slide_id] or exact[stem] or starts[case.slide_id]:
-            case []:
-                missing.append(case)
-            case [(name, path, key)]:
-                if (owner := owners.setdefault((path, key), case.slide_id)) != case.slide_id:
-                    clashes.append(f"{owner} and {case.slide_id} both match {name}")
-                sources[case] = Request(path, slide_mpp=case.mpp, key=key)
-            case several:
+    paired, clashes = {}, []
+    owners: dict[Entry, str] = {}
+    for slide_id in ids:
+        named = PureWindowsPath(slide_id)  # which knows both kinds of slash
+        stem = named.stem if named.suffix.lower() in slides.SUFFIXES | feature_files.SUFFIXES else named.name
+        found = exact[slide_id] or exact[stem] or starts[slide_id]
+        match [entry for entry in found if named.parent.name and entry[1].parent.name == named.parent.name] or found:
+            case [entry]:
+                if (owner := owners.setdefault(entry, slide_id)) != slide_id:
+                    clashes.append(f"{owner} and {slide_id} both match {entry[0]}")
+                paired[slide_id] = entry
+            case [_, *_] as several:
                 names = [key or str(path.relative_to(where)) for _, path, key in several]
-                clashes.append(f"{case.slide_id} matches {listed(names, ' and ', 3)}")
+                clashes.append(f"{slide_id} matches {listed(names, ' and ', 3)}")
     if clashes:
         raise CattctlError(f"Each id needs one file of its own in {where}: {listed(clashes, '; ')}.")
-    if not sources:
-        there = f"it holds {listed([name for name, *_ in entries], most=3) or 'no such files'}"
-        raise CattctlError(
-            f"No id ({listed([case.slide_id for case in cases], most=3)}) matches a file in {where}: {there}."
-        )
-    cohort = Cohort(sources)
-    for case in missing:
-        cohort.leave_out(case, Reason("no_file", f"Nothing in {where} has this name. Check the id, or add the file."))
-    return cohort
+    return paired

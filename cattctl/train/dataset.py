@@ -8,11 +8,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from cattctl.engine.bags import Origin, read_bag
+from cattctl.engine.bags import Bag, Origin
 from cattctl.engine.engine import Engine
+from cattctl.engine.feature_files import read_bag
+from cattctl.engine.manifest import Claim
 from cattctl.engine.result import Reason, Request
 from cattctl.engine.stream import Progress
 from cattctl.errors import CattctlError, Rejected
+from cattctl.models.extractors import Extractor
 from cattctl.train.cohort import Cohort
 from cattctl.train.labels import Case
 
@@ -23,16 +26,24 @@ MEMORY_BUDGET = 2 << 30  # bags beyond it are read again at each use
 class Sample:
     case: Case
     source: Request
+    slide: Request | None
     tiles: int
     mean: NDArray[np.float64]
     variance: NDArray[np.float64]
     origin: Origin | None
+    claim: Claim | None
     held: Tensor | None
+    stain_shifts: NDArray[np.float32] | None = None
 
     def features(self) -> Tensor:
-        if self.held is not None:
-            return self.held
-        return torch.from_numpy(read_bag(Path(self.source.path), self.source.key).features)
+        return torch.from_numpy(_read(self.source).features) if self.held is None else self.held
+
+
+@dataclass(frozen=True)
+class Dataset:
+    samples: list[Sample]
+    left_out: dict[str, Reason]
+    extractor: Extractor | None = None  # for a run to keep
 
 
 def extract_features(engine: Engine, slides: Cohort, cache: Path, progress: Progress | None = None) -> Cohort:
@@ -48,26 +59,31 @@ def extract_features(engine: Engine, slides: Cohort, cache: Path, progress: Prog
     return features
 
 
-def load_samples(cohort: Cohort) -> list[Sample]:
+def load_dataset(cohort: Cohort, progress: Progress, slides: Cohort | None = None) -> Dataset:
     samples: list[Sample] = []
-    budget = MEMORY_BUDGET
-    for case, source in list(cohort.sources.items()):
+    budget, sources = MEMORY_BUDGET, list(cohort.sources.items())
+    for done, (case, source) in enumerate(sources):
+        progress("Reading features", done, len(sources))
         try:
-            bag = read_bag(Path(source.path), source.key)
+            bag = _read(source)
         except Rejected as error:
             cohort.leave_out(case, Reason(error.code, error.message))
             continue
-        features = bag.features
+        features, slide = bag.features, slides.sources[case] if slides else None
         budget -= features.nbytes
         moments = features.mean(0, dtype=float), features.var(0, dtype=float)
         held = torch.from_numpy(features) if budget >= 0 else None
-        samples.append(Sample(case, source, len(features), *moments, bag.origin, held))
+        samples.append(Sample(case, source, slide, len(features), *moments, bag.origin, bag.claim, held))
         if difference := _difference(samples[-1], samples[0]):
             raise CattctlError(
                 f"The features of {case.slide_id} are not like those of {samples[0].case.slide_id}: {difference}. "
                 "Make them all with one encoder."
             )
-    return samples
+    return Dataset(samples, cohort.left_out)
+
+
+def _read(source: Request) -> Bag:
+    return read_bag(Path(source.path), source.key).in_order("yx")
 
 
 def _difference(sample: Sample, first: Sample) -> str:
@@ -75,4 +91,6 @@ def _difference(sample: Sample, first: Sample) -> str:
         return sample.origin.fingerprint.differences(first.origin.fingerprint)
     if sample.origin or first.origin:
         return "cattctl made only one of them"
+    if sample.claim != first.claim:
+        return f"they are {sample.claim or 'unnamed'}, not {first.claim or 'unnamed'}"
     return "" if len(sample.mean) == len(first.mean) else f"width is {len(sample.mean)}, not {len(first.mean)}"

@@ -1,180 +1,148 @@
-"""Fitting one head. Its standardisation, dictionary, epoch and thresholds come from the given slides alone."""
+"""Fitting one head. Its standardisation, offsets, dictionary, epoch and thresholds come from the given slides alone."""
 
 import copy
-import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from sklearn.metrics import roc_curve
-from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, one_hot
+from torch import nn
 
+from cattctl.engine.manifest import Decision
 from cattctl.errors import CattctlError
 from cattctl.metrics import Labels, Probabilities
 from cattctl.models.aggregator import Aggregator
-from cattctl.models.catt import Catt
 from cattctl.models.head import Head, HeadSpec
 from cattctl.train.dataset import Sample
-from cattctl.train.dictionary import build_dictionary
+from cattctl.train.deconfound import class_shares
+from cattctl.train.dictionary import Vectors, catt_dictionary, ibmil_dictionary
+from cattctl.train.objective import Objective
+from cattctl.train.optimise import Workshop, train_member
 from cattctl.train.recipe import Recipe
-from cattctl.train.splits import assign_folds, groups_of
+from cattctl.train.resume import digest
+from cattctl.train.splits import Fold, assign_folds, groups_of
+from cattctl.train.standardise import fit_standardiser
 
-TILES_AT_ONCE = 4096  # padding included; a batch with more is taken in parts
 VALIDATION_FOLDS = 5
 
 
 @dataclass(frozen=True)
 class Fit:
     head: Head
-    thresholds: tuple[float, ...]
-
-
-def fit_head(
-    samples: Sequence[Sample],
-    labels: Labels,
-    classes: Sequence[str],
-    spec: HeadSpec,
-    recipe: Recipe,
-    seed: int,
-    on_epoch: Callable[[], None] = lambda: None,
-) -> Fit:
-    held_out = _validation_mask(samples, labels, classes, seed) if recipe.validate else np.zeros(len(samples), bool)
-    training, validation = np.flatnonzero(~held_out), np.flatnonzero(held_out)
-    learned = [samples[i] for i in training.tolist()]
-    mean, std = _standardisation(learned, recipe)
-    bag_means = (np.stack([sample.mean for sample in learned]) - mean.numpy()) / std.numpy()
-    dictionary = torch.from_numpy(build_dictionary(bag_means, spec.graft.size, seed)) if spec.graft else None
-    shares = np.bincount(labels[training], minlength=len(classes)) / len(training)
-    offset = torch.tensor(np.log(shares) if recipe.balance else np.zeros(spec.outputs), dtype=torch.float32)
-
-    objective = _Objective(samples, labels, spec, mean, std, offset)
-    members = []
-    for rng in np.random.default_rng(seed).spawn(spec.members):
-        member = _new_member(spec, recipe, dictionary, rng)
-        _train_member(member, objective, training, validation, recipe, rng, on_epoch)
-        members.append(member)
-    head = Head(spec, members).eval().requires_grad_(False)
-    head.mean, head.std = mean, std
-    if not recipe.validate:
-        return Fit(head, (1 / len(classes),) * len(classes))
-    return Fit(head, _best_thresholds(labels[validation], predict(head, [samples[i] for i in validation.tolist()])))
-
-
-def predict(head: Head, samples: Sequence[Sample]) -> Probabilities:
-    with torch.inference_mode():
-        return np.stack([head(sample.features()).numpy() for sample in samples])
+    decision: Decision
+    seconds: float
 
 
 @dataclass(frozen=True)
-class _Objective:
+class Fitter:
+    """One kind of head for every fit, so that the folds measure what is deployed."""
+
     samples: Sequence[Sample]
     labels: Labels
+    classes: tuple[str, ...]
     spec: HeadSpec
-    mean: Tensor
-    std: Tensor
-    offset: Tensor
+    recipe: Recipe
+    site_offset: bool
+    seed: int
+    workshop: Workshop
 
-    def losses(
-        self, member: Aggregator, batch: Labels, drop: Callable[[Tensor], Tensor] = lambda bag: bag
-    ) -> Iterator[Tensor]:
-        """Terms that add up to the batch's mean loss, each over bags of like size."""
-        for part in self._parts(batch):
-            bags = [drop((self.samples[i].features() - self.mean).div_(self.std)) for i in part]
-            padded = nn.utils.rnn.pad_sequence(bags, batch_first=True)
-            padding = torch.arange(padded.shape[1]) >= torch.tensor([len(bag) for bag in bags])[:, None]
-            streams = [logits + self.offset for logits in member(padded, padding) if logits is not None]
-            targets = torch.from_numpy(self.labels[part])
-            yield torch.stack([self._loss(logits, targets) for logits in streams]).mean() * len(part) / len(batch)
+    @property
+    def epochs_a_fit(self) -> int:
+        stages = 2 if self.spec.graft and self.spec.graft.method == "ibmil" else 1
+        return stages * self.spec.members * self.recipe.epochs_for(len(self.samples))
 
-    def _loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        if self.spec.link == "softmax":
-            return cross_entropy(logits, targets)
-        wanted = targets[:, None] if self.spec.outputs == 1 else one_hot(targets, self.spec.outputs)
-        return binary_cross_entropy_with_logits(logits, wanted.float())
+    def fit(self, fold: Fold) -> Fit:
+        started, graft = time.perf_counter(), self.spec.graft
+        training, validation = self._divide(fold)
+        objective = self._objective(training)
+        name, resumed, members, dictionary = self._name(training, validation), [], [], None
 
-    def _parts(self, batch: Labels) -> Iterator[list[int]]:
-        largest_first = sorted(batch.tolist(), key=lambda i: -self.samples[i].tiles)
-        while largest_first:
-            count = max(1, TILES_AT_ONCE // self.samples[largest_first[0]].tiles)
-            yield largest_first[:count]
-            del largest_first[:count]
+        def trained(spec: HeadSpec, dictionary: Vectors | None, number: int, stage: int) -> Aggregator:
+            seed = [self.seed, number, stage]
+            member = _new_member(spec, self.recipe, dictionary, seed)
+            stored = f"{name}-{number}-{stage}"
+            resumed.append(train_member(member, objective, training, validation, seed, stored, self.workshop))
+            return member
+
+        if graft and graft.method == "catt":
+            means = torch.tensor(np.stack([self.samples[i].mean for i in training.tolist()]), device=objective.device)
+            dictionary = catt_dictionary(objective.standardiser(means.float()).cpu().numpy(), graft.size, self.seed)
+        for number in range(self.spec.members):
+            if two_stages := graft is not None and graft.method == "ibmil":
+                host = trained(replace(self.spec, graft=None), None, number, 0)
+                dictionary = ibmil_dictionary(_pooled(host, objective, training), graft.size, self.seed)  # type: ignore[union-attr]
+            members.append(trained(self.spec, dictionary, number, two_stages))
+        head = Head(self.spec, members, objective.standardiser).cpu()
+        thresholds = (1 / len(self.classes),) * len(self.classes)
+        if len(validation):
+            thresholds = _best_thresholds(self.labels[validation], self.predict(head, validation))
+        seconds = time.perf_counter() - started + sum(resumed)
+        return Fit(head, Decision(self.classes, thresholds, self.spec.link), seconds)
+
+    @torch.inference_mode()
+    def predict(self, head: Head, slides: Labels) -> Probabilities:
+        device = self.workshop.device
+        moved = copy.deepcopy(head).to(device)
+        return np.stack([moved(self.samples[i].features().to(device)).cpu().numpy() for i in slides.tolist()])
+
+    def _objective(self, training: Labels) -> Objective:
+        standardiser = fit_standardiser(
+            [self.samples[i] for i in training.tolist()], self.spec, self.recipe.standardise
+        )
+        sites = [sample.case.site if self.site_offset else None for sample in self.samples]
+        shares = class_shares(self.labels[training], [sites[i] for i in training], len(self.classes), sites)
+        return Objective(
+            self.samples,
+            self.labels,
+            shares if self.site_offset or self.recipe.balance else None,
+            self.spec,
+            self.recipe,
+            standardiser.to(self.workshop.device),
+        )
+
+    def _divide(self, fold: Fold) -> tuple[Labels, Labels]:
+        """The slides to learn from, and those that pick the epoch and the thresholds."""
+        if not self.recipe.validate:
+            return fold.training, fold.training[:0]
+        if len(set(self.labels[fold.validation])) == len(self.classes):
+            return fold.training, fold.validation
+        labels, groups = self.labels[fold.training], groups_of([self.samples[i].case for i in fold.training.tolist()])
+        if min(len(set(groups[labels == number])) for number in range(len(self.classes))) >= 2:
+            folds = min(VALIDATION_FOLDS, len(set(groups)))
+            fold_of = assign_folds(labels, groups, self.classes, folds, self.seed)
+            for held_out in (fold_of == number for number in range(folds)):
+                if len(set(labels[held_out])) == len(self.classes):
+                    return fold.training[~held_out], fold.training[held_out]
+        raise CattctlError(
+            f"A preset validates within each fit, which needs {VALIDATION_FOLDS} patients of every class."
+        )
+
+    def _name(self, training: Labels, validation: Labels) -> str:
+        samples = [self.samples[i] for i in (*training.tolist(), *validation.tolist())]
+        data = (value for s in samples for value in (s.case, s.tiles, s.mean, s.variance, s.stain_shifts))
+        return digest(self.classes, self.spec, self.recipe, self.site_offset, self.seed, len(training), *data)
 
 
-def _new_member(spec: HeadSpec, recipe: Recipe, dictionary: Tensor | None, rng: np.random.Generator) -> Aggregator:
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.manual_seed(rng.integers(2**31))
-        member = spec.new_member()
-        for module in member.modules():
-            if isinstance(module, Catt) and dictionary is not None:
-                module.dictionary.copy_(dictionary)
-            if isinstance(module, nn.Linear) and recipe.orthogonal:
-                nn.init.orthogonal_(module.weight)
-                nn.init.zeros_(module.bias)
+@torch.no_grad()
+def _new_member(spec: HeadSpec, recipe: Recipe, dictionary: Vectors | None, seed: list[int]) -> Aggregator:
+    torch.manual_seed(np.random.default_rng(seed).integers(2**31))
+    member = spec.new_member()
+    if (graft := member.catt or member.ibmil) and dictionary is not None:
+        graft.dictionary.copy_(torch.from_numpy(dictionary))
+    for module in member.modules():
+        if isinstance(module, nn.Linear) and recipe.orthogonal:
+            nn.init.orthogonal_(module.weight)
+            nn.init.zeros_(module.bias)
     return member
 
 
-def _train_member(
-    member: Aggregator,
-    objective: _Objective,
-    training: Labels,
-    validation: Labels,
-    recipe: Recipe,
-    rng: np.random.Generator,
-    on_epoch: Callable[[], None],
-) -> None:
-    def drop(bag: Tensor) -> Tensor:
-        """Hide some tiles, and the same features of all: a small cohort is otherwise learned by heart."""
-        tiles = np.sort(rng.permutation(len(bag))[: math.ceil(len(bag) * (1 - recipe.tile_dropout))])
-        shown = (rng.random(bag.shape[1]) >= recipe.feature_dropout) / np.float32(1 - recipe.feature_dropout)
-        return bag.index_select(0, torch.from_numpy(tiles)).mul_(torch.from_numpy(shown))
-
-    epochs = recipe.epochs_for(len(training))
-    adam = torch.optim.AdamW if recipe.optimiser == "adamw" else torch.optim.Adam
-    optimiser = adam(member.parameters(), recipe.rate, recipe.betas, recipe.epsilon, recipe.decay, fused=True)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, epochs, recipe.final_rate)
-    best_loss, best_state = math.inf, None
-    for _ in range(epochs):
-        member.train()
-        for batch in np.array_split(rng.permutation(training), recipe.steps_an_epoch(len(training))):
-            optimiser.zero_grad()
-            for loss in objective.losses(member, batch, drop):
-                if not loss.isfinite():
-                    raise CattctlError("Training diverged: the loss is not finite. Check the scale of the features.")
-                loss.backward()
-            optimiser.step()
-        schedule.step()
-        if len(validation):
-            with torch.no_grad():
-                validation_loss = float(sum(objective.losses(member.eval(), validation)))
-            if validation_loss < best_loss:
-                best_loss, best_state = validation_loss, copy.deepcopy(member.state_dict())
-        on_epoch()
-    optimiser.zero_grad()
-    if best_state:
-        member.load_state_dict(best_state)
-
-
-def _standardisation(samples: Sequence[Sample], recipe: Recipe) -> tuple[Tensor, Tensor]:
-    """Each feature's mean and deviation over tiles, with every slide counting the same."""
-    means = np.stack([sample.mean for sample in samples])
-    if not recipe.standardise:
-        return torch.zeros(means.shape[1]), torch.ones(means.shape[1])
-    variance = means.var(0) + np.mean([sample.variance for sample in samples], 0)
-    # Without the typical variance added, a nearly dead feature would become amplified noise, above all in INT8.
-    std = np.sqrt(variance + np.median(variance))
-    return torch.tensor(means.mean(0)).float(), torch.tensor(np.where(std > 0, std, 1)).float()
-
-
-def _validation_mask(samples: Sequence[Sample], labels: Labels, classes: Sequence[str], seed: int) -> Labels:
-    groups = groups_of([sample.case for sample in samples])
-    if min(len(set(groups[labels == number])) for number in range(len(classes))) >= VALIDATION_FOLDS:
-        fold_of = assign_folds(labels, groups, classes, VALIDATION_FOLDS, seed)
-        for fold in range(VALIDATION_FOLDS):
-            if len(set(labels[mask := fold_of == fold])) == len(classes):
-                return mask  # type: ignore[no-any-return]
-    raise CattctlError(f"A preset validates within each fit, which needs {VALIDATION_FOLDS} patients of every class.")
+@torch.no_grad()
+def _pooled(host: Aggregator, objective: Objective, slides: Labels) -> Vectors:
+    """Each row that the host pools from each slide."""
+    rows = [logits.pooled.flatten(0, 1) for _, logits in objective.logits(host, slides) if logits.pooled is not None]
+    return torch.cat(rows).cpu().numpy()
 
 
 def _best_thresholds(labels: Labels, probabilities: Probabilities) -> tuple[float, ...]:

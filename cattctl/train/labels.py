@@ -1,15 +1,17 @@
 """The label table: one case a row."""
 
 import math
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from cattctl.errors import CattctlError
+from cattctl.errors import CattctlError, listed
 from cattctl.train.tables import Row, read_table
 
 PATIENT = "patient_id"
+ALIASES = {PATIENT: "case_id", "slide_id": "0"}  # CLAM's, and that of DSMIL's index
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null"}  # how spreadsheets, R and pandas write an empty cell
 
 
@@ -20,11 +22,12 @@ class Case:
     patient: str | None = None
     group: str | None = None
     mpp: float | None = None
+    site: str | None = None
 
 
 def read_labels(path: Path, group_by: str | None = None) -> list[Case]:
     """Every faulty row is reported at once."""
-    rows = read_table(path, ["slide_id", "label", *filter(None, [group_by])], [PATIENT, "mpp"])
+    rows = read_table(path, ["slide_id", "label", *filter(None, [group_by])], [PATIENT, "mpp", "site"], ALIASES)
     cases: dict[str, tuple[int, Case]] = {}
     problems = []
     for row in rows:
@@ -38,8 +41,9 @@ def read_labels(path: Path, group_by: str | None = None) -> list[Case]:
             problems.append(f"line {row.line}: {case.slide_id} is also on line {line}, with other values")
     if problems or not cases:
         raise CattctlError(f"{path}: {listed(problems, '; ') or 'there are no rows under the header'}.")
-    spelling = _usual_spellings(case.label for _, case in cases.values())
-    return [replace(case, label=spelling[case.label.casefold()]) for _, case in cases.values()]
+    found = [case for _, case in cases.values()]
+    labels, sites = _usual_spellings(c.label for c in found), _usual_spellings(c.site for c in found if c.site)
+    return [replace(c, label=labels[c.label.casefold()], site=sites.get((c.site or "").casefold())) for c in found]
 
 
 def class_numbers(cases: Sequence[Case], classes: Sequence[str]) -> list[int]:
@@ -52,18 +56,23 @@ def class_numbers(cases: Sequence[Case], classes: Sequence[str]) -> list[int]:
     return [number[case.label.casefold()] for case in cases]
 
 
-def listed(items: Sequence[str], separator: str = ", ", most: int = 10) -> str:
-    return separator.join([*items[:most], *([f"and {len(items) - most} more"] if len(items) > most else [])])
-
-
 def _case(row: Row, group_by: str | None) -> Case:
-    cells = row.cells
-    if empty := [name for name, cell in cells.items() if not cell and name != "mpp"]:
+    cells = {name: cell if name == "slide_id" else _plain(cell) for name, cell in row.cells.items()}
+    if empty := [
+        name for name, cell in cells.items() if not cell and (name == group_by or name not in ("mpp", "site"))
+    ]:
         raise ValueError(f"no {empty[0]}")
     if cells["label"].casefold() in MISSING:
         raise ValueError(f"the label {cells['label']!r} reads as missing; remove the row, or rename the class")
     patient, group = (cells[name].casefold() if name in cells else None for name in (PATIENT, group_by))
-    return Case(cells["slide_id"], cells["label"], patient, group, _mpp(cells.get("mpp", "")))
+    site = None if cells.get("site", "").casefold() in MISSING else cells["site"]
+    return Case(cells["slide_id"], cells["label"], patient, group, _mpp(cells.get("mpp", "")), site)
+
+
+def _plain(cell: str) -> str:
+    """Without what cannot be seen: two cells that look the same are the same class, patient or site."""
+    spaced = " ".join(unicodedata.normalize("NFKC", cell).split())
+    return "".join(letter for letter in spaced if unicodedata.category(letter) not in ("Cc", "Cf")).strip()
 
 
 def _mpp(cell: str) -> float | None:

@@ -1,9 +1,13 @@
-"""How a head is trained: our default, and the CATT paper's settings."""
+"""Which head is trained, and how: our default, and the CATT paper's settings."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
-ARCHITECTURES = ("dsmil-catt", "dsmil")
+GRAFTED = ("abmil", "dsmil", "transmil")
+ARCHITECTURES = ("mean", "max", *(host + graft for host in GRAFTED for graft in ("", "-catt", "-ibmil")))
+DEFAULT_ARCHITECTURE = "dsmil-catt"
+PRESETS = ("tcga", "camelyon16")
+IBMIL_ENTRIES = 8
 
 
 @dataclass(frozen=True)
@@ -11,6 +15,9 @@ class Recipe:
     members: int = 5
     epochs: int | None = None  # None suits the cohort
     dictionary_size: int | None = None  # None suits the cohort
+    combine: Literal["concat", "add", "sub"] = "concat"
+    pool: Literal["host", "mean", "critical"] = "host"
+    shared: bool = False
     standardise: bool = True
     link: Literal["softmax", "sigmoid"] = "softmax"
     single_output: bool = False  # with two classes, one sigmoid for the second
@@ -20,7 +27,7 @@ class Recipe:
     batch: int = 16
     tile_dropout: float = 0.25
     feature_dropout: float = 0.5
-    optimiser: Literal["adamw", "adam"] = "adamw"
+    optimiser: Literal["adamw", "adam", "lookahead"] = "adamw"
     rate: float = 1e-3
     final_rate: float = 0.0
     decay: float = 0.05
@@ -36,31 +43,57 @@ class Recipe:
         return min(slides, max(6, -(-slides // self.batch)))
 
 
+_DEFAULTS: dict[str, dict[str, Any]] = {"transmil": {"members": 1, "rate": 2e-4}}
 _PAPER = Recipe(
     members=1,
     epochs=50,
     standardise=False,
-    link="sigmoid",
     average=False,
     balance=False,
-    orthogonal=True,
     batch=1,
     tile_dropout=0.0,
     feature_dropout=0.0,
     optimiser="adam",
-    rate=1e-4,
+    rate=2e-4,
     final_rate=5e-6,
-    decay=1e-4,
+    decay=1e-5,
     validate=True,
 )
-PRESETS = {
-    "tcga": replace(_PAPER, dictionary_size=32, betas=(0.9, 0.99), epsilon=1e-4),
-    "camelyon16": replace(_PAPER, dictionary_size=16, betas=(0.9, 0.95), single_output=True),
+_PAPER_HOSTS: dict[str, dict[str, Any]] = {
+    "dsmil": {"link": "sigmoid", "orthogonal": True, "rate": 1e-4, "decay": 1e-4, "betas": (0.5, 0.9)},
+    "transmil": {"optimiser": "lookahead"},
+}
+_PAPER_GRAFTS: dict[tuple[str, str], dict[str, Any]] = {
+    ("tcga", "dsmil-catt"): {"betas": (0.9, 0.99), "epsilon": 1e-4},
+    ("tcga", "transmil-catt"): {"rate": 5e-5},
+    ("camelyon16", "dsmil-catt"): {"betas": (0.9, 0.95)},
+    ("camelyon16", "transmil-catt"): {"rate": 1e-4, "decay": 1e-8},
 }
 
 
-def choose_recipe(architecture: str, preset: str | None, **overrides: int | None) -> Recipe:
-    recipe = PRESETS[preset] if preset else Recipe()
-    if preset and architecture == "dsmil":  # the paper tunes Adam only for the graft
-        recipe = replace(recipe, betas=(0.5, 0.9), epsilon=1e-8)
-    return replace(recipe, **{name: value for name, value in overrides.items() if value is not None})  # type: ignore[arg-type]
+def choose_recipe(architecture: str, preset: str | None, **overrides: Any) -> Recipe:
+    """An override of None is not given."""
+    host, _, graft = architecture.partition("-")
+    recipe = replace(Recipe(), **_DEFAULTS.get(host, {}))
+    if preset:
+        recipe = replace(
+            _PAPER,
+            **_PAPER_HOSTS.get(host, {}) | _PAPER_GRAFTS.get((preset, architecture), {}),
+            dictionary_size={"ibmil": IBMIL_ENTRIES, "catt": 32 if preset == "tcga" else 16}.get(graft),
+            single_output=(preset, host) == ("camelyon16", "dsmil"),
+        )
+    return replace(recipe, **{name: value for name, value in overrides.items() if value is not None})
+
+
+def unused_options(architecture: str) -> set[str]:
+    """The recipe's fields that mean nothing to this architecture."""
+    graft = architecture.partition("-")[2]
+    return set() if graft == "catt" else {"combine", "pool", "shared"} | (set() if graft else {"dictionary_size"})
+
+
+def impossible(architecture: str, recipe: Recipe) -> str | None:
+    if recipe.shared and architecture == "abmil-catt":
+        return "ABMIL has no query or key maps for CATT to share"
+    if recipe.pool == "critical" and architecture != "dsmil-catt":
+        return "only DSMIL has a critical tile to pool by"
+    return None

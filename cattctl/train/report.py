@@ -1,29 +1,55 @@
 """A run's report: one HTML file that works offline."""
 
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from sklearn.metrics import roc_auc_score, roc_curve
 
 from cattctl import metrics
-from cattctl.metrics import Labels, Probabilities
 from cattctl.runs import Run
+from cattctl.train.audit import Audit
+from cattctl.train.entries import Entry
+from cattctl.train.held_out import HeldOut
+
+SIDE = 240  # of a plot
+CALIBRATION_BINS, SLIDES_A_BIN = 10, 10
 
 
-def render_report(
-    run: Run, summary: dict[str, dict[str, float]], labels: Labels, probabilities: Probabilities, calls: Labels
-) -> str:
-    classes = run.decision.classes
-    drawn = range(1 if len(classes) == 2 else 0, len(classes)) if summary else ()
+def render_report(run: Run, held_out: HeldOut | None, audit: Audit, entries: list[Entry]) -> str:
+    classes, balanced = run.decision.classes, run.training["recipe"]["balance"] or "site" in run.training["deconfound"]
     templates = Environment(loader=PackageLoader("cattctl.train", "."), autoescape=True, undefined=StrictUndefined)
+    templates.filters["commonest"] = lambda values: Counter(filter(None, values)).most_common()
+    results: dict[str, Any] = {"summary": None}
+    if held_out:
+        present = np.unique(held_out.labels).tolist()
+        drawn = present[1:] if len(present) < 3 else present
+        results = {
+            "summary": held_out.summary(),
+            "confusion": metrics.confusion(held_out.labels, held_out.calls, len(classes)),
+            "curves": [_roc(held_out, number) | {"name": classes[number]} for number in drawn],
+            "calibration": [_calibration(held_out, number, balanced) for number in drawn],
+        }
     return templates.get_template("report.html").render(
-        run=run,
-        classes=classes,
-        summary=summary,
-        confusion=metrics.confusion(labels, calls, len(classes)),
-        curves=[_curve(classes[number], labels == number, probabilities[:, number]) for number in drawn],
+        run=run, classes=classes, audit=audit, entries=entries, balanced=balanced, **results
     )
 
 
-def _curve(name: str, positive: Labels, scores: Probabilities) -> dict[str, object]:
-    false, true, _ = roc_curve(positive, scores)
-    points = " ".join(f"{240 * x:.1f},{240 * (1 - y):.1f}" for x, y in zip(false, true, strict=True))
-    return {"name": name, "auc": roc_auc_score(positive, scores), "points": points}
+def _roc(held_out: HeldOut, number: int) -> dict[str, object]:
+    positive, scores = held_out.labels == number, held_out.probabilities[:, number]
+    return {"auc": roc_auc_score(positive, scores), "points": _points(*roc_curve(positive, scores)[:2])}
+
+
+def _calibration(held_out: HeldOut, number: int, balanced: bool) -> list[tuple[float, float]]:
+    """Equal groups of slides, from the least likely up: what was said of each, against what was so."""
+    labels, scores = held_out.labels, held_out.probabilities[:, number]
+    weights = 1 / np.bincount(labels)[labels] if balanced else np.ones(len(labels))
+    groups = np.array_split(np.argsort(scores), np.clip(len(scores) // SLIDES_A_BIN, 2, CALIBRATION_BINS))
+    said, was = ([np.average(values[g], weights=weights[g]) for g in groups] for values in (scores, labels == number))
+    return _points(said, was)
+
+
+def _points(xs: Iterable[float], ys: Iterable[float]) -> list[tuple[float, float]]:
+    return [(round(SIDE * float(x), 1), round(SIDE * (1 - float(y)), 1)) for x, y in zip(xs, ys, strict=True)]

@@ -3,7 +3,8 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -13,6 +14,11 @@ from cattctl.errors import CattctlError
 SEPARATORS = ",;\t|"
 MAX_BYTES = 64 << 20
 MAX_TITLE_ROWS = 50
+FIRST_COLUMN = ""  # pandas gives its index no name
+
+
+class NoHeader(CattctlError):
+    """No row has the required columns."""
 
 
 @dataclass(frozen=True)
@@ -23,11 +29,16 @@ class Row:
 
 def column_key(header: str) -> str:
     """ "Slide ID", "slide-id" and "slide_id" are one column."""
-    return re.sub(r"[\W_]+", "", header.casefold())
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", header).casefold())
 
 
-def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> list[Row]:
-    """The named columns of the rows under the header, which is the first row that has all of `required`."""
+def read_table(
+    path: Path, required: Sequence[str], optional: Sequence[str] = (), aliases: Mapping[str, str] | None = None
+) -> list[Row]:
+    """The named columns of the rows under the header, which is the first row that has all of `required`.
+
+    `aliases` gives, for a column, another tool's name for it, which counts if the header lacks ours.
+    """
     try:
         if path.stat().st_size > MAX_BYTES:
             raise CattctlError(f"{path} is over {MAX_BYTES >> 20} MiB, too large for a label table.")
@@ -38,10 +49,14 @@ def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()
     for separator in SEPARATORS:
         rows = _filled_rows(path, text, separator)
         for _, header in islice(rows, MAX_TITLE_ROWS):
-            if wanted <= set(keys := [column_key(cell) for cell in header]):
+            keys = [column_key(cell) for cell in header]
+            for ours, theirs in (map(column_key, pair) for pair in (aliases or {}).items()):
+                if ours not in keys and theirs in keys and theirs not in wanted:
+                    keys[keys.index(theirs)] = ours
+            if wanted <= set(keys):
                 return list(_records(path, keys, rows, [*required, *optional]))
     first = text.strip().partition("\n")[0]
-    raise CattctlError(f"{path} has no header with the columns {', '.join(required)}. It starts with {first!r:.100}.")
+    raise NoHeader(f"{path} has no header with the columns {', '.join(required)}. It starts with {first!r:.100}.")
 
 
 def _filled_rows(path: Path, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
@@ -56,7 +71,7 @@ def _filled_rows(path: Path, text: str, separator: str) -> Iterator[tuple[int, l
 
 
 def _records(path: Path, keys: list[str], rows: Iterable[tuple[int, list[str]]], names: list[str]) -> Iterator[Row]:
-    if repeated := [name for name in names if keys.count(column_key(name)) > 1]:
+    if repeated := [name for name in names if name and keys.count(column_key(name)) > 1]:
         raise CattctlError(f"{path} has two columns named {repeated[0]}. Keep one.")
     columns = {name: keys.index(column_key(name)) for name in names if column_key(name) in keys}
     for line, cells in rows:

@@ -1,49 +1,55 @@
-"""Cross-validation, the final model, and the run folder that holds both."""
+"""Cross-validation, the final model, its audit, and the run folder that holds them."""
 
 import json
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
-from itertools import count
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
+import torch
 
-from cattctl import metrics, runs
+from cattctl import runs
 from cattctl.engine.files import write_text
-from cattctl.engine.manifest import Decision, TissueRule
-from cattctl.errors import CattctlError
-from cattctl.metrics import Labels, Probabilities
-from cattctl.models.aggregator import Graft
-from cattctl.models.extractors import Extractor
+from cattctl.engine.manifest import TissueRule
+from cattctl.engine.stream import Progress
+from cattctl.errors import CattctlError, listed
+from cattctl.metrics import Labels
+from cattctl.models.grafts import Graft
 from cattctl.models.head import HeadSpec
 from cattctl.runs import Run, RunSlide
-from cattctl.train.cohort import Cohort
-from cattctl.train.dataset import Sample, load_samples
-from cattctl.train.dictionary import default_size
-from cattctl.train.fit import Fit, fit_head, predict
-from cattctl.train.labels import Case, class_numbers, listed
+from cattctl.train import dictionary, splits
+from cattctl.train.audit import Audit, audit_run, site_folds
+from cattctl.train.dataset import Dataset, Sample
+from cattctl.train.deconfound import Remedies, erased_count
+from cattctl.train.entries import describe_entries
+from cattctl.train.fit import Fit, Fitter
+from cattctl.train.held_out import HeldOut, Summary
+from cattctl.train.labels import Case, class_numbers
+from cattctl.train.optimise import Workshop
 from cattctl.train.recipe import Recipe
 from cattctl.train.report import render_report
-from cattctl.train.splits import assign_folds, groups_of
+from cattctl.train.resume import Checkpoints
+from cattctl.train.splits import Fold, Split
 from cattctl.train.tables import csv_text
 
 log = logging.getLogger(__name__)
-
-Summary = dict[str, dict[str, float]]
 
 
 @dataclass(frozen=True)
 class Study:
     architecture: str
     recipe: Recipe
+    remedies: Remedies = field(default_factory=Remedies)
     folds: int = 5
+    splits: tuple[Split, ...] = ()  # in place of `folds`
+    site_folds: int = 5
     seed: int = 0
     classes: tuple[str, ...] | None = None  # None sorts the table's labels
 
-    def partition(self, cases: Sequence[Case]) -> tuple[tuple[str, ...], Labels, Labels]:
-        """The classes, each case's class, and each case's fold. It is quick: call it before any long work."""
+    def partition(self, cases: Sequence[Case]) -> tuple[tuple[str, ...], Labels, list[Fold]]:
+        """The classes, each case's class, and the folds. It is quick: call it before any long work."""
         classes = self.classes or tuple(sorted({case.label for case in cases}, key=str.casefold))
         labels = np.array(class_numbers(cases, classes), int)
         if len(set(labels)) < max(2, len(classes)):
@@ -51,127 +57,131 @@ class Study:
             raise CattctlError(
                 f"Training needs slides of every class, and two classes or more. There are {found or 0}."
             )
-        if not self.folds:
-            return classes, labels, np.full(len(cases), -1)
-        return classes, labels, assign_folds(labels, groups_of(cases), classes, self.folds, self.seed)
+        if self.splits or not self.folds:
+            return classes, labels, [split.fold(cases, labels, classes) for split in self.splits]
+        return classes, labels, splits.cross_validation(labels, splits.groups_of(cases), classes, self.folds, self.seed)
 
 
-def train(
-    study: Study,
-    features: Cohort,
-    folder: Path,
-    slides: Cohort | None = None,
-    extractor: Extractor | None = None,
-    progress: Callable[[str, int, int], None] = lambda *_: None,
-) -> Summary:
-    """`slides` and `extractor` are what made the features, where that is known."""
-    samples = load_samples(features)
-    classes, labels, fold_of = study.partition([sample.case for sample in samples])
-    # The final model is the fit that holds out a fold with no slides.
-    trained_on = [np.flatnonzero(fold_of != fold) for fold in range(study.folds + 1)]
+@dataclass(frozen=True)
+class Outcome:
+    held_out: HeldOut | None
+    summary: Summary
+    audit: Audit
+    seconds: float  # of fitting the folds and the final model
+
+
+def train(study: Study, data: Dataset, folder: Path, device: torch.device, progress: Progress) -> Outcome:
+    """It leaves its checkpoints in `folder`: clear them once all that could be killed is done."""
+    samples, cases = data.samples, [sample.case for sample in data.samples]
+    classes, labels, folds = study.partition(cases)
+    whole = splits.final_fold(folds, len(cases))
+    by_site = site_folds(cases, labels, classes, study.site_folds if folds else 0, study.seed)
+    if already_by_site := bool(by_site) and all(_parts_no_site(fold, cases) for fold in folds):
+        by_site = []
+    done = 0
+
+    def on_epochs(epochs: int) -> None:
+        nonlocal done
+        progress("Training", done := done + epochs, (len(folds) + 1 + len(by_site)) * fitter.epochs_a_fit)
+
     recipe = replace(study.recipe, epochs=study.recipe.epochs_for(len(samples)))
-    spec = _head_spec(study, len(classes), [samples[i] for i in min(trained_on, key=len)])
-
-    done, epochs = count(1), len(trained_on) * recipe.members * recipe.epochs_for(len(samples))
-    *fold_fits, final = [
-        fit_head(
-            [samples[i] for i in chosen],
-            labels[chosen],
-            classes,
-            spec,
-            recipe,
-            study.seed,
-            lambda: progress("Training", next(done), epochs),
-        )
-        for chosen in trained_on
-    ]
-    probabilities, calls = _out_of_fold(fold_fits, samples, fold_of, classes)
-    summary = _summarise([metrics.measure(labels[m], probabilities[m], calls[m]) for m in _masks(fold_of, study.folds)])
+    smallest = min((fold.training for fold in (whole, *folds)), key=len)
+    spec = _head_spec(study, len(classes), np.stack([samples[i].mean for i in smallest.tolist()]))
+    workshop = Workshop(device, Checkpoints(folder), on_epochs)
+    fitter = Fitter(samples, labels, classes, spec, recipe, study.remedies.site, study.seed, workshop)
+    fits, held_out = _cross_validate(fitter, folds)
+    final = fitter.fit(whole)
+    try:
+        new_sites = held_out if already_by_site else _cross_validate(fitter, by_site)[1]
+    except CattctlError as error:  # without its largest site, a cohort may be too small for these settings
+        log.warning("Whole sites could not be held out: %s", error)
+        new_sites = None
+    audit = audit_run(cases, labels, classes, folds, held_out, new_sites)
+    summary, seconds = held_out.summary() if held_out else {}, sum(fit.seconds for fit in (*fits, final))
 
     origin = samples[0].origin
+    fold_of = {index: number for number, fold in enumerate(folds) for index in fold.test.tolist()}
     run = Run(
         spec,
-        Decision(classes, final.thresholds, spec.link),
-        tuple(
-            _run_slide(sample, classes[label], fold, folder, slides)
-            for sample, label, fold in zip(samples, labels, fold_of.tolist(), strict=True)
-        ),
-        origin.fingerprint if origin else None,
-        origin.tissue if origin else TissueRule(),
-        {
-            "folds": study.folds,
+        final.decision,
+        tuple(_run_slide(sample, classes[labels[i]], fold_of.get(i), folder) for i, sample in enumerate(samples)),
+        fingerprint=origin.fingerprint if origin else None,
+        claim=samples[0].claim,
+        tissue=origin.tissue if origin else TissueRule(),
+        training={
+            "folds": len(folds),
+            "splits": [split.source for split in study.splits],
+            "final_slides": len(whole.training),
             "seed": study.seed,
             "recipe": asdict(recipe),
+            "deconfound": str(study.remedies),
+            "device": device.type,
+            "seconds": round(seconds, 1),
             "feature_precision": origin.precision if origin else None,
-            "left_out": {slide_id: asdict(reason) for slide_id, reason in features.left_out.items()},
+            "left_out": {slide_id: asdict(reason) for slide_id, reason in data.left_out.items()},
         },
     )
-    _write_weights(folder, final, fold_fits, extractor)
-    write_text(folder / "predictions.csv", _predictions(run, probabilities))
+    progress("Writing the report", 0, 1)
+    entries = describe_entries(final.head, [samples[i] for i in whole.training.tolist()])
+    runs.save_heads(folder, final.head, [fit.head for fit in fits], data.extractor)
+    write_text(folder / "predictions.csv", _predictions(run, held_out))
     write_text(folder / "metrics.json", json.dumps(summary, indent=1) + "\n")
-    write_text(folder / "report.html", render_report(run, summary, labels, probabilities, calls))
+    write_text(folder / "audit.json", json.dumps(asdict(audit), indent=1) + "\n")
+    write_text(folder / "report.html", render_report(run, held_out, audit, entries))
     runs.save_run(folder, run)
-    return summary
+    return Outcome(held_out, summary, audit, seconds)
 
 
-def _head_spec(study: Study, classes: int, smallest_fit: list[Sample]) -> HeadSpec:
-    """One kind of head for every fit, so that the folds measure what is deployed."""
-    recipe, (host, _, graft) = study.recipe, study.architecture.partition("-")
-    means = np.stack([sample.mean for sample in smallest_fit])
+def _head_spec(study: Study, classes: int, bag_means: dictionary.Vectors) -> HeadSpec:
+    """`bag_means` are those of the smallest fit."""
+    recipe, (host, _, method), graft = study.recipe, study.architecture.partition("-"), None
+    if method:
+        dictionary.require_size(size := recipe.dictionary_size or dictionary.default_size(method, bag_means), bag_means)
+        pool = "mean" if host == "transmil" else recipe.pool
+        graft = Graft(size, method="ibmil") if method == "ibmil" else Graft(size, recipe.combine, pool, recipe.shared)
     return HeadSpec(
         host,
-        width=means.shape[1],
+        width=bag_means.shape[1],
         outputs=1 if recipe.single_output and classes == 2 else classes,
-        graft=Graft(recipe.dictionary_size or default_size(means)) if graft else None,
+        graft=graft,
         members=recipe.members,
         link=recipe.link,
         average=recipe.average,
+        erased=erased_count(bag_means.shape[1]) if study.remedies.stain else 0,
     )
 
 
-def _masks(fold_of: Labels, folds: int) -> list[Labels]:
-    return [np.flatnonzero(fold_of == fold) for fold in range(folds)]
+def _parts_no_site(fold: Fold, cases: Sequence[Case]) -> bool:
+    return {cases[i].site for i in fold.training.tolist()}.isdisjoint(
+        {cases[i].site for i in fold.test.tolist()} - {None}
+    )
 
 
-def _out_of_fold(
-    fits: list[Fit], samples: list[Sample], fold_of: Labels, classes: tuple[str, ...]
-) -> tuple[Probabilities, Labels]:
-    probabilities, calls = np.zeros((len(samples), len(classes)), np.float32), np.zeros(len(samples), int)
-    for fit, held_out in zip(fits, _masks(fold_of, len(fits)), strict=True):
-        probabilities[held_out] = predict(fit.head, [samples[i] for i in held_out])
-        calls[held_out] = [Decision(classes, fit.thresholds).winner(row) for row in probabilities[held_out]]
-    return probabilities, calls
+def _cross_validate(fitter: Fitter, folds: list[Fold]) -> tuple[list[Fit], HeldOut | None]:
+    fits, parts = [], []
+    for number, fold in enumerate(folds):
+        fits.append(fit := fitter.fit(fold))
+        probabilities = fitter.predict(fit.head, fold.test)
+        calls = np.array([fit.decision.winner(row) for row in probabilities])
+        parts.append(HeldOut(fold.test, np.full(len(calls), number), fitter.labels[fold.test], probabilities, calls))
+    return fits, HeldOut.joined(parts) if parts else None
 
 
-def _summarise(by_fold: list[dict[str, float]]) -> Summary:
-    if one_class := sum("auc" not in figures for figures in by_fold):
-        log.warning("%d of %d folds hold a single class, and count for neither AUC nor mAP.", one_class, len(by_fold))
-    names = max(by_fold, key=len, default={})
-    values = {name: [figures[name] for figures in by_fold if name in figures] for name in names}
-    return {name: {"mean": float(np.mean(found)), "std": float(np.std(found))} for name, found in values.items()}
+def _run_slide(sample: Sample, label: str, fold: int | None, folder: Path) -> RunSlide:
+    stored, home, slide = Path(sample.source.path).resolve(), folder.resolve(), sample.slide
+    return RunSlide(
+        sample.case.slide_id,
+        label,
+        fold,
+        path=str(Path(slide.path).absolute()) if slide else None,
+        features=None
+        if sample.source.key
+        else str(stored.relative_to(home) if stored.is_relative_to(home) else stored),
+        mpp=sample.case.mpp,
+    )
 
 
-def _run_slide(sample: Sample, label: str, fold: int, folder: Path, slides: Cohort | None) -> RunSlide:
-    entry = RunSlide(sample.case.slide_id, label, fold if fold >= 0 else None)
-    if slides is None:
-        return entry
-    slide, stored, home = slides.sources[sample.case], Path(sample.source.path).resolve(), folder.resolve()
-    stored = stored.relative_to(home) if stored.is_relative_to(home) else stored
-    return replace(entry, path=str(Path(slide.path).absolute()), features=str(stored), mpp=slide.slide_mpp)
-
-
-def _write_weights(folder: Path, final: Fit, fold_fits: list[Fit], extractor: Extractor | None) -> None:
-    """The settings go first and come last, so a run that is cut short never passes for a finished one."""
-    for stale in (folder / runs.SETTINGS, folder / runs.EXTRACTOR, *folder.glob("folds/[0-9]*.safetensors")):
-        stale.unlink(missing_ok=True)
-    runs.save_weights(runs.head_path(folder), final.head)
-    for fold, fit in enumerate(fold_fits):
-        runs.save_weights(runs.head_path(folder, fold), fit.head)
-    if extractor:
-        runs.save_weights(folder / runs.EXTRACTOR, extractor.network)
-
-
-def _predictions(run: Run, probabilities: Probabilities) -> str:
+def _predictions(run: Run, held_out: HeldOut | None) -> str:
     header = ["slide_id", "fold", "label", *(f"p_{name}" for name in run.decision.classes)]
-    rows = zip(run.slides, probabilities, strict=True)
-    return csv_text([header, *([s.slide_id, s.fold, s.label, *row] for s, row in rows if s.fold is not None)])
+    rows = zip(held_out.slides, held_out.folds, held_out.probabilities, strict=True) if held_out else ()
+    return csv_text([header, *([run.slides[i].slide_id, fold, run.slides[i].label, *row] for i, fold, row in rows)])

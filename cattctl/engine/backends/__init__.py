@@ -1,5 +1,6 @@
 """What runs a bundle's graphs. A backend is imported when it is chosen."""
 
+import mmap
 import os
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -9,6 +10,9 @@ from numpy.typing import NDArray
 from cattctl.errors import CattctlError
 
 BACKENDS = ("auto", "cpu")
+WEIGHTS_FILE = "weights"  # what a graph calls its external data
+
+Buffer = bytes | mmap.mmap
 
 # A loaded graph: its one input in, its outputs by name out. Any thread may call it.
 Runner = Callable[[NDArray[Any]], dict[str, NDArray[Any]]]
@@ -21,7 +25,7 @@ class Backend(Protocol):
     def batch_size(self, tile_size: int) -> int:
         """The batch that it encodes fastest."""
 
-    def load(self, graph: bytes) -> Runner: ...
+    def load(self, graph: bytes, weights: Buffer | None = None) -> Runner: ...
 
 
 def open_backend(name: str, device: str, threads: int) -> Backend:

@@ -5,7 +5,7 @@ from typing import Any
 import onnxruntime
 from numpy.typing import NDArray
 
-from cattctl.engine.backends import Runner
+from cattctl.engine.backends import WEIGHTS_FILE, Buffer, Runner
 from cattctl.errors import CattctlError
 
 PIXELS_A_BATCH = 4 * 224 * 224
@@ -23,10 +23,12 @@ class CpuBackend:
     def batch_size(self, tile_size: int) -> int:
         return max(1, PIXELS_A_BATCH // tile_size**2)
 
-    def load(self, graph: bytes) -> Runner:
+    def load(self, graph: bytes, weights: Buffer | None = None) -> Runner:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         options.log_severity_level = 4
+        if weights is not None:
+            options.add_external_initializers_from_files_in_memory([WEIGHTS_FILE], [weights], [len(weights)])
         try:
             session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"], enable_fallback=False)
         except Exception as error:  # its errors share no base class

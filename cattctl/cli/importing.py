@@ -1,0 +1,76 @@
+"""`cattctl import`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from cattctl.cli import options
+from cattctl.engine.manifest import Decision
+from cattctl.errors import CattctlError
+
+
+@click.command("import")
+@click.argument("checkpoint", type=options.FILE)
+@click.option(
+    "--classes", metavar="A,B", required=True, help="In the order of its outputs. A single output is the last."
+)
+@click.option("--output", "-o", type=options.OUTPUT_FOLDER, required=True, help="The run folder.")
+@click.option("--thresholds", metavar="T,T", help="One for each output.  [default: the likeliest class wins]")
+@click.option(
+    "--keep", type=click.Choice(["first", "last"]), help="TransMIL: first for nystrom-attention 0.0.9, else last."
+)
+@click.option("--value-relu", is_flag=True, help="DSMIL with a linear query: it is from September 2022 or later.")
+@click.option("--average", is_flag=True, help="DSMIL: average the bag's and the strongest tile's probabilities.")
+@options.extractor
+def import_(
+    checkpoint: Path,
+    classes: str,
+    output: Path,
+    thresholds: str | None,
+    extractor: str | None,
+    weights: Path | None,
+    tile_size: int | None,
+    mpp: float | None,
+    **unstated: Any,
+) -> None:
+    """Make a run of a DSMIL, CLAM-SB, CLAM-MB or TransMIL checkpoint, ready to export."""
+    if not extractor:
+        options.refuse("without --extractor", weights=weights, tile_size=tile_size, mpp=mpp)
+    elif not (tile_size and mpp):
+        raise click.UsageError("--extractor needs --tile-size and --mpp: a checkpoint does not say what tiles it saw.")
+    names = tuple(name.strip() for name in classes.split(","))
+    if not all(names) or len({name.casefold() for name in names}) < max(2, len(names)):
+        raise click.UsageError("--classes needs two or more distinct names, such as normal,tumour.")
+    from cattctl import runs
+    from cattctl.models.checkpoints import Unstated, import_head
+    from cattctl.models.extractors import load_extractor
+
+    head = import_head(checkpoint, Unstated(**unstated))
+    spec = head.spec
+    if len(names) != max(2, spec.outputs):
+        raise CattctlError(
+            f"{checkpoint} tells {max(2, spec.outputs)} classes apart, but --classes names {len(names)}."
+        )
+    equal = (0.5 if spec.link == "sigmoid" else 1 / spec.outputs,) * spec.outputs
+    cuts = _parse_thresholds(thresholds, spec.outputs) if thresholds else equal
+    decision = Decision(names, (1 - cuts[0], *cuts) if spec.outputs == 1 else cuts, spec.link)
+    network = load_extractor(extractor, tile_size, weights, mpp) if extractor else None
+    if network and network.width != spec.width:
+        raise CattctlError(f"{checkpoint} takes {spec.width} features, but {network.name} makes {network.width}.")
+    runs.save_heads(output, head, extractor=network)
+    runs.save_run(
+        output, runs.Run(spec, decision, (), runs.fingerprint_of(network) if network else None, imported=True)
+    )
+    click.echo(f"Imported {spec.architecture}, on {spec.width} features, for {', '.join(names)}, into {output}")
+    click.echo("Its results will be `review` until `cattctl export` has matched it with --check-slides.", err=True)
+
+
+def _parse_thresholds(text: str, count: int) -> tuple[float, ...]:
+    try:
+        values = tuple(map(float, text.split(",")))
+    except ValueError:
+        values = ()
+    if len(values) != count or not all(0 < value < 1 for value in values):
+        raise click.UsageError(f"--thresholds needs a number between 0 and 1 for each output, and there are {count}.")
+    return values

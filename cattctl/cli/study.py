@@ -1,0 +1,181 @@
+"""What `train` and `compare` share: their options, and the road from those to a data set."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import click
+
+from cattctl.cli import options
+from cattctl.cli.console import ProgressBar
+from cattctl.engine.engine import Engine
+from cattctl.train.cohort import Cohort, find_features, find_slides
+from cattctl.train.labels import read_labels
+from cattctl.train.recipe import ARCHITECTURES, DEFAULT_ARCHITECTURE, PRESETS, choose_recipe, impossible
+
+if TYPE_CHECKING:
+    import torch
+
+    from cattctl.train.dataset import Dataset
+    from cattctl.train.training import Study
+
+# The options that tell one setting from another, each under the name of its field in the recipe.
+SETTINGS: dict[str, tuple[str, Any, str]] = {
+    "dictionary_size": ("--dictionary-size", options.COUNT, "[default: 32, 8 for IBMIL, or fewer for a small cohort]"),
+    "combine": ("--combine", click.Choice(["concat", "add", "sub"]), "How CATT's vector joins.  [default: concat]"),
+    "pool": ("--pool", click.Choice(["host", "mean", "critical"]), "How CATT pools the tiles.  [default: host]"),
+    "shared": ("--parameters", click.Choice(["separate", "shared"]), "CATT's own, or the host's.  [default: separate]"),
+    "deconfound": (
+        "--deconfound",
+        click.Choice(["none", "site", "stain", "site,stain", "stain,site"]),
+        "[default: site, if the table has sites with several classes]",
+    ),
+}
+
+
+def setting_options(multiple: bool) -> Callable[[options.Command], options.Command]:
+    default = [DEFAULT_ARCHITECTURE] if multiple else DEFAULT_ARCHITECTURE
+    return options.together(
+        click.option("--arch", type=click.Choice(ARCHITECTURES), default=default, multiple=multiple),
+        *(
+            click.option(flag, name, type=kind, multiple=multiple, help=text)
+            for name, (flag, kind, text) in SETTINGS.items()
+        ),
+    )
+
+
+cohort_options = options.together(
+    click.option("--folds", type=click.IntRange(min=0), help="0 fits only the final model.  [default: 5]"),
+    click.option("--group-by", metavar="COLUMN", help="Keep its groups whole in the folds.  [default: patient_id]"),
+    click.option(
+        "--splits",
+        type=options.FILE_OR_FOLDER,
+        multiple=True,
+        help="In place of folds: CLAM's or STAMP's split files, or a table of slide_id and fold. Repeatable.",
+    ),
+    click.option("--site-folds", type=click.IntRange(min=0), help="More folds, of whole sites.  [default: as --folds]"),
+    click.option("--classes", metavar="A,B", help="The classes in order, the positive one last.  [default: sorted]"),
+    click.option("--epochs", type=options.COUNT, help="[default: 15 to 30, by the cohort's size]"),
+    click.option("--members", type=options.COUNT, help="Models that the head averages.  [default: 5; TransMIL 1]"),
+    click.option("--preset", type=click.Choice(PRESETS), help="The CATT paper's recipe for that data set."),
+    click.option("--seed", type=click.IntRange(0, 2**31), default=0),
+    options.extractor,
+    click.option("--cache", type=options.OUTPUT_FOLDER, help="Where features are kept.  [default: OUTPUT/features]"),
+    options.slide_mpp,
+    options.training_runtime,
+)
+
+
+@dataclass(frozen=True)
+class Workload:
+    labels: Path
+    slides: Path | None
+    features: Path | None
+    output: Path
+    folds: int | None
+    group_by: str | None
+    splits: tuple[Path, ...]
+    site_folds: int | None
+    classes: str | None
+    epochs: int | None
+    members: int | None
+    preset: str | None
+    seed: int
+    extractor: str | None
+    weights: Path | None
+    tile_size: int | None
+    mpp: float | None
+    cache: Path | None
+    slide_mpp: float | None
+    backend: str
+    device: str
+    precision: str
+    batch_size: int | None
+    threads: int | None
+
+    @classmethod
+    def taken_from(cls, given: dict[str, Any]) -> Self:
+        return cls(**{field.name: given.pop(field.name) for field in fields(cls)})
+
+    def __post_init__(self) -> None:
+        options.require_one_input(self.slides, self.features)
+        if 1 in (self.folds, self.site_folds):
+            raise click.UsageError("--folds and --site-folds must be 0, or at least 2.")
+        if self.splits:
+            options.refuse("with --splits", folds=self.folds, group_by=self.group_by)
+        if self.features:
+            making = ("extractor", "weights", "tile_size", "mpp", "cache", "precision")
+            options.refuse("with --features, which are already made", **{name: getattr(self, name) for name in making})
+
+    def prepare(
+        self, settings: dict[str, dict[str, Any]], bar: ProgressBar
+    ) -> tuple[dict[str, "Study"], "Dataset", "torch.device"]:
+        """All that can be refused is refused before any feature is made."""
+        if self.features and any("stain" in (setting["deconfound"] or "") for setting in settings.values()):
+            raise click.UsageError("--deconfound stain needs --slides: it has to restain tiles and encode them.")
+        import torch
+
+        from cattctl.train.dataset import load_dataset
+        from cattctl.train.optimise import choose_device
+
+        device = choose_device(self.device)
+        if self.threads:
+            torch.set_num_threads(self.threads)
+        cases = [replace(case, mpp=case.mpp or self.slide_mpp) for case in read_labels(self.labels, self.group_by)]
+        cohort = find_slides(cases, self.slides) if self.slides else find_features(cases, self.features or Path())
+        studies = self._studies(settings, cohort)
+        self.output.mkdir(parents=True, exist_ok=True)
+        restain = any(study.remedies.stain for study in studies.values())
+        return studies, self._encode(cohort, restain, bar) if self.slides else load_dataset(cohort, bar), device
+
+    def _studies(self, settings: dict[str, dict[str, Any]], cohort: Cohort) -> dict[str, "Study"]:
+        from cattctl.train.deconfound import choose_remedies
+        from cattctl.train.split_files import read_splits
+        from cattctl.train.training import Study
+
+        cases, studies = list(cohort.sources), {}
+        splits, folds = read_splits(self.splits, cases), 5 if self.folds is None else self.folds
+        site_folds = folds if self.site_folds is None else self.site_folds
+        classes = tuple(name.strip() for name in self.classes.split(",")) if self.classes else None
+        named = {setting["deconfound"] for setting in settings.values()}
+        remedies = {name: choose_remedies(name, cases, by_default=not self.preset) for name in named}
+        for name, setting in settings.items():
+            architecture, choices = setting["arch"], {key: setting[key] for key in SETTINGS if key != "deconfound"}
+            choices["shared"] = choices["shared"] == "shared"
+            recipe = choose_recipe(architecture, self.preset, epochs=self.epochs, members=self.members, **choices)
+            if reason := impossible(architecture, recipe):
+                raise click.UsageError(f"{name} cannot be trained so: {reason}.")
+            remedy = remedies[setting["deconfound"]]
+            studies[name] = Study(architecture, recipe, remedy, folds, splits, site_folds, self.seed, classes)
+        next(iter(studies.values())).partition(cases)
+        return studies
+
+    def _encode(self, slides: Cohort, restain: bool, bar: ProgressBar) -> "Dataset":
+        """Through a sealed encoder and the engine, so that training sees the very pixels that deployment will."""
+        from cattctl.export.calibration import sample_slides
+        from cattctl.export.seal import Options, export_encoder
+        from cattctl.models.extractors import load_extractor
+        from cattctl.train.dataset import extract_features, load_dataset
+        from cattctl.train.stain import with_stain_shifts
+
+        extractor = load_extractor(self.extractor or "resnet18", self.tile_size, self.weights, self.mpp)
+        cache, precision = self.cache or self.output / "features", self.precision.replace("auto", "fp32")
+        calibrate = tuple(sample_slides(list(slides.sources.values()))) if precision == "int8" else ()
+        with tempfile.TemporaryDirectory(prefix=".", dir=self.output) as folder:
+            bundle = Path(folder, "encoder.catt")
+            export_encoder(extractor, bundle, Options(extractor.name, calibrate=calibrate, progress=bar))
+            with Engine(
+                bundle, backend=self.backend, precision=precision, batch_size=self.batch_size, threads=self.threads
+            ) as engine:
+                data = load_dataset(extract_features(engine, slides, cache, bar), bar, slides)
+            samples = with_stain_shifts(data.samples, bundle, self.threads, cache, bar) if restain else data.samples
+        return replace(data, samples=samples, extractor=extractor)
+
+
+def fail_if_left_out(data: "Dataset") -> None:
+    if data.left_out:
+        raise click.ClickException(
+            f"The work is complete, but {len(data.left_out)} of the table's slides were left out."
+        )

@@ -1,0 +1,73 @@
+"""Whether stored features were made as a model's training features were."""
+
+import math
+import re
+
+from cattctl.engine.bags import Bag
+from cattctl.engine.manifest import Claim, Fingerprint, Manifest
+from cattctl.engine.result import Reason
+from cattctl.errors import Rejected
+
+# A tool's "20x" is a scanner's own mpp, which is anything from about 0.45 to 0.55.
+SIZE_TOLERANCE = 0.12
+
+# What tools add to an encoder's name, or spell differently.
+_SPELLINGS = {
+    r"^timm:|\.\w+$|-[0-9a-f]{8}$": "",
+    r"[\W_]": "",
+    r"^(clam|prov|mahmood|xiyuewang)|(cls|clsmean|full|unresized|12k)$": "",
+    "^univ1$": "uni",
+    "^(univ2|uni2h)$": "uni2",
+}
+
+
+def require_match(bag: Bag, manifest: Manifest) -> None:
+    """Refuse stored features that another encoder, or another tile size, made."""
+    if bag.origin and manifest.fingerprint:
+        difference = bag.origin.fingerprint.differences(manifest.fingerprint)
+    else:
+        theirs = _claim_of(bag.origin.fingerprint) if bag.origin else bag.claim
+        ours = manifest.claim or (_claim_of(manifest.fingerprint) if manifest.fingerprint else None)
+        difference = f"they are {theirs}, not {ours}" if theirs and ours and _conflict(theirs, ours) else ""
+    if not difference and (width := bag.features.shape[1]) != manifest.width:
+        difference = f"width is {width}, not {manifest.width}"
+    if difference:
+        raise Rejected("feature_mismatch", f"These features are not the model's: {difference}. Extract them again.")
+
+
+def is_anonymous(bag: Bag, manifest: Manifest) -> bool:
+    """Whether neither the file nor the head's training files said what made them. That is no sign of a fault."""
+    named = manifest.claim or manifest.imported or (manifest.fingerprint and manifest.verified)
+    return not (bag.origin or bag.claim or named)
+
+
+def doubts(bag: Bag, manifest: Manifest) -> list[Reason]:
+    known = manifest.fingerprint is not None and manifest.verified
+    if bag.origin and bag.origin.precision != "fp32":
+        problem = f"These are {bag.origin.precision} features, and how far they move this model's score is unknown."
+    elif (bag.origin and known) or (bag.claim and bag.claim == manifest.claim) or is_anonymous(bag, manifest):
+        return []
+    elif not (bag.origin or bag.claim):
+        problem = "The file does not say which encoder made it, so it could not be checked against the model."
+    elif known or manifest.claim:
+        problem = "Another tool made the model's features, and a name does not show that two encoders are the same."
+    else:
+        problem = "The model does not know which encoder made its training features, so these could not be checked."
+    return [Reason("unverified_features", f"{problem} Confirm that they were made as the training features were.")]
+
+
+def _claim_of(fingerprint: Fingerprint) -> Claim:
+    return Claim("cattctl", fingerprint.extractor, fingerprint.tiling.size * fingerprint.tiling.mpp)
+
+
+def _conflict(one: Claim, other: Claim) -> bool:
+    if one.microns and other.microns and not math.isclose(one.microns, other.microns, rel_tol=SIZE_TOLERANCE):
+        return True
+    return one.encoder != other.encoder if one.tool == other.tool else _plain(one.encoder) != _plain(other.encoder)
+
+
+def _plain(name: str) -> str:
+    name = name.casefold()
+    for pattern, replacement in _SPELLINGS.items():
+        name = re.sub(pattern, replacement, name)
+    return name

@@ -1,0 +1,179 @@
+"""Showing that an encoder made a head's features, by encoding the user's own tiles again."""
+
+import logging
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from cattctl.engine import feature_files
+from cattctl.engine.backends import Runner
+from cattctl.engine.bags import Bag
+from cattctl.engine.grid import lay_grid, resolve_mpp
+from cattctl.engine.manifest import Claim, Decision, Order, Tiling
+from cattctl.engine.slides import open_slide
+from cattctl.engine.slides.base import Points, Slide
+from cattctl.engine.stream import Progress
+from cattctl.engine.tiles import Layout
+from cattctl.errors import CattctlError, Rejected
+from cattctl.export.parity import BATCH, Features
+from cattctl.models.head import Head
+from cattctl.runs import References, RunSlide
+
+log = logging.getLogger(__name__)
+
+SLIDES, TILES_A_SLIDE, MIN_TILES = 5, 64, 16
+MIN_PREDICTIONS = 3  # when nothing else is compared
+SPAN_TOLERANCE = 0.1  # a tool's "20x" is the scanner's own mpp, not exactly 0.5
+MAX_FEATURE_ERROR = 0.35  # docs/importing.md gives what right and wrong settings come to
+MAX_PROBABILITY_ERROR = 0.1
+
+
+@dataclass(frozen=True)
+class Check:
+    figures: dict[str, float]
+    claim: Claim | None
+    order: Order  # the one that the user's tool goes by
+
+
+@dataclass
+class _Compared:
+    ours: list[Features] = field(default_factory=list)
+    theirs: list[Features] = field(default_factory=list)
+    probabilities: dict[str, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)  # ours, then theirs
+    microns: list[float] = field(default_factory=list)  # of their tiles
+    steps_down: list[float] = field(default_factory=list)  # the share of their tiles that lie under the one before
+    claims: set[Claim | None] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class EncoderChecker:
+    encoder: Runner
+    tiling: Tiling
+    head: Head
+    decision: Decision
+
+    def check(self, references: References, progress: Progress) -> Check:
+        """Raises unless it matches."""
+        found, problems = _Compared(), []
+        for slide in self._in_turn(references):
+            progress("Checking the encoder", len(found.microns), SLIDES)
+            try:
+                self._compare(slide, references.predictions.get(slide.slide_id), found)
+            except Rejected as error:
+                problems.append(f"{slide.slide_id}: {error}")
+                log.warning("Not checking on %s", problems[-1])
+            if len(found.microns) == SLIDES:
+                break
+        figures = self._judge_features(found) | self._judge_predictions(found)
+        if "feature_error" not in figures and (found.ours or len(found.probabilities) < MIN_PREDICTIONS):
+            raise CattctlError(
+                f"There is too little to check on: it takes {MIN_TILES} tiles with features and coordinates, or "
+                f"{MIN_PREDICTIONS} slides with coordinates and predictions. Give --check-features or "
+                f"--check-predictions. {''.join(problems[:1])}"
+            )
+        claim = next(iter(found.claims)) if len(found.claims) == 1 else None
+        return Check(
+            {"slides": len(found.microns), **figures}, claim, "xy" if np.mean(found.steps_down) > 0.5 else "yx"
+        )
+
+    def _in_turn(self, references: References) -> Iterator[RunSlide]:
+        """Slides with predictions first, and each call in turn: a model that always says one thing must not pass."""
+        by_call: dict[int, list[RunSlide]] = {}
+        usable = [slide for slide in references.slides if slide.path and slide.features]
+        for slide in usable:
+            if theirs := references.predictions.get(slide.slide_id):
+                by_call.setdefault(self.decision.winner(np.array(theirs)), []).append(slide)
+        yield from (group[turn] for turn in range(len(usable)) for group in by_call.values() if turn < len(group))
+        yield from (slide for slide in usable if slide.slide_id not in references.predictions)
+
+    def _compare(self, entry: RunSlide, predicted: tuple[float, ...] | None, found: _Compared) -> None:
+        with open_slide(Path(entry.path or "")) as slide:
+            mpp = resolve_mpp(slide, entry.mpp)
+            bag, layout = _read_reference(Path(entry.features or ""), mpp)
+            if bag:
+                if (width := bag.features.shape[1]) != self.head.spec.width:
+                    raise CattctlError(
+                        f"{entry.features} has {width} features, and the head takes {self.head.spec.width}."
+                    )
+                chosen = np.sort(np.random.default_rng(0).permutation(len(layout.coords))[:TILES_A_SLIDE])
+                found.ours.append(self._encode(slide, mpp, layout.coords[chosen], layout.span))
+                found.theirs.append(bag.features[chosen])
+            elif not predicted:
+                raise Rejected("wrong_input", "It has coordinates, but neither features nor a prediction.")
+            if predicted:
+                features = bag.features if bag else self._encode(slide, mpp, layout.coords, layout.span)
+                found.probabilities[entry.slide_id] = self._score(features), np.array(predicted)
+        across, down = np.diff(layout.coords, axis=0).T == 0
+        found.steps_down.append((across.sum() + 0.5) / (across.sum() + down.sum() + 1))
+        found.microns.append(layout.span * mpp)
+        found.claims.add(bag.claim if bag else None)
+
+    def _encode(self, slide: Slide, mpp: float, corners: Points, their_span: int) -> Features:
+        grid = lay_grid(slide, mpp, self.tiling)
+        close = math.isclose(their_span, grid.level0_span, rel_tol=SPAN_TOLERANCE)
+        read = slide.squares(grid.level, round(their_span / grid.downsample) if close else grid.span, self.tiling.size)
+        origins, level = np.rint(corners / grid.downsample).astype(np.int64), slide.levels[grid.level]
+        if (origins < 0).any() or (origins >= (level.width, level.height)).any():
+            raise Rejected("wrong_input", "Its coordinates lie outside the slide. Are they of another scan?")
+        batches = np.split(origins, range(BATCH, len(origins), BATCH))
+        return np.concatenate([self.encoder(read(batch))["features"] for batch in batches])
+
+    @torch.inference_mode()
+    def _score(self, features: Features) -> np.ndarray:
+        return np.asarray(self.head(torch.from_numpy(features)).numpy())
+
+    def _judge_features(self, found: _Compared) -> dict[str, float]:
+        """Against the spread of the features, since any two encoders' raw features have a high cosine."""
+        if sum(map(len, found.theirs)) < MIN_TILES:
+            return {}
+        ours, theirs = np.concatenate(found.ours), np.concatenate(found.theirs)
+        distance, spread = (np.linalg.norm(rows, axis=1) for rows in (ours - theirs, theirs - theirs.mean(0)))
+        # By the median, so that a few tiles that overhang the slide's edge, which each tool fills its own way, pass.
+        slides = np.split(distance, np.cumsum(list(map(len, found.ours)))[:-1])
+        error = float(max(map(np.median, slides)) / max(np.median(spread), 1e-12))
+        if not error <= MAX_FEATURE_ERROR:
+            raise self._mismatch(
+                f"its features are off by {error:.2f} of their spread, over {MAX_FEATURE_ERROR}", found
+            )
+        moved = max(
+            np.abs(self._score(a) - self._score(b)).max() for a, b in zip(found.ours, found.theirs, strict=True)
+        )
+        if not moved <= MAX_PROBABILITY_ERROR:
+            raise self._mismatch(f"its features are close, but they move a probability by {moved:.2f}", found)
+        return {"feature_error": error, "probability_move": float(moved)}
+
+    def _judge_predictions(self, found: _Compared) -> dict[str, float]:
+        errors = {name: float(np.abs(ours - theirs).max()) for name, (ours, theirs) in found.probabilities.items()}
+        if not errors:
+            return {}
+        if not errors[worst := max(errors, key=errors.__getitem__)] <= MAX_PROBABILITY_ERROR:
+            ours, theirs = (", ".join(f"{p:.2f}" for p in row) for row in found.probabilities[worst])
+            cause = (
+                f"{worst} scores {ours} for {', '.join(self.decision.classes)}, where your predictions have {theirs}"
+            )
+            if found.ours:
+                raise CattctlError(f"On your own features, {cause}. Check import's --classes, and its other options.")
+            raise self._mismatch(f"{cause} (or the order of --classes is wrong)", found)
+        if not found.ours and len({self.decision.winner(theirs) for _, theirs in found.probabilities.values()}) < 2:
+            raise CattctlError("All the predictions are of one class, which a wrong model could match. Add another.")
+        return {"prediction_error": errors[worst]}
+
+    def _mismatch(self, cause: str, found: _Compared) -> CattctlError:
+        return CattctlError(
+            f"This encoder did not make the model's features: {cause}. Check --extractor and --weights, and that "
+            f"--tile-size times --mpp ({self.tiling.size * self.tiling.mpp:.0f} microns) is the width of your tiles "
+            f"(about {np.median(found.microns):.0f}). No bundle was written."
+        )
+
+
+def _read_reference(path: Path, mpp: float) -> tuple[Bag | None, Layout]:
+    """A file of coordinates alone has no bag."""
+    if feature_files.is_patch_file(path):
+        return None, feature_files.read_patches(path)
+    if not (bag := feature_files.read_bag(path, slide_mpp=mpp)).layout:
+        raise Rejected("wrong_input", f"{path.name} has no coordinates.")
+    return bag, bag.layout

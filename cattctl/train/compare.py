@@ -1,0 +1,91 @@
+"""Several settings over the same folds and seeds, and how far each differs from the first."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from cattctl.engine.files import write_text
+from cattctl.engine.stream import Progress
+from cattctl.train import bootstrap
+from cattctl.train.dataset import Dataset
+from cattctl.train.resume import Checkpoints
+from cattctl.train.splits import patients_of
+from cattctl.train.tables import csv_text
+from cattctl.train.training import Outcome, Study, train
+
+
+@dataclass(frozen=True)
+class Row:
+    """Figures are means over the seeds and folds. `low` and `high` are the 95% interval of `difference`."""
+
+    setting: str
+    auc: float | None
+    auc_std: float | None  # over all seeds' folds
+    difference: float | None
+    low: float | None
+    high: float | None
+    accuracy: float
+    auc_sites_held_out: float | None
+    seconds: float
+
+
+def compare(
+    studies: dict[str, Study],
+    seeds: Sequence[int],
+    data: Dataset,
+    folder: Path,
+    device: torch.device,
+    progress: Progress,
+) -> tuple[list[Row], list[str]]:
+    """A row a setting, and the audits' warnings. Settings take turns, so a slow hour does not fall on one of them."""
+    outcomes: dict[str, list[Outcome]] = {name: [] for name in studies}
+    folders = []
+    for seed in seeds:
+        for name, study in studies.items():
+            folders.append(run := folder / (name if seed == seeds[0] else f"{name}.seed-{seed}"))
+
+            def named(_: str, done: int, total: int, step: str = run.name) -> None:
+                progress(step, done, total)
+
+            outcomes[name].append(train(replace(study, seed=seed), data, run, device, named))
+    rows = tabulate(outcomes, bootstrap.draw_weights(patients_of([sample.case for sample in data.samples])))
+    write_text(folder / "comparison.csv", csv_text([vars(rows[0]), *(vars(row).values() for row in rows)]))
+    for run in folders:
+        Checkpoints(run).clear()
+    return rows, next(iter(outcomes.values()))[0].audit.warnings
+
+
+def tabulate(outcomes: dict[str, list[Outcome]], weights: bootstrap.Values) -> list[Row]:
+    """Every setting meets the same draws of patients, so what they share cancels in the interval."""
+    rows: list[Row] = []
+    for name, by_seed in outcomes.items():
+        tests = [outcome.held_out for outcome in by_seed if outcome.held_out]
+        figures = [fold.figures() for test in tests for fold in test.by_fold()]
+        aucs = [found["auc"] for found in figures if "auc" in found]
+        draws = np.mean([bootstrap.drawn_metrics(test, weights)["auc"] for test in tests], 0)
+        auc, difference, low, high = _mean(aucs), None, None, None
+        if not rows:
+            first_draws = draws
+        elif auc is not None and rows[0].auc is not None:
+            difference, (low, high) = auc - rows[0].auc, bootstrap.interval(draws - first_draws) or (None, None)
+        rows.append(
+            Row(
+                name,
+                auc,
+                float(np.std(aucs)) if aucs else None,
+                difference,
+                low,
+                high,
+                accuracy=float(np.mean([found["accuracy"] for found in figures])),
+                auc_sites_held_out=_mean([new.value for o in by_seed if (new := o.audit.sites_held_out_auc)]),
+                seconds=float(np.mean([outcome.seconds for outcome in by_seed])),
+            )
+        )
+    return rows
+
+
+def _mean(values: list[float]) -> float | None:
+    return float(np.mean(values)) if values else None

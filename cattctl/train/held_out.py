@@ -1,0 +1,43 @@
+"""Scores of slides that the scoring head never saw."""
+
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cattctl import metrics
+from cattctl.metrics import Labels, Probabilities
+
+Summary = dict[str, dict[str, float]]
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """A row for each slide in each fold that tests it: once in cross-validation, perhaps more in CLAM's splits."""
+
+    slides: Labels
+    folds: Labels
+    labels: Labels
+    probabilities: Probabilities
+    calls: Labels
+
+    @classmethod
+    def joined(cls, parts: list[Self]) -> Self:
+        whole = cls(*(np.concatenate([getattr(part, f.name) for part in parts]) for f in fields(cls)))
+        return whole.rows(np.argsort(whole.slides, kind="stable"))
+
+    def rows(self, chosen: NDArray[Any]) -> Self:
+        return type(self)(*(getattr(self, f.name)[chosen] for f in fields(self)))
+
+    def by_fold(self) -> list[Self]:
+        return [self.rows(self.folds == fold) for fold in np.unique(self.folds)]
+
+    def figures(self) -> dict[str, float]:
+        return metrics.measure(self.labels, self.probabilities, self.calls)
+
+    def summary(self) -> Summary:
+        """A fold with one class counts for neither AUC nor mAP."""
+        by_fold = [fold.figures() for fold in self.by_fold()]
+        values = {name: [found[name] for found in by_fold if name in found] for name in max(by_fold, key=len)}
+        return {name: {"mean": float(np.mean(found)), "std": float(np.std(found))} for name, found in values.items()}

@@ -1,0 +1,75 @@
+"""Gathering what `export --check-slides` compares with: the user's slides, feature files and predictions."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from cattctl.engine import feature_files, slides
+from cattctl.engine.files import files_in
+from cattctl.errors import CattctlError, listed
+from cattctl.runs import References, Run, RunSlide
+from cattctl.train.cohort import locate
+from cattctl.train.tables import NoHeader, read_table
+
+log = logging.getLogger(__name__)
+
+
+def find_references(
+    run: Run, folder: Path, slide_folder: Path, features: Path | None, predictions: Path | None, slide_mpp: float | None
+) -> References:
+    """Feature files are the run's own or, for an imported run, those among the slides, unless `features` is given."""
+    scans = files_in(slide_folder, slides.SUFFIXES, "**/*")
+    entries = run.slides or tuple(RunSlide(path.stem, None) for path in scans)
+    ids = [entry.slide_id for entry in entries]
+    paths = locate(ids, slide_folder, scans)
+    stored = {entry.slide_id: folder / entry.features for entry in entries if entry.features}
+    if features or not stored:
+        stored = _feature_files(ids, features or slide_folder)
+    if not paths.keys() & stored.keys():
+        raise CattctlError(
+            f"No slide in {slide_folder} has a feature file of its name, so there is nothing to check. "
+            "Give the folder of CLAM, TRIDENT or STAMP files with --check-features."
+        )
+    found = [
+        replace(entry, path=str(paths[name]), features=(name in stored and str(stored[name].resolve())) or None)
+        for entry in entries
+        if (name := entry.slide_id) in paths
+    ]
+    scores, named = _read_predictions(predictions, run.decision.classes) if predictions else ({}, False)
+    if predictions and not scores.keys() & paths.keys() & stored.keys():
+        raise CattctlError(
+            f"{predictions} names none of the slides that can be checked ({listed(list(paths), most=3)})."
+        )
+    if run.imported and not named:
+        log.warning("Only --check-predictions, with a p_<class> column for each class, checks the order of --classes.")
+    return References(tuple(replace(entry, mpp=entry.mpp or slide_mpp) for entry in found), scores)
+
+
+def _feature_files(ids: list[str], folder: Path) -> dict[str, Path]:
+    """For a slide with no features, its coordinates alone."""
+    patches = filter(feature_files.is_patch_file, files_in(folder, frozenset({".h5"}), "**/*"))
+    by_name = {path.stem.removesuffix("_patches"): path for path in patches}
+    return {name: by_name[name] for name in ids if name in by_name} | locate(
+        ids, folder, feature_files.bags_in(folder, "**/*")
+    )
+
+
+def _read_predictions(path: Path, classes: Sequence[str]) -> tuple[dict[str, tuple[float, ...]], bool]:
+    """And whether its columns name the classes. CLAM's only number them."""
+    named = [f"p_{name}" for name in classes]
+    for columns in (named, *([named[1:]] if len(classes) == 2 else []), [f"p_{i}" for i in range(len(classes))]):
+        try:
+            rows = read_table(path, ["slide_id", *columns])
+        except NoHeader:
+            continue
+        try:
+            scores = {row.cells["slide_id"]: [float(row.cells[c].replace(",", ".")) for c in columns] for row in rows}
+        except ValueError as error:
+            raise CattctlError(f"{path} holds a probability that is not a number: {error}.") from error
+        if not all(0 <= value <= 1 for row in scores.values() for value in row):
+            raise CattctlError(f"{path} holds values outside 0 to 1. Give probabilities, not logits.")
+        return {name: (1 - row[0], *row) if len(row) == 1 else (*row,) for name, row in scores.items()}, columns[
+            0
+        ] in named
+    raise CattctlError(f"{path} needs the columns slide_id and {listed(named)}, or CLAM's p_0, p_1 and so on.")

@@ -1,0 +1,95 @@
+"""Splits that another tool made: CLAM's two kinds of CSV, STAMP's JSON, or a table of `slide_id` and `fold`."""
+
+import json
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from cattctl.errors import CattctlError, listed
+from cattctl.train.labels import Case
+from cattctl.train.splits import Split
+from cattctl.train.tables import FIRST_COLUMN, NoHeader, read_table
+
+log = logging.getLogger(__name__)
+
+PARTS = ("train", "val", "test")
+
+
+def read_splits(paths: Iterable[Path], cases: Sequence[Case]) -> tuple[Split, ...]:
+    """A folder stands for its `splits_<k>.csv`."""
+    splits = []
+    for path in (file for path in paths for file in (_numbered(path) if path.is_dir() else [path])):
+        for parts in _read_json(path, cases) if path.suffix.lower() == ".json" else _read_csv(path):
+            training, validation, test = _slide_ids(path, parts, cases)
+            if twice := sorted(training & test | validation & test | training & validation):
+                raise CattctlError(f"{path} puts slides in two parts of one split: {listed(twice)}.")
+            splits.append(Split(path.name, training, validation, test))
+    return tuple(splits)
+
+
+def _numbered(folder: Path) -> list[Path]:
+    files = {
+        int(match[1]): path for path in folder.iterdir() if (match := re.fullmatch(r"splits_(\d+)\.csv", path.name))
+    }
+    if not files:
+        raise CattctlError(f"{folder} holds no splits_<k>.csv.")
+    return [files[number] for number in sorted(files)]
+
+
+def _read_csv(path: Path) -> list[list[list[str]]]:
+    try:
+        rows = [row.cells for row in read_table(path, ["slide_id", "fold"])]
+    except NoHeader:
+        return [_read_clam(path)]
+    folds = sorted({row["fold"] for row in rows}, key=lambda fold: (len(fold), fold))
+    if "" in folds:
+        raise CattctlError(f"{path} gives no fold for {listed([row['slide_id'] for row in rows if not row['fold']])}.")
+    return [
+        [[r["slide_id"] for r in rows if r["fold"] != fold], [], [r["slide_id"] for r in rows if r["fold"] == fold]]
+        for fold in folds
+    ]
+
+
+def _read_clam(path: Path) -> list[list[str]]:
+    if path.stem.endswith("_descriptor"):
+        raise CattctlError(f"{path} only counts a split's classes. Give the splits_<k>.csv beside it.")
+    rows = [row.cells for row in read_table(path, ["train", "test"], ["val", FIRST_COLUMN])]
+    if all(row.get(part, "").casefold() in ("true", "false", "") for row in rows for part in PARTS):
+        return [[row[FIRST_COLUMN] for row in rows if row.get(part, "").casefold() == "true"] for part in PARTS]
+    return [[row[part] for row in rows if row.get(part)] for part in PARTS]
+
+
+def _read_json(path: Path, cases: Sequence[Case]) -> list[list[list[str]]]:
+    slides = defaultdict(list)
+    for case in cases:
+        slides[case.patient or case.slide_id.casefold()].append(case.slide_id)
+    try:
+        patients = [(s["train_patients"], [], s["test_patients"]) for s in json.loads(path.read_bytes())["splits"]]
+        return [
+            [[slide for name in map(str, part) for slide in slides.get(name.casefold(), [name])] for part in split]
+            for split in patients
+        ]
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise CattctlError(f"{path} is not a list of splits, each with train_patients and test_patients.") from error
+
+
+def _slide_ids(path: Path, parts: list[list[str]], cases: Sequence[Case]) -> list[frozenset[str]]:
+    """pandas writes an id of digits as a number, so that 007 may come back as 7.0."""
+    known, numbers = {case.slide_id for case in cases}, defaultdict(list)
+    for name in filter(str.isdigit, known):
+        numbers[name.lstrip("0")].append(name)
+
+    def slide_id(name: str) -> str:
+        matches = [name] if name in known else numbers[name.removesuffix(".0").lstrip("0")]
+        if len(matches) > 1:
+            raise CattctlError(
+                f"{path}: {name} may be {listed(sorted(matches), ' or ')}. Write the id as the table does."
+            )
+        return matches[0] if matches else name
+
+    found = [frozenset(map(slide_id, part)) for part in parts]
+    if unknown := sorted(frozenset().union(*found) - known):
+        log.warning("%s names %d ids that are not in the table: %s.", path, len(unknown), listed(unknown, most=3))
+    return found
