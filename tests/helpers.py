@@ -9,6 +9,7 @@ import tifffile
 from click.testing import CliRunner
 
 from cattctl.cli import main
+from cattctl.engine.backends import open_backend
 from cattctl.engine.bundle import Bundle, write_bundle
 from cattctl.synthetic import GLASS, draw_tissue
 
@@ -27,6 +28,14 @@ def json_lines(result):
 
 def codes(result):
     return [reason.code for reason in result.reasons]
+
+
+def load(graph):
+    return graph.load(open_backend("cpu", "cpu", 1))
+
+
+def random_bag(tiles, width):
+    return np.random.default_rng(0).standard_normal((tiles, width)).astype(np.float32)
 
 
 def tissue(width, height, seed=0):

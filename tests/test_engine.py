@@ -209,7 +209,7 @@ def test_feature_files_are_checked(bundle, engine, slide, tmp_path):
         (np.ones((5, width + 1)), "feature_mismatch"),
         (np.ones((0, width)), "no_tissue"),
         (np.full((5, width), np.nan), "not_finite"),
-        (np.ones(width), "unreadable"),
+        (np.ones(width), "wrong_input"),
         (np.array([[print]]), "unreadable"),
         (np.full((5, width), 3e38), "internal"),
     ):

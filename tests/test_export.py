@@ -11,24 +11,20 @@ from safetensors.torch import save_file
 from torch import nn
 
 from cattctl import Engine, runs
-from cattctl.engine.backends import open_backend
 from cattctl.engine.bundle import Bundle
 from cattctl.engine.graphs import relative_error
-from cattctl.export import calibration, convert, score_check
+from cattctl.export import calibration, convert, quantise_linear, score_check
 from cattctl.export.rounding import LIMIT, InputMoments, round_weights
 from cattctl.export.winograd import with_winograd
-from cattctl.models.extractors import load_extractor
+from cattctl.models.extractors import Extractor, load_extractor
+from cattctl.models.catalogue import find_encoder
 from cattctl.models.head import FoldedHead
-from tests.helpers import TILE, cattctl, codes
+from tests.helpers import TILE, cattctl, codes, load, tissue
 
 
 def manifest_of(path):
     with Bundle(path) as bundle:
         return bundle.manifest
-
-
-def load(model):
-    return open_backend("cpu", "cpu", 1).load(model.SerializeToString())
 
 
 def test_the_bundle_records_parity_and_the_error_of_int8_scores(bundle):
@@ -54,7 +50,7 @@ def test_the_bundle_scores_as_the_trained_head_does(run, cohort, engine):
 def test_a_head_that_fails_parity_stops_the_export(run, tmp_path, monkeypatch):
     def wrongly_folded(head):
         folded = FoldedHead(head)
-        folded.members[0].bias += 0.01
+        folded.members[0].readout.bias += 0.01
         return folded
 
     monkeypatch.setattr(convert, "FoldedHead", wrongly_folded)
@@ -138,6 +134,35 @@ def test_a_fixed_size_model_resizes_inside_its_graph(tmp_path, slide, tile):
     assert manifest.graph("encoder", "int8").parity["min_cosine"] > 0.99
 
 
+def test_an_encoder_too_large_for_one_onnx_file_keeps_its_weights_apart(tmp_path, slide, monkeypatch):
+    torch.manual_seed(0)
+    save_file(timm.create_model("test_vit", num_classes=0).state_dict(), weights := tmp_path / "vit.safetensors")
+    monkeypatch.setattr(convert, "MAX_INLINE_BYTES", 1000)
+    encoder = "--extractor", "timm:test_vit", "--weights", weights, "--tile-size", 160
+    cattctl("export", *encoder, "--calibrate", slide, "-o", tmp_path / "vit.catt")
+    with Bundle(tmp_path / "vit.catt") as bundle:
+        for precision in ("fp32", "int8"):
+            graph, apart = (bundle.read(f"graphs/encoder.{precision}.cpu.{part}") for part in ("onnx", "weights"))
+            assert len(apart) > 3 * len(graph)
+            cattctl("extract", slide, "-m", bundle.path, "--precision", precision, "-o", tmp_path)
+
+
+def test_int8_survives_a_transformer_s_outlier_channels(monkeypatch):
+    torch.manual_seed(0)
+    network = timm.create_model("test_vit", num_classes=0, global_pool="token")
+    for block in network.blocks:  # the same function, with two channels a hundred times the rest
+        block.norm2.weight.data[:2] *= 100
+        block.mlp.fc1.weight.data[:, :2] /= 100
+    extractor = Extractor("vit", find_encoder("timm:test_vit")[1], network, 160, 0.5)
+    tiles = np.stack([tissue(160, 160, seed) for seed in range(12)])
+    errors = []
+    for balancing in (quantise_linear._balancing, lambda weight, _: torch.ones(weight.shape[1])):
+        monkeypatch.setattr(quantise_linear, "_balancing", balancing)
+        encoder = load(convert.encoder_graph(quantise_linear.with_int8_linears(extractor, tiles[:8])))
+        errors.append(relative_error(encoder(tiles[8:])["features"], extractor(torch.tensor(tiles[8:])).numpy()))
+    assert errors[0] < 0.05 and errors[0] < errors[1] / 3
+
+
 def test_saturated_probabilities_do_not_hide_the_error_of_a_score(run):
     positive = np.array([[0.001, 0.004], [0.999, 0.999]])
     scores = np.stack([1 - positive, positive], -1)
@@ -181,9 +206,9 @@ class Residual(nn.Module):
 def test_winograd_gives_what_the_convolutions_do(size):
     torch.manual_seed(0)
     module, images = Residual().eval().requires_grad_(False), torch.randn(3, 64, *size)
-    model = with_winograd(convert._export(module, images[:2], "x", "batch", ["small", "large"]))
+    model = with_winograd(convert._export(module, images[:2], "x", "batch", ["small", "large"]).model)
     assert [node.op_type for node in model.graph.node].count("Conv") == 1
-    for found, expected in zip(load(model)(images.numpy()).values(), module(images), strict=True):
+    for found, expected in zip(load(convert.Onnx(model))(images.numpy()).values(), module(images), strict=True):
         assert relative_error(found, expected.numpy()) < 1e-5
 
 

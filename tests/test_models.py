@@ -1,160 +1,110 @@
-import copy
+"""Every architecture in the registry, with every choice of graft."""
+
 import itertools
 
 import numpy as np
 import pytest
-import timm
 import torch
 
-from cattctl import CattctlError
-from cattctl.engine.backends import open_backend
 from cattctl.export.convert import head_graph
-from cattctl.models.aggregator import Graft
-from cattctl.models.extractors import load_extractor
-from cattctl.models.head import FoldedHead, Head, HeadSpec
+from cattctl.models.aggregator import Bags
+from cattctl.models.grafts import Graft
+from cattctl.models.head import HOSTS, FoldedHead, Head, HeadSpec
+from cattctl.train.recipe import ARCHITECTURES
+from tests.helpers import load, random_bag
 
-PUBLISHED_NAMES = {
-    "instance": "i_classifier.fc.0",
-    "query_in": "b_classifier.q.0",
-    "query_out": "b_classifier.q.2",
-    "classifier": "b_classifier.fcc",
+WIDTH = 24
+CHOICES = {
+    "abmil": (("host", "mean"), (False,)),
+    "dsmil": (("host", "mean", "critical"), (False, True)),
+    "transmil": (("mean",), (False, True)),
 }
-# Tiles: logits, critical tiles, strongest instance logits.
-DSMIL_VECTORS = {
-    "c16": {
-        1: ([-2.533538], [0], [0.204229]),
-        7: ([-0.767782], [4], [1.252544]),
-        1000: ([-0.024229], [424], [3.272039]),
-    },
-    "tcga": {
-        1: ([-0.370305, -0.471427], [0, 0], [-0.860857, 0.112455]),
-        7: ([0.348611, -0.159788], [6, 5], [2.039734, 0.735003]),
-        1000: ([0.023613, -0.065127], [288, 736], [3.105238, 3.657202]),
-    },
-}
-CATT_VECTORS = {
-    Graft(16, "add"): [0.274703, -0.245814],
-    Graft(16, "concat"): [0.274703, -0.245814],
-    Graft(16, "sub"): [-0.227477, 0.115560],
-    Graft(16, "add", "mean"): [0.312680, -0.244848],
-    Graft(16, "add", "critical"): [0.367692, -1.344560],
-    Graft(16, "add", shared=True): [0.079756, -0.278716],
-}
-GRAFTS = [None] + [
-    Graft(5, *choice)
-    for choice in itertools.product(("concat", "add", "sub"), ("host", "mean", "critical"), (False, True))
+PLAIN = [(host, None) for host in HOSTS] + [(host, Graft(5, method="ibmil")) for host in CHOICES]
+EVERY = PLAIN + [
+    (host, Graft(5, *choice))
+    for host, choices in CHOICES.items()
+    for choice in itertools.product(("concat", "add", "sub"), *choices)
 ]
+every = pytest.mark.parametrize(("host", "graft"), EVERY, ids=str)
 
 
-def bag(tiles, width=512):
-    return np.random.default_rng(0).standard_normal((tiles, width)).astype(np.float32)
-
-
-def published(data, name, graft=None):
-    weights = torch.load(data / f"checkpoints/{name}_aggregator.pth", "cpu", weights_only=True)
-    state = {
-        f"{ours}.{part}": weights[f"{theirs}.{part}"]
-        for ours, theirs in PUBLISHED_NAMES.items()
-        for part in ("weight", "bias")
-    }
-    copies = 2 if graft and graft.combine == "concat" else 1
-    state["classifier.weight"] = state["classifier.weight"].repeat(1, 1, copies).flatten(1)
-    if graft:
-        rng = np.random.default_rng(2)
-        state["catt.dictionary"] = torch.tensor(rng.standard_normal((16, 512)))
-        for matrix in () if graft.shared else ("w_q", "w_k", "w_v"):
-            state[f"catt.{matrix}"] = torch.tensor(rng.standard_normal((512, 512)) / 512**0.5)
-    head = Head(HeadSpec("dsmil", 512, len(state["instance.bias"]), graft, link="sigmoid"))
-    head.members[0].load_state_dict(state)
-    return head.eval().requires_grad_(False)
-
-
-def exported(head):
-    return open_backend("cpu", "cpu", 1).load(head_graph(head).SerializeToString())
-
-
-def random_head(graft, outputs=3):
+def random_head(host, graft, members=2):
     torch.manual_seed(0)
-    head = Head(HeadSpec("dsmil", 24, outputs, graft, members=2, average=True)).eval().requires_grad_(False)
-    head.mean, head.std = torch.randn(24), torch.rand(24) + 0.5
-    for member in head.members if graft else ():
-        member.catt.dictionary.normal_()
+    head = Head(HeadSpec(host, WIDTH, 3, graft, members, average=True, erased=2))
+    fitted = head.standardiser
+    fitted.mean, fitted.std, fitted.remaining_std = torch.randn(WIDTH), *(torch.rand(2, WIDTH) + 0.5)
+    fitted.erased = torch.linalg.qr(torch.randn(WIDTH, 2)).Q.T
+    for name, tensor in head.members.state_dict().items():
+        if name.endswith("dictionary") or "norm" in name:
+            tensor.add_(torch.randn_like(tensor) * (0.2 if "norm" in name else 1))
     return head
 
 
-@pytest.mark.parametrize("name", DSMIL_VECTORS)
-def test_dsmil_vectors(data, name):
-    head = published(data, name)
-    graph = exported(head)
-    for tiles, (logits, critical, strongest) in DSMIL_VECTORS[name].items():
-        (found,), outputs = head.member_logits(torch.tensor(bag(tiles))), graph(bag(tiles))
-        assert found.bag[0].tolist() == pytest.approx(logits, abs=1e-5)
-        assert found.instance[0].tolist() == pytest.approx(strongest, abs=1e-5)
-        assert outputs["logits"][0] == pytest.approx(logits, abs=1e-5)
-        assert outputs["critical"][0].tolist() == critical
-        assert outputs["probabilities"][-1] == pytest.approx(1 / (1 + np.exp(-logits[-1])), abs=1e-5)
+def bag(tiles):
+    return torch.tensor(random_bag(tiles, WIDTH))
 
 
-@pytest.mark.parametrize("graft", CATT_VECTORS, ids=str)
-def test_catt_vectors(data, graft):
-    head, expected = published(data, "tcga", graft), pytest.approx(CATT_VECTORS[graft], abs=1e-5)
-    assert head.member_logits(torch.tensor(bag(1000)))[0].bag[0].tolist() == expected
-    assert exported(head)(bag(1000))["logits"][0] == expected
+def test_these_tests_cover_every_architecture():
+    assert {HeadSpec(host, WIDTH, 3, graft).architecture for host, graft in EVERY} == set(ARCHITECTURES)
 
 
-@pytest.mark.parametrize("graft", GRAFTS, ids=str)
-def test_folding_keeps_the_scores_and_evidence_adds_up_to_them(graft):
-    head, features = random_head(graft), torch.tensor(bag(9, 24))
-    outputs = FoldedHead(head)(features)
-    torch.testing.assert_close(outputs["probabilities"], head(features))
-    logits = torch.cat(
-        [found.bag - m.classifier.bias for found, m in zip(head.member_logits(features), head.members, strict=True)]
-    )
-    torch.testing.assert_close(outputs["evidence"].sum(0), logits.mean(0) - logits.mean())
-    if graft:
+@every
+@pytest.mark.parametrize("tiles", [1, 9])
+def test_folding_keeps_the_scores(host, graft, tiles):
+    head = random_head(host, graft)
+    outputs = FoldedHead(head)(bag(tiles))
+    torch.testing.assert_close(outputs["probabilities"], head(bag(tiles)))
+    torch.testing.assert_close(outputs["logits"], torch.cat([found.bag for found in head.member_logits(bag(tiles))]))
+    assert ("dictionary" in outputs) == (graft is not None and graft.method == "catt")
+    if "dictionary" in outputs:
         torch.testing.assert_close(outputs["dictionary"].sum(1), torch.ones(3))
 
 
-@pytest.mark.parametrize("graft", GRAFTS, ids=str)
-def test_padding_changes_nothing(graft):
-    member, features = random_head(graft).members[0], torch.tensor(bag(9, 24))[None]
-    padded = torch.cat([features[:, :4], 50 * features[:, 4:]], 1)
-    torch.testing.assert_close(member(padded, torch.arange(9)[None] >= 4), member(features[:, :4]))
+@every
+def test_evidence_adds_up_to_the_logits(host, graft):
+    """TransMIL's class token and biases are no tile's share, so they are silenced here."""
+    head = random_head(host, graft)
+    for name, tensor in head.members.state_dict().items():
+        if name.endswith(("classifier.bias", "token", "out.bias", "norm.bias")):
+            tensor.zero_()
+    for member in head.members if host == "transmil" else ():
+        member.trunk.second.qkv.weight[-512:] = 0  # or it would pass on the class token's own value
+    outputs = FoldedHead(head)(bag(7))
+    logits = outputs["logits"].mean(0)
+    torch.testing.assert_close(outputs["evidence"].sum(0), logits - logits.mean(), atol=2e-5, rtol=0)
 
 
-def test_the_graph_holds_neither_the_dictionary_nor_a_path_of_this_machine():
-    graph = head_graph(random_head(Graft(5)))
-    assert [24, 24] not in [list(tensor.dims) for tensor in graph.graph.initializer]
-    assert b"dsmil.py" not in graph.SerializeToString()
+def test_transmil_s_second_layer_gives_its_evidence_too():
+    head = random_head("transmil", None, members=1)
+    for name, tensor in head.members.state_dict().items():
+        if name.endswith(("classifier.bias", "token", "out.bias", "norm.bias", "first.out.weight")):
+            tensor.zero_()
+    outputs = FoldedHead(head)(bag(7))
+    logits = outputs["logits"][0]
+    torch.testing.assert_close(outputs["evidence"].sum(0), logits - logits.mean(), atol=2e-5, rtol=0)
 
 
-def test_the_weights_hash_follows_the_tensors_and_not_the_file(weights, tmp_path):
-    first = load_extractor("timm:test_resnet", 64, weights)
-    state = {f"module.{name}": tensor for name, tensor in first.network.state_dict().items()}
-    torch.save({"state_dict": state | {"module.fc.weight": torch.ones(3)}}, tmp_path / "same.pth")
-    assert load_extractor("timm:test_resnet", 64, tmp_path / "same.pth").weights_sha256() == first.weights_sha256()
-    changed = copy.deepcopy(first)
-    next(changed.parameters()).view(-1)[0] += 1e-3
-    assert changed.weights_sha256() != first.weights_sha256()
+@every
+def test_bags_in_one_batch_do_not_see_each_other(host, graft):
+    member, tiles = random_head(host, graft).members[0], bag(12)
+    together, alone = member(Bags(tiles, [4, 1, 7])), [member(Bags(part, [len(part)])) for part in tiles.split([4, 1, 7])]
+    for number, stream in enumerate(together.streams):
+        torch.testing.assert_close(stream, torch.cat([found.streams[number] for found in alone]))
 
 
-def test_an_extractor_normalises_as_its_network_expects(weights):
-    extractor, tiles = (
-        load_extractor("timm:test_resnet", 64, weights),
-        torch.randint(256, (2, 64, 64, 3), dtype=torch.uint8),
-    )
-    config = timm.get_pretrained_cfg("test_resnet")
-    images = (tiles / 255 - torch.tensor(config.mean)) / torch.tensor(config.std)
-    torch.testing.assert_close(extractor(tiles), extractor.network(images.permute(0, 3, 1, 2)))
+@pytest.mark.parametrize("host", HOSTS)
+def test_a_host_says_truly_whether_order_matters(host):
+    head = random_head(host, None)
+    assert torch.allclose(head(bag(9)), head(bag(9).flip(0)), atol=1e-6) != head.spec.ordered
 
 
-def test_wrong_names_and_weights_are_refused(weights, tmp_path):
-    torch.save({"weight": print}, tmp_path / "code.pth")
-    for name, file, cause in (
-        ("resnet19", None, "no extractor"),
-        ("timm:nothing", None, "no extractor"),
-        ("resnet18", weights, "does not fit"),
-        ("resnet18", tmp_path / "code.pth", "plain weights"),
-    ):
-        with pytest.raises(CattctlError, match=cause):
-            load_extractor(name, 64, file)
+@pytest.mark.parametrize(("host", "graft"), [("transmil", Graft(5, "sub", "mean", True)), ("dsmil", Graft(5))], ids=str)
+def test_one_graph_takes_any_bag_and_holds_no_w_matrix_and_no_path(host, graft):
+    head = random_head(host, graft, members=1)
+    runner = load(graph := head_graph(head))
+    for tiles in (1, 2, 225, 226, 1025):  # where TransMIL's square, and its runs of landmarks, grow
+        outputs = runner(bag(tiles).numpy())
+        np.testing.assert_allclose(outputs["probabilities"], head(bag(tiles)), atol=1e-5)
+        np.testing.assert_allclose(outputs["evidence"], FoldedHead(head)(bag(tiles))["evidence"], atol=1e-5)
+    assert [WIDTH, WIDTH] not in [list(tensor.dims) for tensor in graph.model.graph.initializer]
+    assert b".py" not in b"".join(node.SerializeToString() for node in graph.model.graph.node)

@@ -96,7 +96,7 @@ def refuse(when: str, **given: object) -> None:
 
 
 def expand(paths: Iterable[Path], features: bool = False) -> list[Path]:
-    """A folder stands for its slides, and perhaps its feature files. One with none stays, and is rejected in its turn."""
+    """A folder stands for its slides, and perhaps its feature files. An empty one stays, to be rejected."""
 
     def inside(folder: Path) -> list[Path]:
         return sorted(files_in(folder, slides.SUFFIXES) + (bags_in(folder) if features else []))

@@ -40,7 +40,7 @@ class Bag:
     layout: Layout | None = None
     origin: Origin | None = None
     claim: Claim | None = None
-    microns: NDArray[np.float64] | None = None  # where tiles lie, if no mpp is known to make a layout of it
+    microns: NDArray[Any] | None = None  # where tiles lie, if no mpp is known to make a layout of it
 
     def in_order(self, order: Order) -> "Bag":
         """By y and then x, or by x and then y. Without coordinates, it stays as it was stored."""

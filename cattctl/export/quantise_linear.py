@@ -53,11 +53,17 @@ class _Inputs:
         self.moments.add(rows[torch.randperm(len(rows), generator=self._random)[: BATCH * ROWS_A_TILE]])
 
 
+def _balancing(weight: Tensor, inputs: _Inputs) -> Tensor:
+    """What each input channel is multiplied by."""
+    reach = (inputs.high - inputs.low).clamp(min=1e-5)
+    factor: Tensor = weight.abs().amax(0).clamp(min=1e-5) ** (1 - MIGRATION) / reach**MIGRATION
+    return factor
+
+
 class _Int8Linear(nn.Module):
     def __init__(self, layer: nn.Linear, inputs: _Inputs) -> None:
         super().__init__()
-        reach = (inputs.high - inputs.low).clamp(min=1e-5)
-        factor = layer.weight.abs().amax(0).clamp(min=1e-5) ** (1 - MIGRATION) / reach**MIGRATION
+        factor = _balancing(layer.weight, inputs)
         low, high = (inputs.low * factor).min(), (inputs.high * factor).max()
         step, weight = ((high - low) / 255).clamp(min=1e-12), layer.weight / factor
         weight_step = (weight.abs().amax(1) / LIMIT).clamp(min=1e-12)

@@ -63,7 +63,9 @@ class _FoldedDsmil(nn.Module):
         super().__init__()
         self.instance = standardiser.linear(host.instance.weight, host.instance.bias)
         self.embed = standardiser.before(host.embed)
-        self.query, self.value = map(copy.deepcopy if host.embed else standardiser.before, (host.query, host.value))
+        self.query, self.value = (
+            copy.deepcopy(layers) if host.embed else standardiser.before(layers) for layers in (host.query, host.value)
+        )
         self.shared, self.keys, entries = bool(host.graft and host.graft.shared), None, None
         if host.graft and host.catt:
             keys, entries = host.keys_and_values(host.graft, host.catt)

@@ -97,7 +97,7 @@ def load_extractor(
 
 
 def build_network(encoder: Encoder) -> Any:
-    size = {"img_size": encoder.input_size} if encoder.architecture.startswith("vit") else {}
+    size: dict[str, Any] = {"img_size": encoder.input_size} if encoder.architecture.startswith("vit") else {}
     network = timm.create_model(encoder.architecture, num_classes=0, **size, **encoder.arguments)
     if encoder.pooling == "layer3":
         network.layer4 = nn.Identity()

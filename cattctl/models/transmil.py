@@ -100,11 +100,11 @@ class _FoldedTransmil(nn.Module):
     def forward(self, bag: Tensor) -> Explained:
         embedded, square = self.embed(bag), _square(bag)
         token, layers = self.trunk([embedded.index_select(0, square)])
-        shares = sum(
+        first, second = (
             (layer.weights[..., None] * (layer.values @ votes)).sum(0)
             for layer, votes in zip(layers, self.token_votes, strict=True)
         )
-        evidence = _by_tile(shares, bag.shape[0]) / _norm_scale(token[0], self.norm)
+        evidence = _by_tile(first + second, bag.shape[0]) / _norm_scale(token[0], self.norm)
         pooled, dictionary = self.norm(token[0]), None
         logits, evenly = self.bias + self.local(pooled), torch.zeros_like(bag[:, :1]).softmax(0)
         if self.back_door:
@@ -122,7 +122,7 @@ class _FoldedTransmil(nn.Module):
 
 def _side(tiles: int) -> int:
     """The least side of a square that holds them, in a form that stays symbolic at export."""
-    return torch.sym_int(torch.sym_sqrt(tiles - 1)) + 1  # type: ignore[attr-defined, no-any-return]
+    return torch.sym_int(torch.sym_sqrt(tiles - 1)) + 1  # type: ignore[no-any-return]
 
 
 def _square(bag: Tensor) -> Tensor:

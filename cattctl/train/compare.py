@@ -1,7 +1,7 @@
 """Several settings over the same folds and seeds, and how far each differs from the first."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -52,7 +52,7 @@ def compare(
 
             outcomes[name].append(train(replace(study, seed=seed), data, run, device, named))
     rows = tabulate(outcomes, bootstrap.draw_weights(patients_of([sample.case for sample in data.samples])))
-    write_text(folder / "comparison.csv", csv_text([vars(rows[0]), *(vars(row).values() for row in rows)]))
+    write_text(folder / "comparison.csv", csv_text([list(vars(rows[0])), *map(astuple, rows)]))
     for run in folders:
         Checkpoints(run).clear()
     return rows, next(iter(outcomes.values()))[0].audit.warnings

@@ -70,10 +70,10 @@ class Fitter:
             means = torch.tensor(np.stack([self.samples[i].mean for i in training.tolist()]), device=objective.device)
             dictionary = catt_dictionary(objective.standardiser(means.float()).cpu().numpy(), graft.size, self.seed)
         for number in range(self.spec.members):
-            if two_stages := graft is not None and graft.method == "ibmil":
-                host = trained(replace(self.spec, graft=None), None, number, 0)
-                dictionary = ibmil_dictionary(_pooled(host, objective, training), graft.size, self.seed)  # type: ignore[union-attr]
-            members.append(trained(self.spec, dictionary, number, two_stages))
+            if graft and graft.method == "ibmil":
+                host = trained(replace(self.spec, graft=None), None, number, stage=0)
+                dictionary = ibmil_dictionary(_pooled(host, objective, training), graft.size, self.seed)
+            members.append(trained(self.spec, dictionary, number, stage=1))
         head = Head(self.spec, members, objective.standardiser).cpu()
         thresholds = (1 / len(self.classes),) * len(self.classes)
         if len(validation):

@@ -51,5 +51,5 @@ def _calibration(held_out: HeldOut, number: int, balanced: bool) -> list[tuple[f
     return _points(said, was)
 
 
-def _points(xs: Iterable[float], ys: Iterable[float]) -> list[tuple[float, float]]:
+def _points(xs: Iterable[Any], ys: Iterable[Any]) -> list[tuple[float, float]]:
     return [(round(SIDE * float(x), 1), round(SIDE * (1 - float(y)), 1)) for x, y in zip(xs, ys, strict=True)]

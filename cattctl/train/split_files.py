@@ -20,7 +20,7 @@ PARTS = ("train", "val", "test")
 def read_splits(paths: Iterable[Path], cases: Sequence[Case]) -> tuple[Split, ...]:
     """A folder stands for its `splits_<k>.csv`."""
     splits = []
-    for path in (file for path in paths for file in (_numbered(path) if path.is_dir() else [path])):
+    for path in (file for given in paths for file in (_numbered(given) if given.is_dir() else [given])):
         for parts in _read_json(path, cases) if path.suffix.lower() == ".json" else _read_csv(path):
             training, validation, test = _slide_ids(path, parts, cases)
             if twice := sorted(training & test | validation & test | training & validation):
@@ -66,7 +66,7 @@ def _read_json(path: Path, cases: Sequence[Case]) -> list[list[list[str]]]:
     for case in cases:
         slides[case.patient or case.slide_id.casefold()].append(case.slide_id)
     try:
-        patients = [(s["train_patients"], [], s["test_patients"]) for s in json.loads(path.read_bytes())["splits"]]
+        patients = [(s["train_patients"], (), s["test_patients"]) for s in json.loads(path.read_bytes())["splits"]]
         return [
             [[slide for name in map(str, part) for slide in slides.get(name.casefold(), [name])] for part in split]
             for split in patients
