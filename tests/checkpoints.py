@@ -24,7 +24,9 @@ def clam(path, width=1024, rows=1, hidden=256, net="attention_net.3", ungated=No
     gated = {"attention_a.0": (hidden, 512), "attention_b.0": (hidden, 512), "attention_c": (rows, hidden)}
     attention = {"module.0": (hidden, 512), f"module.{ungated}": (rows, hidden)} if ungated else gated
     classifiers = {f"classifiers.{row}": (1, 512) for row in range(rows)} if rows > 1 else {"classifiers": (2, 512)}
-    return seeded(path, {"attention_net.0": (512, width), **{f"{net}.{k}": v for k, v in attention.items()}, **classifiers})
+    return seeded(
+        path, {"attention_net.0": (512, width), **{f"{net}.{k}": v for k, v in attention.items()}, **classifiers}
+    )
 
 
 def transmil(path, width=1024):

@@ -1,5 +1,6 @@
 """Slides and bundles made to order."""
 
+import csv
 import json
 import zipfile
 
@@ -28,6 +29,29 @@ def json_lines(result):
 
 def codes(result):
     return [reason.code for reason in result.reasons]
+
+
+def feature_cohort(folder, labels, patients=None, signal=4.0):
+    """Bags of 64 features, in which a few tiles show the class. A patient's bags are nearly the same."""
+    patients, classes, bags = patients or range(len(labels)), sorted(set(labels)), {}
+    for number, (label, patient) in enumerate(zip(labels, patients, strict=True)):
+        rng = np.random.default_rng(patient)
+        bag = rng.normal(size=(rng.integers(1, 20), 64)) + rng.normal(size=64) * (signal == 0)
+        bag[:4, 16 * classes.index(label) :][:, :16] += signal
+        bags[f"s{number}"] = (bag + 0.01 * np.random.default_rng(number).normal(size=bag.shape)).astype(np.float16)
+    np.savez(folder / "bags.npz", **bags)
+    with (folder / "labels.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("slide_id", "label", "patient_id"), *zip(bags, labels, patients, strict=True)])
+    return "train", folder / "labels.csv", "--features", folder / "bags.npz", "-o", folder / "run"
+
+
+def figures(run):
+    return json.loads((run / "metrics.json").read_text())
+
+
+def predictions(run):
+    with (run / "predictions.csv").open() as file:
+        return list(csv.DictReader(file))
 
 
 def load(graph):

@@ -128,7 +128,9 @@ def test_every_released_form_of_dsmil(tmp_path, layers, value_relu, relu):
 def test_a_big_ungated_clam_inside_a_training_script_s_wrappers(tmp_path, net, last):
     state, bag = torch.load(checkpoints.clam(tmp_path / "c.pt", 20, 1, 384, net, last)), torch.tensor(random_bag(9, 20))
     extras = {"instance_classifiers.0.weight": torch.ones(2, 512), "instance_loss_fn.labels": torch.arange(2)}
-    torch.save({"epoch": 3, "state_dict": {f"model.module.{k}": v for k, v in (state | extras).items()}}, tmp_path / "c.pt")
+    torch.save(
+        {"epoch": 3, "state_dict": {f"model.module.{k}": v for k, v in (state | extras).items()}}, tmp_path / "c.pt"
+    )
     x = layer(state, "attention_net.0")(bag).relu()
     attention = layer(state, f"{net}.module.{last}")(layer(state, f"{net}.module.0")(x).tanh()).softmax(0)
     assert_logits(import_head(tmp_path / "c.pt", Unstated()), bag, layer(state, "classifiers")(attention.T @ x)[0])
@@ -138,8 +140,14 @@ def test_a_big_ungated_clam_inside_a_training_script_s_wrappers(tmp_path, net, l
     ("change", "cause"),
     [
         (lambda state: state | {"extra.weight": torch.ones(1)}, "unknown: extra"),
-        (lambda state: {k: v for k, v in state.items() if "attention_b" not in k}, "missing: attention_net.3.attention_b.0"),
-        (lambda state: state | {"classifiers.weight": torch.ones(2, 9)}, r"classifiers.weight is \(2, 9\), not \(2, 512\)"),
+        (
+            lambda state: {k: v for k, v in state.items() if "attention_b" not in k},
+            "missing: attention_net.3.attention_b.0",
+        ),
+        (
+            lambda state: state | {"classifiers.weight": torch.ones(2, 9)},
+            r"classifiers.weight is \(2, 9\), not \(2, 512\)",
+        ),
         (lambda state: state | {"classifiers.bias": torch.full((2,), torch.nan)}, "NaN or infinity in: classifiers"),
         (lambda state: {"fc.weight": torch.ones(1)}, "not a DSMIL, CLAM or TransMIL checkpoint: it holds fc"),
         (lambda state: torch.nn.Linear(1, 1), "plain weights"),

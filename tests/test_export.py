@@ -16,8 +16,8 @@ from cattctl.engine.graphs import relative_error
 from cattctl.export import calibration, convert, quantise_linear, score_check
 from cattctl.export.rounding import LIMIT, InputMoments, round_weights
 from cattctl.export.winograd import with_winograd
-from cattctl.models.extractors import Extractor, load_extractor
 from cattctl.models.catalogue import find_encoder
+from cattctl.models.extractors import Extractor, load_extractor
 from cattctl.models.head import FoldedHead
 from tests.helpers import TILE, cattctl, codes, load, tissue
 

@@ -75,7 +75,9 @@ def test_ctranspath_loads_from_its_authors_old_layout(tmp_path):
         re.sub(r"layers\.(\d)\.downsample", lambda stage: f"layers.{int(stage[1]) - 1}.downsample", key): tensor
         for key, tensor in network.state_dict().items()
     }
-    old |= {f"layers.0.blocks.1.{table}": torch.zeros(49, 49) for table in ("attn_mask", "attn.relative_position_index")}
+    old |= {
+        f"layers.0.blocks.1.{table}": torch.zeros(49, 49) for table in ("attn_mask", "attn.relative_position_index")
+    }
     assert {key.split(".")[2] for key in old if key.startswith("patch_embed.proj")} == set("01346")
     torch.save({"model": old}, tmp_path / "ctranspath.pth")
     extractor = load_extractor("ctranspath", 224, tmp_path / "ctranspath.pth")
@@ -116,7 +118,10 @@ def test_virchow2_leaves_its_registers_out_of_the_mean(tmp_path, monkeypatch):
     encoder = shrunk(monkeypatch, "virchow2", mlp_ratio=4)
     theirs = timm.create_model(encoder.architecture, num_classes=0, global_pool="", **encoder.arguments).eval()
     torch.save(theirs.state_dict(), tmp_path / "pytorch_model.bin")
-    tokens, ours = theirs(normalised(tiles())), load_extractor("paige-ai/Virchow2", weights=tmp_path / "pytorch_model.bin")
+    tokens, ours = (
+        theirs(normalised(tiles())),
+        load_extractor("paige-ai/Virchow2", weights=tmp_path / "pytorch_model.bin"),
+    )
     torch.testing.assert_close(ours(tiles()), torch.cat([tokens[:, 0], tokens[:, 5:].mean(1)], 1), atol=1e-4, rtol=0)
 
 
@@ -143,7 +148,11 @@ def test_clam_s_resnet_stops_after_its_third_stage(tmp_path):
     [
         ("bilinear", 256, lambda image: image.resize((224, 224), Image.Resampling.BILINEAR)),
         ("bicubic", 96, lambda image: image.resize((224, 224), Image.Resampling.BICUBIC)),
-        ("bicubic-crop", 512, lambda image: image.resize((256, 256), Image.Resampling.BICUBIC).crop((16, 16, 240, 240))),
+        (
+            "bicubic-crop",
+            512,
+            lambda image: image.resize((256, 256), Image.Resampling.BICUBIC).crop((16, 16, 240, 240)),
+        ),
     ],
 )
 def test_resizing_is_pillow_s(method, size, theirs):
@@ -163,7 +172,9 @@ def test_the_weights_hash_follows_the_tensors_and_not_the_file(weights, tmp_path
 
 def test_a_timm_model_is_normalised_as_it_expects(weights):
     extractor, config = load_extractor("timm:test_resnet", 64, weights), timm.get_pretrained_cfg("test_resnet")
-    torch.testing.assert_close(extractor(tiles(64)), extractor.network(normalised(tiles(64), (config.mean, config.std))))
+    torch.testing.assert_close(
+        extractor(tiles(64)), extractor.network(normalised(tiles(64), (config.mean, config.std)))
+    )
 
 
 def test_what_cannot_be_loaded_says_what_to_do(weights, tmp_path, monkeypatch):

@@ -87,7 +87,10 @@ def test_transmil_s_second_layer_gives_its_evidence_too():
 @every
 def test_bags_in_one_batch_do_not_see_each_other(host, graft):
     member, tiles = random_head(host, graft).members[0], bag(12)
-    together, alone = member(Bags(tiles, [4, 1, 7])), [member(Bags(part, [len(part)])) for part in tiles.split([4, 1, 7])]
+    together, alone = (
+        member(Bags(tiles, [4, 1, 7])),
+        [member(Bags(part, [len(part)])) for part in tiles.split([4, 1, 7])],
+    )
     for number, stream in enumerate(together.streams):
         torch.testing.assert_close(stream, torch.cat([found.streams[number] for found in alone]))
 

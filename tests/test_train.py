@@ -1,45 +1,29 @@
-import csv
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from sklearn.metrics import roc_auc_score
 
-from cattctl import runs
+from cattctl import Engine, runs
 from cattctl.engine.tiles import Tiles
-from cattctl.train import dataset
+from cattctl.models.grafts import Graft
+from cattctl.models.head import Head, HeadSpec
+from cattctl.train import dataset, optimise
 from cattctl.train.labels import Case
+from cattctl.train.objective import Objective
+from cattctl.train.recipe import ARCHITECTURES, Recipe
+from cattctl.train.resume import Checkpoints
 from cattctl.train.splits import assign_folds, groups_of
-from tests.helpers import cattctl, glass, write_slide
+from tests import other_tools
+from tests.helpers import cattctl, feature_cohort, figures, glass, predictions, write_slide
 
 QUICK = "--members", 1, "--folds", 3
-
-
-def feature_cohort(folder, labels, patients=None, signal=4.0):
-    """Bags of 64 features, in which a few tiles show the class. A patient's bags are nearly the same."""
-    patients, classes, bags = patients or range(len(labels)), sorted(set(labels)), {}
-    for number, (label, patient) in enumerate(zip(labels, patients, strict=True)):
-        rng = np.random.default_rng(patient)
-        bag = rng.normal(size=(rng.integers(1, 20), 64)) + rng.normal(size=64) * (signal == 0)
-        bag[:4, 16 * classes.index(label) :][:, :16] += signal
-        bags[f"s{number}"] = (bag + 0.01 * np.random.default_rng(number).normal(size=bag.shape)).astype(np.float16)
-    np.savez(folder / "bags.npz", **bags)
-    with (folder / "labels.csv").open("w", newline="") as file:
-        csv.writer(file).writerows([("slide_id", "label", "patient_id"), *zip(bags, labels, patients, strict=True)])
-    return "train", folder / "labels.csv", "--features", folder / "bags.npz", "-o", folder / "run"
-
-
-def figures(run):
-    return json.loads((run / "metrics.json").read_text())
-
-
-def predictions(run):
-    with (run / "predictions.csv").open() as file:
-        return list(csv.DictReader(file))
 
 
 def test_the_run_folder_holds_out_of_fold_predictions_that_its_metrics_follow_from(run):
@@ -53,10 +37,82 @@ def test_the_run_folder_holds_out_of_fold_predictions_that_its_metrics_follow_fr
     assert f"{np.mean(aucs):.3f}" in (run / "report.html").read_text()
 
 
-@pytest.mark.parametrize("arch", ["dsmil", "dsmil-catt"])
-def test_three_uneven_classes_are_learned(tmp_path, arch):
-    cattctl(*feature_cohort(tmp_path, ["a"] * 75 + ["b"] * 30 + ["c"] * 15), *QUICK, "--arch", arch)
-    assert figures(tmp_path / "run")["balanced_accuracy"]["mean"] > 0.9
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_every_architecture_learns_three_uneven_classes_and_shows_the_tiles_that_tell(tmp_path, arch):
+    train = feature_cohort(tmp_path, ["a"] * 50 + ["b"] * 20 + ["c"] * 10)
+    epochs = {"transmil": 4, "mean": 60, "max": 60}.get(arch.partition("-")[0], 20)
+    cattctl(*train, "--arch", arch, "--members", 1, "--folds", 0, "--epochs", epochs)
+    cattctl("export", tmp_path / "run", "-o", tmp_path / "m.catt")
+    with Engine(tmp_path / "m.catt") as engine:
+        for number, label in enumerate("abc"):
+            bag = np.random.default_rng(1000 + number).normal(size=(9, 64))
+            bag[:4, 16 * number :][:, :16] += 4
+            other_tools.write_h5(tmp_path / "new.h5", features=bag, coords=[(10 * n, 0) for n in range(9)])
+            result = engine.infer(tmp_path / "new.h5")
+            assert result.prediction == label
+            assert {tile.x for tile in result.top_tiles[:3]} <= {0, 10, 20, 30}
+
+
+@pytest.mark.parametrize("arch", ["max", "abmil-ibmil", "transmil-catt"])
+def test_other_architectures_draw_a_heatmap(run, cohort, tiny, slide, tmp_path, arch):
+    train = "train", cohort / "labels.csv", "--features", run / "features", "-o", tmp_path
+    cattctl(*train, "--arch", arch, "--members", 1, "--folds", 0, "--epochs", 2)
+    cattctl("export", tmp_path, *tiny, "-o", tmp_path / "m.catt")
+    cattctl("infer", slide, "-m", tmp_path / "m.catt", "-o", tmp_path)
+    picture = np.asarray(Image.open(tmp_path / slide.stem / "heatmap.png")).astype(int)[100:-120]
+    assert (picture[..., 0] - picture[..., 2] > 60).any()
+
+
+@pytest.mark.parametrize("options", [("--arch", "abmil-ibmil"), ("--arch", "transmil", "--preset", "tcga")])
+def test_a_killed_run_resumes_to_the_very_same_model(tmp_path, monkeypatch, options):
+    train = *feature_cohort(tmp_path, ["a", "b"] * 5), *options, "--folds", 0, "--members", 2, "--epochs", 3
+    real, ran, allowed = optimise._run_epoch, [], [99]
+
+    def counted(*arguments):
+        if len(ran) == allowed[0]:
+            raise KeyboardInterrupt
+        ran.append(real(*arguments))
+
+    monkeypatch.setattr(optimise, "_run_epoch", counted)
+    monkeypatch.setattr(optimise, "SAVE_EVERY", -1)
+    cattctl(*train)
+    whole, epochs = runs.head_path(tmp_path / "run").read_bytes(), len(ran)
+    shutil.rmtree(tmp_path / "run")
+    ran.clear()
+    allowed[0] = 5
+    cattctl(*train, status=1)
+    assert not (tmp_path / "run/run.json").exists()
+    allowed[0] = 99
+    cattctl(*train)
+    assert (runs.head_path(tmp_path / "run").read_bytes(), len(ran)) == (whole, epochs)
+    assert not (tmp_path / "run/checkpoints").exists()
+
+
+def test_a_checkpoint_of_other_labels_is_not_resumed(tmp_path, monkeypatch):
+    monkeypatch.setattr(Checkpoints, "clear", lambda _: None)
+    train = *feature_cohort(tmp_path, ["a", "b"] * 5), "--arch", "mean", "--folds", 0, "--epochs", 1
+    cattctl(*train)
+    assert "Going on from" in cattctl(*train).stderr
+    (tmp_path / "labels.csv").write_text((tmp_path / "labels.csv").read_text().replace("s0,a", "s0,b"))
+    assert "Going on from" not in cattctl(*train).stderr
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_a_training_step_keeps_every_tensor_on_its_device(arch):
+    """The meta device refuses to mix with the CPU, as a GPU does."""
+    host, _, method = arch.partition("-")
+    spec = HeadSpec(host, 8, 2, Graft(3, method=method) if method else None, erased=1)
+    samples = [SimpleNamespace(tiles=tiles, features=lambda tiles=tiles: torch.ones(tiles, 8)) for tiles in (3, 400)]
+    head = Head(spec).to("meta").requires_grad_(True)
+    objective = Objective(samples, np.arange(2), np.full((2, 2), 0.5), spec, Recipe(), head.standardiser)
+    (loss,) = objective.losses(head.members[0].train(), np.arange(2), np.random.default_rng(0))
+    loss.backward()
+    assert head.members[0].classifier.weight.grad.is_meta
+
+
+def test_a_gpu_that_is_not_there_is_an_error(tmp_path):
+    done = cattctl(*feature_cohort(tmp_path, ["a", "b"] * 5), "--device", "cuda:63", status=1)
+    assert "no device cuda:63" in done.stderr
 
 
 def test_nothing_is_learned_from_a_patient_s_other_slides(tmp_path):
@@ -70,10 +126,13 @@ def test_nothing_is_learned_from_a_patient_s_other_slides(tmp_path):
     assert figures(tmp_path / "run")["auc"]["mean"] > 0.7  # the leak that patient_id prevents
 
 
-def test_a_fold_s_head_owes_nothing_to_the_slides_that_it_holds_out(tmp_path):
-    command, heads = feature_cohort(tmp_path, ["a", "b"] * 15), []
+@pytest.mark.parametrize("options", [(), ("--arch", "dsmil-ibmil"), ("--preset", "tcga", "--dictionary-size", 3)])
+def test_a_fold_s_head_owes_nothing_to_the_slides_that_it_holds_out(tmp_path, options):
+    command, heads, held_out = feature_cohort(tmp_path, ["a", "b"] * 15), [], ()
     for _ in range(2):
-        cattctl(*command, *QUICK, "--epochs", 2)
+        rows = (f"s{n},{'ab'[n % 2]},{0 if f's{n}' in held_out else n % 3}\n" for n in range(30))
+        (tmp_path / "labels.csv").write_text("slide_id,label,site\n" + "".join(rows))
+        cattctl(*command, *QUICK, *options, "--epochs", 2, "--deconfound", "site", "--site-folds", 0)
         heads.append([runs.head_path(tmp_path / "run", fold).read_bytes() for fold in (0, 1)])
         held_out = {row["slide_id"] for row in predictions(tmp_path / "run") if row["fold"] == "0"}
         bags = {name: bag * 3 if name in held_out else bag for name, bag in np.load(tmp_path / "bags.npz").items()}

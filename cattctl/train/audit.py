@@ -79,7 +79,7 @@ def audit_run(
         )
     if leaked := {i for fold in folds for i in fold.test[np.isin(patients[fold.test], patients[fold.training])]}:
         warnings.append(
-            f"{len(leaked)} test slides share a patient with their split's training slides, which flatters it."
+            f"Test slides that share a patient with their training slides, which flatters them: {len(leaked)}."
         )
     if held_out and (one_class := sum(len(set(fold.labels)) < 2 for fold in held_out.by_fold())):
         warnings.append(f"{one_class} of {len(folds)} folds hold a single class, and count for neither AUC nor mAP.")

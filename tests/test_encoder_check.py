@@ -1,0 +1,109 @@
+"""A head that meets an encoder other than through cattctl gives `review` until their features are shown to agree."""
+
+import numpy as np
+import pytest
+import torch
+
+from cattctl import Engine, runs
+from cattctl.engine.bundle import Bundle
+from cattctl.engine.feature_files import read_bag
+from cattctl.models.checkpoints import Unstated, import_head
+from cattctl.models.extractors import load_extractor
+from tests import checkpoints, other_tools
+from tests.helpers import TILE, cattctl, codes
+
+CORNERS = np.array([(x, y) for x in range(75, 400, TILE) for y in range(70, 400, TILE)])  # on no grid of ours
+FLOAT = "--precision", "fp32"
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory, cohort, weights):
+    """Each tool's features of the cohort, a DSMIL checkpoint that tells its classes apart, and its predictions."""
+    root, extractor = tmp_path_factory.mktemp("lab"), load_extractor("timm:test_resnet", TILE, weights)
+    bags = {path.stem: other_tools.extract(path, extractor, CORNERS, TILE) for path in sorted(cohort.glob("*.svs"))}
+    for name, features in bags.items():
+        for tool in ("clam", "trident", "stamp"):
+            getattr(other_tools, tool)(root / tool, name, features, CORNERS, TILE)
+    state = torch.load(checkpoints.dsmil(root / "dsmil.pth", extractor.width, "q.0", "q.2"))
+    means = torch.tensor(np.stack([bag.mean(0) for bag in bags.values()]))
+    lesion = means[1::2].mean(0) - means[::2].mean(0)
+    lesion *= 6 / lesion.square().sum()
+    state["b_classifier.q.2.weight"].zero_()
+    state["b_classifier.fcc.weight"] = torch.stack([-lesion, lesion])[:, None].repeat(1, 2, 1) / 2
+    state["b_classifier.fcc.bias"] = torch.tensor([1, -1]) * (lesion @ means.mean(0))
+    torch.save(state, root / "dsmil.pth")
+    head = import_head(root / "dsmil.pth", Unstated())
+    rows = "".join("{},{},{}\n".format(name, *head(torch.tensor(bag)).tolist()) for name, bag in bags.items())
+    (root / "predictions.csv").write_text("slide_id,p_normal,p_tumour\n" + rows)
+    return root
+
+
+def imported(checkpoint, tiny, folder, *options, classes="normal,tumour", mpp=0.5):
+    cattctl("import", checkpoint, "--classes", classes, *tiny, "--mpp", mpp, *options, "-o", folder)
+    return "export", folder, "-o", folder / "m.catt"
+
+
+def score(folder, source):
+    with Engine(folder / "m.catt") as engine:
+        return engine.infer(source)
+
+
+def test_two_commands_make_a_checkpoint_a_fast_bundle(lab, tiny, cohort, tmp_path):
+    export = imported(lab / "dsmil.pth", tiny, tmp_path)
+    cattctl(*export)
+    assert codes(score(tmp_path, cohort / "s01.svs")) == ["unverified_model"]
+    done = cattctl(*export, "--check-slides", cohort, "--check-features", lab / "trident")
+    assert "checks the order of --classes" in done.stderr
+    with Bundle(tmp_path / "m.catt") as bundle:
+        assert bundle.manifest.check["feature_error"] < 1e-3 and bundle.manifest.graph("encoder", "int8").doubt is None
+    assert score(tmp_path, cohort / "s01.svs").status == "ok"
+    assert score(tmp_path, lab / "trident/20x/features_uni_v1/s01.h5").status == "ok"
+
+
+def test_a_run_on_stamp_s_features_is_checked_on_its_own_files(lab, tiny, cohort, tmp_path):
+    cattctl("train", cohort / "labels.csv", "--features", lab / "stamp", "--arch", "mean", "--folds", 0, "-o", tmp_path)
+    export = "export", tmp_path, *tiny, *FLOAT, "-o", tmp_path / "m.catt", "--check-slides", cohort
+    assert "on 32 micron tiles, and --tile-size times --mpp is 64" in cattctl(*export, "--mpp", 1, status=1).stderr
+    cattctl(*export)
+    result = score(tmp_path, cohort / "s01.svs")
+    assert (result.status, result.prediction) == ("ok", "tumour")
+
+
+def test_coordinates_and_predictions_are_enough(lab, tiny, cohort, tmp_path):
+    check = "--check-slides", cohort, "--check-features", lab / "clam/patches", *FLOAT
+    export = imported(lab / "dsmil.pth", tiny, tmp_path)
+    assert "too little to check on" in cattctl(*export, *check, status=1).stderr
+    cattctl(*export, *check, "--check-predictions", lab / "predictions.csv")
+    assert score(tmp_path, cohort / "s01.svs").status == "ok"
+
+
+@pytest.mark.parametrize(
+    ("mistake", "features", "cause"),
+    [
+        ({"mpp": 1}, "clam", r"(64 microns) is the width of your tiles (about 32)"),
+        ({"classes": "tumour,normal"}, "clam", "Check import's --classes"),
+        ({"classes": "tumour,normal"}, "clam/patches", "order of --classes"),
+        ({"weights": 1.1}, "clam", "off by"),
+    ],
+)
+def test_a_mistake_writes_no_bundle(lab, tiny, weights, cohort, tmp_path, mistake, features, cause):
+    if "weights" in mistake:
+        other = load_extractor("timm:test_resnet", TILE, weights).network.state_dict()
+        torch.save({k: v.flip(1) if k.startswith("conv1.0") else v for k, v in other.items()}, tmp_path / "bgr.pth")
+        tiny, mistake = (*tiny, "--weights", tmp_path / "bgr.pth"), {}
+    export = imported(lab / "dsmil.pth", tiny, tmp_path, **mistake)
+    check = "--check-slides", cohort, "--check-features", lab / features, "--check-predictions", lab / "predictions.csv"
+    assert cause in cattctl(*export, *check, *FLOAT, status=1).stderr
+    assert not (tmp_path / "m.catt").exists()
+
+
+def test_an_imported_transmil_keeps_its_tool_s_order_of_tiles(lab, tiny, cohort, run, tmp_path):
+    width = runs.load_run(run).head.width
+    export = imported(checkpoints.transmil(tmp_path / "t.pt", width), tiny, tmp_path, "--keep", "last")
+    cattctl(*export, "--check-slides", cohort, "--check-features", lab / "clam", *FLOAT)
+    head = runs.load_head(tmp_path, runs.load_run(tmp_path))
+    ours, theirs = read_bag(run / "features/s01.h5"), read_bag(path := lab / "clam/h5_files/s01.h5")
+    for source, bag in ((cohort / "s01.svs", ours.in_order("xy")), (path, theirs)):
+        expected = head(torch.tensor(bag.features)).tolist()
+        assert list(score(tmp_path, source).probabilities.values()) == pytest.approx(expected, abs=1e-5)
+        assert head(torch.tensor(bag.in_order("yx").features)).tolist() != pytest.approx(expected, abs=1e-5)
