@@ -21,8 +21,9 @@ def cattctl(*arguments: object) -> str:
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def build(train: Path, work: Path) -> Path:
-    cattctl("train", train / "labels.csv", "--slides", train, "--tile-size", 96, "--mpp", 1, "-o", work / "run")
+def build(train: Path, work: Path, extractor: str = "resnet18") -> Path:
+    encoder = "--extractor", extractor, "--tile-size", 96, "--mpp", 1
+    cattctl("train", train / "labels.csv", "--slides", train, *encoder, "-o", work / "run")
     cattctl("export", work / "run", "-o", work / "model.catt")
     return work / "model.catt"
 
@@ -51,5 +52,6 @@ if __name__ == "__main__":
     parser.add_argument("train", type=Path)
     parser.add_argument("test", type=Path)
     parser.add_argument("-o", "--output", type=Path, required=True)
+    parser.add_argument("--extractor", default="resnet18")
     options = parser.parse_args()
-    print(json.dumps(measure(build(options.train, options.output), options.test), indent=1))
+    print(json.dumps(measure(build(options.train, options.output, options.extractor), options.test), indent=1))

@@ -20,7 +20,9 @@ def auc(train: Path, test: Path, remedy: str, seed: int, work: Path) -> float:
     cattctl("train", train / "labels.csv", "--slides", train, *settings, "--cache", work / train.name, "-o", run)
     cattctl("export", run, "--precision", "fp32", "-o", model)
     cattctl("extract", test, "--model", model, "-o", features)
-    return json.loads(cattctl("evaluate", test / "labels.csv", "--features", features, "--model", model, "--json"))["auc"]
+    return json.loads(cattctl("evaluate", test / "labels.csv", "--features", features, "--model", model, "--json"))[
+        "auc"
+    ]
 
 
 if __name__ == "__main__":
@@ -33,4 +35,8 @@ if __name__ == "__main__":
     print("| `--deconfound` | Bias reversed | No bias |\n|---|---|---|")
     for remedy in options.deconfound or REMEDIES:
         pairs = options.cohorts[:2], options.cohorts[2:]
-        print(f"| `{remedy}` |", *(f"{auc(*pair, remedy, options.seed, options.output):.3f} |" for pair in pairs), flush=True)
+        print(
+            f"| `{remedy}` |",
+            *(f"{auc(*pair, remedy, options.seed, options.output):.3f} |" for pair in pairs),
+            flush=True,
+        )

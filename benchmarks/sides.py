@@ -22,6 +22,10 @@ def cores():
     return usable_cores()
 
 
+def peak_mb():
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+
+
 def open_tiles(slide):
     from cattctl.engine.manifest import Tiling, TissueRule
     from cattctl.engine.tiles import Tiles
@@ -53,22 +57,27 @@ class PillowTiles:
         return self.transform(region.convert("RGB").resize((TILE, TILE), Image.Resampling.BILINEAR))
 
 
-def resnet():
-    import timm
+def timm_network(bundle):
+    """The bundle's encoder, as timm runs it."""
     import torch
     from torchvision.transforms import v2
 
-    network = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
-    normalise = v2.Normalize(network.pretrained_cfg["mean"], network.pretrained_cfg["std"])
-    return network, v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32, scale=True), normalise])
+    from cattctl.engine.bundle import Bundle
+    from cattctl.models.extractors import load_extractor
+
+    with Bundle(bundle) as opened:
+        extractor = load_extractor(opened.manifest.fingerprint.extractor)
+    steps = v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(*extractor.encoder.norm)
+    return extractor.network, v2.Compose(steps)
 
 
-def usual(bundle, workers):
+def usual(bundle, workers, bf16=False):
     import torch
 
-    network, transform = resnet()
+    network, transform = timm_network(bundle)
 
     @torch.inference_mode()
+    @torch.autocast("cpu", enabled=bf16)
     def run(slide):
         loader = torch.utils.data.DataLoader(PillowTiles(slide, transform), BATCH, num_workers=workers and cores())
         return len(torch.cat([network(batch) for batch in loader]))
@@ -79,7 +88,7 @@ def usual(bundle, workers):
 def lazyslide(bundle, workers):
     import lazyslide as zs
 
-    network, transform = resnet()
+    network, transform = timm_network(bundle)
 
     def run(slide):
         wsi = zs.open_wsi(slide, store=None)
@@ -154,6 +163,7 @@ def read_native(bundle):
 SIDES = {
     "usual": partial(usual, workers=False),
     "usual_workers": partial(usual, workers=True),
+    "usual_bf16": partial(usual, workers=True, bf16=True),
     "lazyslide": partial(lazyslide, workers=False),
     "lazyslide_workers": partial(lazyslide, workers=True),
     "fp32": partial(engine, precision="fp32"),
@@ -173,5 +183,4 @@ if __name__ == "__main__":
     started = time.perf_counter()
     tiles = run(slide)
     seconds = time.perf_counter() - started
-    peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
-    print(json.dumps({"tiles": tiles, "tiles_per_second": tiles / seconds, "peak_mb": peak / 1e6}))
+    print(json.dumps({"tiles": tiles, "tiles_per_second": tiles / seconds, "peak_mb": peak_mb()}))

@@ -1,8 +1,8 @@
 """Speed and memory against the usual pipeline and LazySlide, all on the same cores in one run. Linux only.
 
-    python -m benchmarks.speed [--slide S.svs] [--large-slide L.svs] [--model MODEL.catt] [--rounds N]
+    python -m benchmarks.speed [--slide S.svs] [--large-slide L.svs] [--model MODEL.catt | --extractor NAME]
 
-Without slides it draws them. Without a model it runs `cattctl demo`, whose ResNet-18 takes 224 px tiles at 0.5 mpp.
+Without slides it draws them. Without a model it runs `cattctl demo`. A model must take 224 px tiles at 0.5 mpp.
 """
 
 import argparse
@@ -21,6 +21,8 @@ from cattctl.synthetic import GLASS, draw_tissue, write_section, write_svs
 
 SIZE, MPP = (24000, 18000), 0.2527
 BASELINES = ("usual", "usual_workers", "lazyslide", "lazyslide_workers")
+PAIRS = (("fp32", "encoder_fp32"), ("int8", "encoder_int8"), ("read_native", "read_pillow"))
+LARGE = "int8_large"
 
 
 def draw_slide(path, area=1):
@@ -41,7 +43,7 @@ def draw_slide(path, area=1):
 
 
 def run_side(name, *paths):
-    command = [sys.executable, "-m", "benchmarks.sides", name, *map(str, paths)]
+    command = [sys.executable, "-m", "benchmarks.sides", name.removesuffix("_large"), *map(str, paths)]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{name} failed:\n{done.stderr}")
@@ -50,47 +52,41 @@ def run_side(name, *paths):
     return figures
 
 
-def report(rounds, large):
-    rate = {name: [found[name]["tiles_per_second"] for found in rounds] for name in SIDES}
-    peak = {name: max(found[name]["peak_mb"] for found in rounds) for name in SIDES}
+def report(rounds):
+    rate = {name: statistics.median(found[name]["tiles_per_second"] for found in rounds) for name in rounds[0]}
     print("| Side | Tiles | Tiles/s | Range | Peak MB |\n|---|---|---|---|---|")
-    for name, rates in rate.items():
+    for name in rate:
+        rates, peak = ([found[name][figure] for found in rounds] for figure in ("tiles_per_second", "peak_mb"))
         spread = f"{min(rates):.1f} to {max(rates):.1f}"
-        print(f"| {name} | {rounds[0][name]['tiles']} | {statistics.median(rates):.1f} | {spread} | {peak[name]:.0f} |")
-
-    def ratio(ours, theirs):
-        return statistics.median(rate[ours]) / max(statistics.median(rate[name]) for name in theirs)
-
+        print(f"| {name} | {rounds[0][name]['tiles']} | {rate[name]:.1f} | {spread} | {max(peak):.0f} |")
     print()
-    for precision in ("fp32", "int8"):
-        print(f"{precision}: {ratio(precision, BASELINES):.2f}x the fastest baseline,", end=" ")
-        print(f"{ratio(precision, [f'encoder_{precision}']):.0%} of the encoder alone")
-    print(f"Reading on one thread: {ratio('read_native', ['read_pillow']):.2f}x OpenSlide with Pillow")
-    features = (large["tiles"] - rounds[0]["int8"]["tiles"]) * 512 * 4 / 1e6
-    print(
-        f"The large slide takes {large['peak_mb'] - peak['int8']:.0f} MB more; its features are {features:.0f} MB more"
-    )
+    baseline = max(rate.keys() & BASELINES, key=rate.get, default=None)
+    for ours, theirs in (("fp32", baseline), ("int8", baseline), *PAIRS):
+        if ours in rate and theirs in rate:
+            print(f"{ours}: {rate[ours] / rate[theirs]:.2f}x {theirs}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     for option in ("--slide", "--large-slide", "--model"):
         parser.add_argument(option, type=Path)
+    parser.add_argument("--extractor", default="resnet18")
+    parser.add_argument("--sides", nargs="+", choices=[*SIDES, LARGE], default=[*SIDES, LARGE])
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
-        slide = options.slide or draw_slide(work / "slide.svs")
-        large = options.large_slide or draw_slide(work / "large.svs", area=10)
+        slides = dict.fromkeys(SIDES, options.slide or draw_slide(work / "slide.svs"))
+        if LARGE in options.sides:
+            slides[LARGE] = options.large_slide or draw_slide(work / "large.svs", area=10)
         write_section(warm_up := work / "warm.svs", np.random.default_rng(0), lesion=True)
         if not options.model:
-            subprocess.run(
-                [sys.executable, "-m", "cattctl", "demo", "-o", work / "demo"], check=True, stdout=sys.stderr
-            )
+            demo = [sys.executable, "-m", "cattctl", "demo", "--extractor", options.extractor, "-o", work / "demo"]
+            subprocess.run(demo, check=True, stdout=sys.stderr)
         model = options.model or work / "demo/model.catt"
         # Sides take turns, so that a slow minute of the machine does not fall on one of them.
-        rounds = [{name: run_side(name, slide, warm_up, model) for name in SIDES} for _ in range(options.rounds)]
-        report(rounds, run_side("int8", large, warm_up, model))
+        turns = range(options.rounds)
+        report([{name: run_side(name, slides[name], warm_up, model) for name in options.sides} for _ in turns])
 
 
 if __name__ == "__main__":
