@@ -1,11 +1,14 @@
 """The run folder: what training leaves and export reads."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -21,7 +24,6 @@ from cattctl.version import VERSION
 FORMAT = 1
 SETTINGS = "run.json"
 EXTRACTOR = "extractor.safetensors"
-RESULTS = ("predictions.csv", "metrics.json", "audit.json", "report.html")
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class RunSlide:
     path: str | None = None  # of the slide, if the run had slides
     features: str | None = None  # relative to the run, or absolute
     mpp: float | None = None
+    sketch: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Run:
     fingerprint: Fingerprint | None = None
     claim: Claim | None = None  # what another tool's training features said of themselves
     imported: bool = False  # if so, `fingerprint` is only the user's word
+    sorted_tiles: bool = False  # whether it learned from tiles put in order by their coordinates
     tissue: TissueRule = field(default_factory=TissueRule)
     training: dict[str, Any] = field(default_factory=dict)  # for the record: nothing reads it
     producer: str = f"cattctl {VERSION}"
@@ -79,21 +83,28 @@ def _save_weights(path: Path, module: nn.Module) -> None:
         save_file({name: tensor.contiguous() for name, tensor in module.state_dict().items()}, partial)
 
 
-def save_heads(folder: Path, final: Head, folds: Sequence[Head] = (), extractor: Extractor | None = None) -> None:
+def save_run(
+    folder: Path, run: Run, final: Head, folds: Sequence[Head], extractor: Extractor | None, texts: Mapping[str, str]
+) -> None:
     """The settings go first and come last, so a run that is cut short never passes for a finished one."""
-    for stale in (
-        *(folder / name for name in (SETTINGS, EXTRACTOR, *RESULTS)),
-        *folder.glob("folds/[0-9]*.safetensors"),
-    ):
-        stale.unlink(missing_ok=True)
-    for fold, head in ((None, final), *enumerate(folds)):
-        _save_weights(head_path(folder, fold), head)
+    with suppress(CattctlError):
+        earlier = load_run(folder)
+        for stale in (folder / SETTINGS, *folder.glob("folds/[0-9]*.safetensors")):
+            stale.unlink()
+        if earlier.fingerprint and earlier.fingerprint != run.fingerprint:
+            (folder / EXTRACTOR).unlink(missing_ok=True)
+    (folder / SETTINGS).unlink(missing_ok=True)
+    for number, head in ((None, final), *enumerate(folds)):
+        _save_weights(head_path(folder, number), head)
     if extractor:
         _save_weights(folder / EXTRACTOR, extractor.network)
+    for name, text in {**texts, SETTINGS: json.dumps(asdict(run), indent=1) + "\n"}.items():
+        write_text(folder / name, text)
 
 
-def save_run(folder: Path, run: Run) -> None:
-    write_text(folder / SETTINGS, json.dumps(asdict(run), indent=1) + "\n")
+def sketch_of(features: NDArray[np.floating]) -> tuple[float, ...]:
+    """Enough to know a bag again, in any order of its tiles."""
+    return tuple(np.abs(features[:, :4]).mean(0, dtype=float).tolist())
 
 
 def load_run(folder: Path) -> Run:

@@ -55,7 +55,8 @@ def test_the_audit_measures_the_shortcut(tmp_path, agreement, alone):
     cattctl("train", *two_hospitals(tmp_path, agreement), "--members", 1, "--epochs", 8, "--folds", 3, "-o", tmp_path)
     found, report = audit(tmp_path), (tmp_path / "report.html").read_text()
     assert found["site_alone_auc"] == pytest.approx(alone, abs=0.12)
-    assert ("site alone predicts" in report) == bool(found["warnings"]) == (agreement > 0.5)
+    assert ("site alone predicts" in report) == (agreement > 0.5)
+    assert "no patient_id" in report and len(found["warnings"]) == 1 + (agreement > 0.5)
     assert sorted(site["slides"] for site in found["sites"])[0] == [round(60 * (1 - agreement)), round(60 * agreement)]
     for estimate in (found["estimates"]["auc"], found["sites_held_out_auc"]):
         assert estimate["interval"][0] < estimate["value"] < estimate["interval"][1]

@@ -1,5 +1,8 @@
 """A head that meets an encoder other than through cattctl gives `review` until their features are shown to agree."""
 
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -9,8 +12,10 @@ from cattctl.engine.bundle import Bundle
 from cattctl.engine.feature_files import read_bag
 from cattctl.models.checkpoints import Unstated, import_head
 from cattctl.models.extractors import load_extractor
+from cattctl.synthetic import draw_tissue
+from cattctl.train.references import _read_predictions
 from tests import checkpoints, other_tools
-from tests.helpers import TILE, cattctl, codes
+from tests.helpers import TILE, cattctl, codes, tissue, write_slide
 
 CORNERS = np.array([(x, y) for x in range(75, 400, TILE) for y in range(70, 400, TILE)])  # on no grid of ours
 FLOAT = "--precision", "fp32"
@@ -64,15 +69,29 @@ def test_a_run_on_stamp_s_features_is_checked_on_its_own_files(lab, tiny, cohort
     cattctl("train", cohort / "labels.csv", "--features", lab / "stamp", "--arch", "mean", "--folds", 0, "-o", tmp_path)
     export = "export", tmp_path, *tiny, *FLOAT, "-o", tmp_path / "m.catt", "--check-slides", cohort
     assert "on 32 micron tiles, and --tile-size times --mpp is 64" in cattctl(*export, "--mpp", 1, status=1).stderr
+    stored = read_bag(lab / "stamp/uni/s00.h5").features
+    other_tools.stamp(tmp_path / "other", "s00", stored[:, ::-1], CORNERS, TILE)
+    assert "trained on" in cattctl(*export, "--check-features", tmp_path / "other", status=1).stderr
     cattctl(*export)
     result = score(tmp_path, cohort / "s01.svs")
     assert (result.status, result.prediction) == ("ok", "tumour")
 
 
-def test_coordinates_and_predictions_are_enough(lab, tiny, cohort, tmp_path):
+@pytest.mark.parametrize(("level", "span"), [(0, 2 * TILE), (1, TILE)])
+def test_features_read_at_either_level_of_a_pyramid_match(lab, tiny, weights, tmp_path, level, span):
+    pixels = np.hstack([tissue(512, 1024), draw_tissue(np.random.default_rng(0), 1024, crowded=False)[:, :512]])
+    slide = write_slide(tmp_path / "s.svs", pixels, mpp=0.25, downsamples=(1, 2))
+    corners, extractor = 2 * CORNERS + 1, load_extractor("timm:test_resnet", TILE, weights)  # between level 1's pixels
+    other_tools.clam(tmp_path, "s", other_tools.extract(slide, extractor, corners, span, level), corners, 2 * TILE)
+    cattctl(*imported(lab / "dsmil.pth", tiny, tmp_path / "run"), "--check-slides", tmp_path, *FLOAT)
+    assert score(tmp_path / "run", slide).status == "ok"
+
+
+def test_coordinates_and_predictions_are_enough(lab, run, tiny, cohort, tmp_path):
     check = "--check-slides", cohort, "--check-features", lab / "clam/patches", *FLOAT
     export = imported(lab / "dsmil.pth", tiny, tmp_path)
-    assert "too little to check on" in cattctl(*export, *check, status=1).stderr
+    for no_evidence in (lab / "clam/patches", run / "features"):  # our own features would check nothing
+        assert "too little" in cattctl(*export, *check, "--check-features", no_evidence, status=1).stderr
     cattctl(*export, *check, "--check-predictions", lab / "predictions.csv")
     assert score(tmp_path, cohort / "s01.svs").status == "ok"
 
@@ -83,6 +102,7 @@ def test_coordinates_and_predictions_are_enough(lab, tiny, cohort, tmp_path):
         ({"mpp": 1}, "clam", r"(64 microns) is the width of your tiles (about 32)"),
         ({"classes": "tumour,normal"}, "clam", "Check import's --classes"),
         ({"classes": "tumour,normal"}, "clam/patches", "order of --classes"),
+        ({"mpp": 0.6}, "clam/patches", "tiles are of another size"),
         ({"weights": 1.1}, "clam", "off by"),
     ],
 )
@@ -107,3 +127,36 @@ def test_an_imported_transmil_keeps_its_tool_s_order_of_tiles(lab, tiny, cohort,
         expected = head(torch.tensor(bag.features)).tolist()
         assert list(score(tmp_path, source).probabilities.values()) == pytest.approx(expected, abs=1e-5)
         assert head(torch.tensor(bag.in_order("yx").features)).tolist() != pytest.approx(expected, abs=1e-5)
+
+
+def test_a_checked_transmil_takes_clam_s_files_only_with_their_coordinates(lab, tiny, cohort, tmp_path):
+    quick = "--arch", "transmil", "--folds", 0, "--epochs", 1
+    cattctl("train", cohort / "labels.csv", "--features", lab / "clam", *quick, "-o", tmp_path)
+    cattctl("export", tmp_path, *tiny, *FLOAT, "--check-slides", cohort, "-o", tmp_path / "m.catt")
+    assert score(tmp_path, lab / "clam/pt_files/s01.pt").status == "ok"
+    assert (
+        "order of the tiles" in score(tmp_path, shutil.copy(lab / "clam/pt_files/s01.pt", tmp_path)).reasons[0].message
+    )
+
+
+def test_import_and_extract_replace_nothing_that_is_not_theirs(lab, run, bundle, cohort, tmp_path):
+    mine = Path(shutil.copy(lab / "predictions.csv", tmp_path)), Path(shutil.copy(lab / "stamp/uni/s01.h5", tmp_path))
+    before = [path.read_bytes() for path in mine]
+    for _ in range(2):
+        cattctl("import", lab / "dsmil.pth", "--classes", "a,b", "-o", tmp_path)
+    assert "output_exists" in cattctl("extract", cohort / "s01.svs", "-m", bundle, "-o", tmp_path, status=1).stdout
+    assert [path.read_bytes() for path in mine] == before
+    assert "trained run" in cattctl("import", lab / "dsmil.pth", "--classes", "a,b", "-o", run, status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("slide_id,p_HER2+,p_HER2-\na,0.75,0.25", True),
+        ("Slide ID;p_HER2+\na;0,75", True),
+        ("slide_id,Y,p_0,p_1\na,1,0.25,0.75", False),
+    ],
+)
+def test_predictions_come_in_the_order_of_the_classes(tmp_path, text, named):
+    (tmp_path / "p.csv").write_text(text)
+    assert _read_predictions(tmp_path / "p.csv", ("HER2-", "HER2+")) == ({"a": (0.25, 0.75)}, named)

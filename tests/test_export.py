@@ -13,6 +13,7 @@ from torch import nn
 from cattctl import Engine, runs
 from cattctl.engine.bundle import Bundle
 from cattctl.engine.graphs import relative_error
+from cattctl.engine.manifest import Decision
 from cattctl.export import calibration, convert, quantise_linear, score_check
 from cattctl.export.rounding import LIMIT, InputMoments, round_weights
 from cattctl.export.winograd import with_winograd
@@ -171,6 +172,15 @@ def test_saturated_probabilities_do_not_hide_the_error_of_a_score(run):
     assert check.score_error == pytest.approx(0.3, abs=0.01)  # four times the odds carries 0.2 over 0.5
     swapped = np.stack([scores[:, 0], scores[::-1, 0]], 1)
     assert "falls from 1.000 to 0.000" in score_check.judge(runs.load_run(run), np.array([0, 1]), scores, swapped).doubt
+
+
+def test_with_many_classes_the_error_covers_two_rivals_near_a_half(run):
+    many = runs.load_run(run)
+    many = replace(many, head=replace(many.head, outputs=5), decision=Decision(tuple("abcde"), (0.2,) * 5))
+    logits = np.array([[[9, 0, 0, 0, 0], [9, 0.3, 0, 0, 0]], [[0, 9, 0, 0, 0]] * 2])
+    scores = torch.tensor(logits).softmax(-1).numpy()
+    flipped = torch.tensor([5, 5.29, 0, 0, 0]).softmax(0).numpy()  # was 5 against 4.99, before the same shift
+    assert many.decision.slack(flipped) <= score_check.judge(many, np.array([0, 1]), scores, scores).score_error
 
 
 def test_a_rare_class_is_among_the_slides_that_measure(run):

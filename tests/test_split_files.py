@@ -20,6 +20,8 @@ CASES = [Case(name, "x", patient) for name, patient in (("007", "p"), ("12", "p"
             ",train,val,test\n007,True,False,False\n12,TRUE,FALSE,FALSE\na.1,False,True,False\nb,False,False,True\n",
             {"a.1"},
         ),
+        ("splits.csv", "slide_id,train,valid,test\n007,True,,\n12,True,,\na.1,,True,\nb,,,True\n", {"a.1"}),
+        ("splits.csv", "slide_id,split\n007,train\n12,Training\na.1,val\nb,test\n", {"a.1"}),
         ("splits.json", json.dumps({"splits": [{"train_patients": ["P"], "test_patients": ["r"]}]}), set()),
     ],
 )
@@ -36,6 +38,8 @@ def test_every_form_gives_the_same_split(tmp_path, name, text, validation):
         ("splits_0_descriptor.csv", ",train,val,test\nLUAD,7,12,1\n", "only counts"),
         ("splits.csv", "slide_id,fold\nb,\n", "no fold for b"),
         ("splits.csv", "a,b\n", "no header with the columns train, test"),
+        ("splits.csv", "slide_id,fold\nb,test\n12,0\n", "other folds: 0"),
+        ("splits.json", '{"splits": []}', "no splits"),
         ("splits.json", "[1]", "not a list of splits"),
     ],
 )
@@ -48,10 +52,10 @@ def test_a_faulty_split_file_says_why(tmp_path, name, text, cause):
 def test_clam_s_test_sets_may_overlap_and_what_is_only_tested_stays_unseen(tmp_path):
     train = *feature_cohort(tmp_path, ["a", "b"] * 10, [0, *range(18), 0]), "--arch", "mean", "--members", 1
     for number, test in ((0, [16, 17, 18, 19]), (10, [0, 1, 18, 19])):
-        rows = [f"{n},s{n},," for n in range(20) if n not in test] + [f",,,s{n}" for n in test]
+        rows = [f",,s{n}," if n < 2 else f",s{n},," for n in range(20) if n not in test] + [f",,,s{n}" for n in test]
         (tmp_path / f"splits_{number}.csv").write_text("\n".join([",train,val,test", *rows]))
     done = cattctl(*train, "--splits", tmp_path)
-    assert "which flatters them: 1." in done.stderr  # s19, in the first split
+    assert "which flatters them: 1." in done.stderr  # s19: the first split validates on its patient
     assert [row["slide_id"] + "/" + row["fold"] for row in predictions(tmp_path / "run")][-4:] == [
         "s18/0",
         "s18/1",

@@ -101,3 +101,10 @@ def test_ids_match_a_name_or_its_start(tmp_path):
 def test_an_ambiguous_match_is_never_guessed(tmp_path, names, ids, cause):
     with pytest.raises(CattctlError, match=cause):
         found(tmp_path, names, ids)
+
+
+@pytest.mark.parametrize("column", ["patient_id", "case_id", "PATIENT"])
+def test_other_tools_names_for_the_patient_and_sites_as_people_type_them(tmp_path, column):
+    (tmp_path / "t.csv").write_text(f"{column},slide_id,label,site\np,a,x,St Mary\np,b,x\u200b,st\u00a0 mary\nq,c,y,\n")
+    found = [(case.patient, case.label, case.site) for case in read_labels(tmp_path / "t.csv")]
+    assert found == [("p", "x", "St Mary"), ("p", "x", "St Mary"), ("q", "y", None)]

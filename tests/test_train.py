@@ -122,7 +122,7 @@ def test_nothing_is_learned_from_a_patient_s_other_slides(tmp_path):
     assert figures(tmp_path / "run")["auc"]["mean"] < 0.65
     table = tmp_path / "labels.csv"
     table.write_text(table.read_text().replace("patient_id", "unused"))
-    cattctl(*command, *QUICK)
+    assert "no patient_id" in cattctl(*command, *QUICK).stderr
     assert figures(tmp_path / "run")["auc"]["mean"] > 0.7  # the leak that patient_id prevents
 
 

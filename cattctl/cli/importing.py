@@ -46,6 +46,8 @@ def import_(
     from cattctl.models.checkpoints import Unstated, import_head
     from cattctl.models.extractors import load_extractor
 
+    if (output / runs.SETTINGS).exists() and not runs.load_run(output).imported:
+        raise CattctlError(f"{output} holds a trained run, which this would replace. Give another -o.")
     head = import_head(checkpoint, Unstated(**unstated))
     spec = head.spec
     if len(names) != max(2, spec.outputs):
@@ -58,10 +60,8 @@ def import_(
     network = load_extractor(extractor, tile_size, weights, mpp) if extractor else None
     if network and network.width != spec.width:
         raise CattctlError(f"{checkpoint} takes {spec.width} features, but {network.name} makes {network.width}.")
-    runs.save_heads(output, head, extractor=network)
-    runs.save_run(
-        output, runs.Run(spec, decision, (), runs.fingerprint_of(network) if network else None, imported=True)
-    )
+    run = runs.Run(spec, decision, (), runs.fingerprint_of(network) if network else None, imported=True)
+    runs.save_run(output, run, head, (), network, {})
     click.echo(f"Imported {spec.architecture}, on {spec.width} features, for {', '.join(names)}, into {output}")
     click.echo("Its results will be `review` until `cattctl export` has matched it with --check-slides.", err=True)
 

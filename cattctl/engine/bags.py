@@ -3,7 +3,7 @@
 import json
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -42,10 +42,14 @@ class Bag:
     claim: Claim | None = None
     microns: NDArray[Any] | None = None  # where tiles lie, if no mpp is known to make a layout of it
 
+    @property
+    def places(self) -> NDArray[Any] | None:
+        """Each tile's x and y, in whatever unit is known."""
+        return self.layout.coords if self.layout else self.microns
+
     def in_order(self, order: Order) -> "Bag":
         """By y and then x, or by x and then y. Without coordinates, it stays as it was stored."""
-        places = self.layout.coords if self.layout else self.microns
-        if places is None:
+        if (places := self.places) is None:
             return self
         rows = np.lexsort(places.T if order == "yx" else places.T[::-1])
         if (np.diff(rows) == 1).all():
@@ -88,6 +92,15 @@ def read_current(path: Path, origin: Origin) -> Bag | None:
     except Rejected:
         return None
     return bag if bag.origin == origin else None
+
+
+def require_replaceable(path: Path) -> None:
+    """A file of ours, or a damaged one, can be made again. Another tool's cannot."""
+    import h5py
+
+    with suppress(OSError), h5py.File(path, "r") as file:
+        if "cattctl_format" not in file.attrs:
+            raise Rejected("output_exists", f"{path} is another tool's file. Give another folder for the features.")
 
 
 def slide_stamp(path: Path, slide_mpp: float | None, graph_sha256: str = "") -> str:

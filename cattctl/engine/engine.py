@@ -132,7 +132,8 @@ class Engine:
         precision = "fp32" if self._auto else self._precision
 
         def stored_or_tiles(name: str, request: Request, checkpoint: Checkpoint) -> Tiles | Bag:
-            stored = bags.read_current(Path(output) / f"{name}.h5", self._origin(request, precision))
+            bags.require_replaceable(path := Path(output) / f"{name}.h5")
+            stored = bags.read_current(path, self._origin(request, precision))
             return stored or self._open_slide(request, checkpoint)
 
         def finish(job: Job, request: Request) -> Result:
@@ -192,7 +193,7 @@ class Engine:
             return self._open_slide(request, checkpoint)
         bag = feature_files.read_bag(Path(request.path), request.key, request.slide_mpp)
         provenance.require_match(bag, self._manifest)
-        if provenance.is_anonymous(bag, self._manifest) and not self._said_anonymous:
+        if provenance.is_taken_on_trust(bag, self._manifest) and not self._said_anonymous:
             self._said_anonymous = True
             log.warning("These features do not say which encoder made them, so only their width could be checked.")
         return bag

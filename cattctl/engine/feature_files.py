@@ -119,8 +119,7 @@ def _read_stamp(file: Any, slide_mpp: float | None) -> Bag:
         if _stride(corners) not in (0, STAMP_OLD_STRIDE):
             raise ValueError("its coords state no unit")
         corners, size = corners * STAMP_MICRONS / STAMP_OLD_STRIDE, STAMP_MICRONS
-    encoder = _attribute(file, "extractor")
-    claim = Claim("STAMP", str(encoder), float(size)) if encoder else None
+    claim = Claim("STAMP", str(_attribute(file, "extractor") or ""), float(size))
     if len(corners) != len(features):
         raise ValueError("its coords do not match its features")
     if not slide_mpp:

@@ -76,7 +76,9 @@ class Claim:
     microns: float | None = None
 
     def __str__(self) -> str:
-        return f"{self.tool}'s {self.encoder}" + (f" on {self.microns:g} micron tiles" if self.microns else "")
+        return f"{self.tool}'s {self.encoder or 'features'}" + (
+            f" on {self.microns:g} micron tiles" if self.microns else ""
+        )
 
 
 @dataclass(frozen=True)
@@ -130,6 +132,7 @@ class Manifest:
     claim: Claim | None = None
     imported: bool = False
     order: Order | None = None  # of the tiles, for a head that depends on it
+    keeps_stored_order: bool = False  # such a head learned from another tool's files as they were stored
     licences: dict[str, str] = field(default_factory=dict)
     note: str | None = None
     members: dict[str, str] = field(default_factory=dict)

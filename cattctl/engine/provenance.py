@@ -35,17 +35,20 @@ def require_match(bag: Bag, manifest: Manifest) -> None:
         raise Rejected("feature_mismatch", f"These features are not the model's: {difference}. Extract them again.")
 
 
-def is_anonymous(bag: Bag, manifest: Manifest) -> bool:
-    """Whether neither the file nor the head's training files said what made them. That is no sign of a fault."""
-    named = manifest.claim or manifest.imported or (manifest.fingerprint and manifest.verified)
-    return not (bag.origin or bag.claim or named)
+def is_taken_on_trust(bag: Bag, manifest: Manifest) -> bool:
+    """Whether it names no encoder, as the head's training files did not. That is no sign of a fault."""
+    return not (bag.origin or (bag.claim and bag.claim.encoder) or doubts(bag, manifest))
 
 
 def doubts(bag: Bag, manifest: Manifest) -> list[Reason]:
     known = manifest.fingerprint is not None and manifest.verified
-    if bag.origin and bag.origin.precision != "fp32":
+    trained_on_ours = known and not manifest.check
+    like_training = bag.claim == manifest.claim and (bag.claim or not (manifest.imported or trained_on_ours))
+    if manifest.order and not manifest.keeps_stored_order and bag.places is None:
+        problem = "The model depends on the order of the tiles, and the file has no coordinates to order them by."
+    elif bag.origin and bag.origin.precision != "fp32":
         problem = f"These are {bag.origin.precision} features, and how far they move this model's score is unknown."
-    elif (bag.origin and known) or (bag.claim and bag.claim == manifest.claim) or is_anonymous(bag, manifest):
+    elif known if bag.origin else like_training:
         return []
     elif not (bag.origin or bag.claim):
         problem = "The file does not say which encoder made it, so it could not be checked against the model."
@@ -63,6 +66,8 @@ def _claim_of(fingerprint: Fingerprint) -> Claim:
 def _conflict(one: Claim, other: Claim) -> bool:
     if one.microns and other.microns and not math.isclose(one.microns, other.microns, rel_tol=SIZE_TOLERANCE):
         return True
+    if not (one.encoder and other.encoder):
+        return False
     return one.encoder != other.encoder if one.tool == other.tool else _plain(one.encoder) != _plain(other.encoder)
 
 

@@ -31,9 +31,8 @@ class Score:
 
 
 def ordered(bag: Bag, manifest: Manifest) -> Bag:
-    """An imported head learned from another tool's files as they were stored, so those are left as they are."""
     foreign = not (bag.layout and bag.layout.reader)
-    return bag if not manifest.order or (manifest.imported and foreign) else bag.in_order(manifest.order)
+    return bag if not manifest.order or (manifest.keeps_stored_order and foreign) else bag.in_order(manifest.order)
 
 
 def score_bag(head: Runner, decision: Decision, bag: Bag) -> Score:

@@ -3,32 +3,34 @@
 import logging
 import math
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from cattctl.engine import feature_files
-from cattctl.engine.backends import Runner
+from cattctl.engine.backends import Runner, usable_cores
 from cattctl.engine.bags import Bag
 from cattctl.engine.grid import lay_grid, resolve_mpp
 from cattctl.engine.manifest import Claim, Decision, Order, Tiling
-from cattctl.engine.slides import open_slide
-from cattctl.engine.slides.base import Points, Slide
+from cattctl.engine.slides.base import MAX_SPAN, Points, Slide
+from cattctl.engine.slides.openslide import OpenSlideSlide
 from cattctl.engine.stream import Progress
 from cattctl.engine.tiles import Layout
 from cattctl.errors import CattctlError, Rejected
 from cattctl.export.parity import BATCH, Features
 from cattctl.models.head import Head
-from cattctl.runs import References, RunSlide
+from cattctl.runs import References, RunSlide, sketch_of
 
 log = logging.getLogger(__name__)
 
 SLIDES, TILES_A_SLIDE, MIN_TILES = 5, 64, 16
 MIN_PREDICTIONS = 3  # when nothing else is compared
 SPAN_TOLERANCE = 0.1  # a tool's "20x" is the scanner's own mpp, not exactly 0.5
-MAX_FEATURE_ERROR = 0.35  # docs/importing.md gives what right and wrong settings come to
+MAX_FEATURE_ERROR = 0.25  # docs/benchmarks.md gives what right and wrong settings come to
 MAX_PROBABILITY_ERROR = 0.1
 
 
@@ -91,59 +93,67 @@ class EncoderChecker:
         yield from (slide for slide in usable if slide.slide_id not in references.predictions)
 
     def _compare(self, entry: RunSlide, predicted: tuple[float, ...] | None, found: _Compared) -> None:
-        with open_slide(Path(entry.path or "")) as slide:
+        # The other tools read through OpenSlide, which blurs a tile that starts between a level's pixels.
+        with OpenSlideSlide(Path(entry.path or "")) as slide:
             mpp = resolve_mpp(slide, entry.mpp)
             bag, layout = _read_reference(Path(entry.features or ""), mpp)
-            if bag:
-                if (width := bag.features.shape[1]) != self.head.spec.width:
-                    raise CattctlError(
-                        f"{entry.features} has {width} features, and the head takes {self.head.spec.width}."
-                    )
+            if (layout.coords < 0).any() or (layout.coords >= (slide.levels[0].width, slide.levels[0].height)).any():
+                raise Rejected("wrong_input", "Its coordinates lie outside the slide. Are they of another scan?")
+            grid = lay_grid(slide, mpp, self.tiling)
+            close = math.isclose(layout.span, grid.level0_span, rel_tol=SPAN_TOLERANCE)
+            encode = partial(self._encode, slide, layout.span if close else grid.level0_span)
+            if bag := self._witness(entry, bag):
                 chosen = np.sort(np.random.default_rng(0).permutation(len(layout.coords))[:TILES_A_SLIDE])
-                found.ours.append(self._encode(slide, mpp, layout.coords[chosen], layout.span))
-                found.theirs.append(bag.features[chosen])
+                found.theirs.append(theirs := bag.features[chosen])
+                # Some shrink level 0, and some take the nearest level.
+                levels = {0, grid.level} if grid.level0_span < MAX_SPAN else {grid.level}
+                tried = [encode(level, layout.coords[chosen]) for level in levels]
+                found.ours.append(min(tried, key=lambda ours: feature_error([ours], [theirs])))
             elif not predicted:
-                raise Rejected("wrong_input", "It has coordinates, but neither features nor a prediction.")
+                raise Rejected("wrong_input", "It has neither a prediction nor features that your own code made.")
+            elif not close:  # confident predictions would hide it
+                raise self._mismatch("its tiles are of another size", [layout.span * mpp])
             if predicted:
-                features = bag.features if bag else self._encode(slide, mpp, layout.coords, layout.span)
+                features = bag.features if bag else encode(grid.level, layout.coords)
                 found.probabilities[entry.slide_id] = self._score(features), np.array(predicted)
         across, down = np.diff(layout.coords, axis=0).T == 0
         found.steps_down.append((across.sum() + 0.5) / (across.sum() + down.sum() + 1))
         found.microns.append(layout.span * mpp)
         found.claims.add(bag.claim if bag else None)
 
-    def _encode(self, slide: Slide, mpp: float, corners: Points, their_span: int) -> Features:
-        grid = lay_grid(slide, mpp, self.tiling)
-        close = math.isclose(their_span, grid.level0_span, rel_tol=SPAN_TOLERANCE)
-        read = slide.squares(grid.level, round(their_span / grid.downsample) if close else grid.span, self.tiling.size)
-        origins, level = np.rint(corners / grid.downsample).astype(np.int64), slide.levels[grid.level]
-        if (origins < 0).any() or (origins >= (level.width, level.height)).any():
-            raise Rejected("wrong_input", "Its coordinates lie outside the slide. Are they of another scan?")
-        batches = np.split(origins, range(BATCH, len(origins), BATCH))
-        return np.concatenate([self.encoder(read(batch))["features"] for batch in batches])
+    def _witness(self, entry: RunSlide, bag: Bag | None) -> Bag | None:
+        """The bag, if it says anything about the features that the head learned from."""
+        if bag and (width := bag.features.shape[1]) != self.head.spec.width:
+            raise CattctlError(f"{entry.features} has {width} features, not the head's {self.head.spec.width}.")
+        if bag and entry.sketch and not np.allclose(sketch_of(bag.features), entry.sketch, rtol=0.01, atol=1e-4):
+            raise CattctlError(f"{entry.features} does not hold the features that the run was trained on.")
+        # For an imported head, cattctl's own features would only compare the encoder with itself.
+        return None if bag and bag.origin and not entry.sketch else bag
+
+    def _encode(self, slide: Slide, span: int, level: int, corners: Points) -> Features:
+        downsample = slide.levels[level].downsample
+        read = slide.squares(level, round(span / downsample), self.tiling.size)
+        batches = np.split(corners / downsample, range(BATCH, len(corners), BATCH))
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            return np.concatenate(list(pool.map(lambda batch: self.encoder(read(batch))["features"], batches)))
 
     @torch.inference_mode()
     def _score(self, features: Features) -> np.ndarray:
         return np.asarray(self.head(torch.from_numpy(features)).numpy())
 
     def _judge_features(self, found: _Compared) -> dict[str, float]:
-        """Against the spread of the features, since any two encoders' raw features have a high cosine."""
         if sum(map(len, found.theirs)) < MIN_TILES:
             return {}
-        ours, theirs = np.concatenate(found.ours), np.concatenate(found.theirs)
-        distance, spread = (np.linalg.norm(rows, axis=1) for rows in (ours - theirs, theirs - theirs.mean(0)))
-        # By the median, so that a few tiles that overhang the slide's edge, which each tool fills its own way, pass.
-        slides = np.split(distance, np.cumsum(list(map(len, found.ours)))[:-1])
-        error = float(max(map(np.median, slides)) / max(np.median(spread), 1e-12))
+        error = feature_error(found.ours, found.theirs)
         if not error <= MAX_FEATURE_ERROR:
             raise self._mismatch(
-                f"its features are off by {error:.2f} of their spread, over {MAX_FEATURE_ERROR}", found
+                f"its features are off by {error:.2f} of their spread, over {MAX_FEATURE_ERROR}", found.microns
             )
         moved = max(
             np.abs(self._score(a) - self._score(b)).max() for a, b in zip(found.ours, found.theirs, strict=True)
         )
         if not moved <= MAX_PROBABILITY_ERROR:
-            raise self._mismatch(f"its features are close, but they move a probability by {moved:.2f}", found)
+            raise self._mismatch(f"its features are close, but they move a probability by {moved:.2f}", found.microns)
         return {"feature_error": error, "probability_move": float(moved)}
 
     def _judge_predictions(self, found: _Compared) -> dict[str, float]:
@@ -157,17 +167,27 @@ class EncoderChecker:
             )
             if found.ours:
                 raise CattctlError(f"On your own features, {cause}. Check import's --classes, and its other options.")
-            raise self._mismatch(f"{cause} (or the order of --classes is wrong)", found)
+            raise self._mismatch(f"{cause} (or the order of --classes is wrong)", found.microns)
         if not found.ours and len({self.decision.winner(theirs) for _, theirs in found.probabilities.values()}) < 2:
             raise CattctlError("All the predictions are of one class, which a wrong model could match. Add another.")
         return {"prediction_error": errors[worst]}
 
-    def _mismatch(self, cause: str, found: _Compared) -> CattctlError:
+    def _mismatch(self, cause: str, microns: list[float]) -> CattctlError:
         return CattctlError(
             f"This encoder did not make the model's features: {cause}. Check --extractor and --weights, and that "
             f"--tile-size times --mpp ({self.tiling.size * self.tiling.mpp:.0f} microns) is the width of your tiles "
-            f"(about {np.median(found.microns):.0f}). No bundle was written."
+            f"(about {np.median(microns):.0f}). No bundle was written."
         )
+
+
+def feature_error(ours: list[Features], theirs: list[Features]) -> float:
+    """The worst slide's distance over the features' spread: raw features have a high cosine whatever made them.
+
+    Medians let a few tiles pass that overhang the slide's edge, which each tool fills in its own way.
+    """
+    distance = max(np.median(np.linalg.norm(a - b, axis=1)) for a, b in zip(ours, theirs, strict=True))
+    spread = np.median(np.linalg.norm((rows := np.concatenate(theirs)) - rows.mean(0), axis=1))
+    return float(distance / max(spread, 1e-12))
 
 
 def _read_reference(path: Path, mpp: float) -> tuple[Bag | None, Layout]:

@@ -118,6 +118,8 @@ def judge(
     thresholds = np.array(run.decision.thresholds)
     # How far from a threshold a probability can be, and still be carried over it by that shift.
     reach = np.abs(1 / (1 + np.exp([[-shift], [shift]] - _log_odds(thresholds))) - thresholds).max()
+    if run.head.outputs > (2 if run.head.link == "softmax" else 1):
+        reach = np.tanh(shift / 4)  # two rivals can then meet at any probability, and this is the most that one moves
     calls = np.array([[run.decision.winner(row) for row in pair] for pair in held_out])
     figures = {
         "slides": len(labels),

@@ -92,6 +92,7 @@ def export_run(
             log.warning("The bundle has no INT8 graph: there are no slides to calibrate and measure it on.")
         elif options.tries_int8:
             _try_int8(encoders, measure, options)
+    own_features = run.fingerprint is not None and not run.imported
     manifest = Manifest(
         "slide" if extractor else "features",
         options.name,
@@ -101,11 +102,12 @@ def export_run(
         run.tissue,
         run.head.architecture,
         run.decision,
-        verified=bool(check or not extractor or (run.fingerprint and not run.imported)),
-        check=check.figures if check else {},
-        claim=run.claim or (check.claim if check else None),
+        verified=bool(check or own_features or not extractor),
+        check=check.figures if check and not own_features else {},
+        claim=check.claim if check and run.imported else run.claim,
         imported=run.imported,
-        order=None if not run.head.ordered else check.order if check and run.imported else "yx",
+        order=None if not run.head.ordered else check.order if check and not run.sorted_tiles else "yx",
+        keeps_stored_order=run.head.ordered and not run.sorted_tiles,
         licences={"encoder": extractor.encoder.licence} if extractor else {},
         note=options.note,
     )

@@ -77,10 +77,13 @@ def audit_run(
             f"The site alone predicts the label, with AUC {alone:.2f}. A model can score well here by recognising "
             "the hospital, so trust the AUC with whole sites held out, and test on slides from elsewhere."
         )
-    if leaked := {i for fold in folds for i in fold.test[np.isin(patients[fold.test], patients[fold.training])]}:
+    seen = [np.isin(patients[fold.test], patients[np.r_[fold.training, fold.validation]]) for fold in folds]
+    if leaked := {slide for fold, known in zip(folds, seen, strict=True) for slide in fold.test[known]}:
         warnings.append(
-            f"Test slides that share a patient with their training slides, which flatters them: {len(leaked)}."
+            f"Test slides whose patient is also trained or validated on, which flatters them: {len(leaked)}."
         )
+    if folds and not any(case.patient or case.group for case in cases):
+        warnings.append("The table has no patient_id. If any patient has several slides, these figures are too high.")
     if held_out and (one_class := sum(len(set(fold.labels)) < 2 for fold in held_out.by_fold())):
         warnings.append(f"{one_class} of {len(folds)} folds hold a single class, and count for neither AUC nor mAP.")
     return Audit(_estimates(held_out, weights), sites, alone, _estimates(new_sites, weights).get("auc"), warnings)

@@ -16,6 +16,7 @@ from cattctl.engine.result import Reason, Request
 from cattctl.engine.stream import Progress
 from cattctl.errors import CattctlError, Rejected
 from cattctl.models.extractors import Extractor
+from cattctl.runs import sketch_of
 from cattctl.train.cohort import Cohort
 from cattctl.train.labels import Case
 
@@ -32,6 +33,8 @@ class Sample:
     variance: NDArray[np.float64]
     origin: Origin | None
     claim: Claim | None
+    placed: bool
+    sketch: tuple[float, ...]
     held: Tensor | None
     stain_shifts: NDArray[np.float32] | None = None
 
@@ -73,7 +76,8 @@ def load_dataset(cohort: Cohort, progress: Progress, slides: Cohort | None = Non
         budget -= features.nbytes
         moments = features.mean(0, dtype=float), features.var(0, dtype=float)
         held = torch.from_numpy(features) if budget >= 0 else None
-        samples.append(Sample(case, source, slide, len(features), *moments, bag.origin, bag.claim, held))
+        identity = bag.origin, bag.claim, bag.places is not None, sketch_of(features)
+        samples.append(Sample(case, source, slide, len(features), *moments, *identity, held))
         if difference := _difference(samples[-1], samples[0]):
             raise CattctlError(
                 f"The features of {case.slide_id} are not like those of {samples[0].case.slide_id}: {difference}. "

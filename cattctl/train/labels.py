@@ -11,7 +11,7 @@ from cattctl.errors import CattctlError, listed
 from cattctl.train.tables import Row, read_table
 
 PATIENT = "patient_id"
-ALIASES = {PATIENT: "case_id", "slide_id": "0"}  # CLAM's, and that of DSMIL's index
+ALIASES = {"case_id": PATIENT, "patient": PATIENT, "0": "slide_id"}  # CLAM's, STAMP's and DSMIL's
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null"}  # how spreadsheets, R and pandas write an empty cell
 
 

@@ -10,7 +10,7 @@ from cattctl.engine.files import files_in
 from cattctl.errors import CattctlError, listed
 from cattctl.runs import References, Run, RunSlide
 from cattctl.train.cohort import locate
-from cattctl.train.tables import NoHeader, read_table
+from cattctl.train.tables import NoHeader, column_key, read_table
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,10 @@ def find_references(
             f"{predictions} names none of the slides that can be checked ({listed(list(paths), most=3)})."
         )
     if run.imported and not named:
-        log.warning("Only --check-predictions, with a p_<class> column for each class, checks the order of --classes.")
+        log.warning(
+            "Only --check-predictions checks options such as --keep, and only with a p_<class> column for each class "
+            "checks the order of --classes."
+        )
     return References(tuple(replace(entry, mpp=entry.mpp or slide_mpp) for entry in found), scores)
 
 
@@ -59,6 +62,8 @@ def _read_predictions(path: Path, classes: Sequence[str]) -> tuple[dict[str, tup
     """And whether its columns name the classes. CLAM's only number them."""
     named = [f"p_{name}" for name in classes]
     for columns in (named, *([named[1:]] if len(classes) == 2 else []), [f"p_{i}" for i in range(len(classes))]):
+        if columns[0] in named and len(set(map(column_key, named))) < len(named):
+            continue  # such classes cannot be told apart in a header
         try:
             rows = read_table(path, ["slide_id", *columns])
         except NoHeader:

@@ -4,20 +4,21 @@ import json
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from cattctl.errors import CattctlError, listed
 from cattctl.train.labels import Case
 from cattctl.train.splits import Split
-from cattctl.train.tables import FIRST_COLUMN, NoHeader, read_table
+from cattctl.train.tables import NoHeader, read_table
 
 log = logging.getLogger(__name__)
 
 PARTS = ("train", "val", "test")
+FIRST_COLUMN = ""  # pandas gives its index no name
 
 
-def read_splits(paths: Iterable[Path], cases: Sequence[Case]) -> tuple[Split, ...]:
+def read_splits(paths: Sequence[Path], cases: Sequence[Case]) -> tuple[Split, ...]:
     """A folder stands for its `splits_<k>.csv`."""
     splits = []
     for path in (file for given in paths for file in (_numbered(given) if given.is_dir() else [given])):
@@ -26,6 +27,8 @@ def read_splits(paths: Iterable[Path], cases: Sequence[Case]) -> tuple[Split, ..
             if twice := sorted(training & test | validation & test | training & validation):
                 raise CattctlError(f"{path} puts slides in two parts of one split: {listed(twice)}.")
             splits.append(Split(path.name, training, validation, test))
+    if paths and not splits:
+        raise CattctlError(f"{paths[0]} holds no splits.")
     return tuple(splits)
 
 
@@ -40,12 +43,16 @@ def _numbered(folder: Path) -> list[Path]:
 
 def _read_csv(path: Path) -> list[list[list[str]]]:
     try:
-        rows = [row.cells for row in read_table(path, ["slide_id", "fold"])]
+        rows = [row.cells for row in read_table(path, ["slide_id", "fold"], aliases={"split": "fold"})]
     except NoHeader:
         return [_read_clam(path)]
     folds = sorted({row["fold"] for row in rows}, key=lambda fold: (len(fold), fold))
     if "" in folds:
         raise CattctlError(f"{path} gives no fold for {listed([row['slide_id'] for row in rows if not row['fold']])}.")
+    if parts := {fold: part for fold in folds for part in PARTS if fold.casefold().startswith(part)}:
+        if odd := [fold for fold in folds if fold not in parts]:
+            raise CattctlError(f"{path} mixes train, val or test with other folds: {listed(odd)}.")
+        return [[[row["slide_id"] for row in rows if parts[row["fold"]] == part] for part in PARTS]]
     return [
         [[r["slide_id"] for r in rows if r["fold"] != fold], [], [r["slide_id"] for r in rows if r["fold"] == fold]]
         for fold in folds
@@ -55,9 +62,10 @@ def _read_csv(path: Path) -> list[list[list[str]]]:
 def _read_clam(path: Path) -> list[list[str]]:
     if path.stem.endswith("_descriptor"):
         raise CattctlError(f"{path} only counts a split's classes. Give the splits_<k>.csv beside it.")
-    rows = [row.cells for row in read_table(path, ["train", "test"], ["val", FIRST_COLUMN])]
+    aliases = {"valid": "val", "validation": "val", FIRST_COLUMN: "slide_id"}
+    rows = [row.cells for row in read_table(path, ["train", "test"], ["val", "slide_id"], aliases)]
     if all(row.get(part, "").casefold() in ("true", "false", "") for row in rows for part in PARTS):
-        return [[row[FIRST_COLUMN] for row in rows if row.get(part, "").casefold() == "true"] for part in PARTS]
+        return [[row.get("slide_id", "") for row in rows if row.get(part, "").casefold() == "true"] for part in PARTS]
     return [[row[part] for row in rows if row.get(part)] for part in PARTS]
 
 

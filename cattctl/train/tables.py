@@ -14,7 +14,6 @@ from cattctl.errors import CattctlError
 SEPARATORS = ",;\t|"
 MAX_BYTES = 64 << 20
 MAX_TITLE_ROWS = 50
-FIRST_COLUMN = ""  # pandas gives its index no name
 
 
 class NoHeader(CattctlError):
@@ -28,8 +27,8 @@ class Row:
 
 
 def column_key(header: str) -> str:
-    """ "Slide ID", "slide-id" and "slide_id" are one column."""
-    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", header).casefold())
+    """ "Slide ID", "slide-id" and "slide_id" are one column. "p_HER2+" and "p_HER2-" are two."""
+    return re.sub(r"(?![+-]$)[\W_]", "", unicodedata.normalize("NFKC", header).casefold())
 
 
 def read_table(
@@ -37,7 +36,7 @@ def read_table(
 ) -> list[Row]:
     """The named columns of the rows under the header, which is the first row that has all of `required`.
 
-    `aliases` gives, for a column, another tool's name for it, which counts if the header lacks ours.
+    `aliases` maps other tools' names for a column to ours. They count if the header lacks ours.
     """
     try:
         if path.stat().st_size > MAX_BYTES:
@@ -50,7 +49,7 @@ def read_table(
         rows = _filled_rows(path, text, separator)
         for _, header in islice(rows, MAX_TITLE_ROWS):
             keys = [column_key(cell) for cell in header]
-            for ours, theirs in (map(column_key, pair) for pair in (aliases or {}).items()):
+            for theirs, ours in (map(column_key, pair) for pair in (aliases or {}).items()):
                 if ours not in keys and theirs in keys and theirs not in wanted:
                     keys[keys.index(theirs)] = ours
             if wanted <= set(keys):
@@ -71,7 +70,7 @@ def _filled_rows(path: Path, text: str, separator: str) -> Iterator[tuple[int, l
 
 
 def _records(path: Path, keys: list[str], rows: Iterable[tuple[int, list[str]]], names: list[str]) -> Iterator[Row]:
-    if repeated := [name for name in names if name and keys.count(column_key(name)) > 1]:
+    if repeated := [name for name in names if keys.count(column_key(name)) > 1]:
         raise CattctlError(f"{path} has two columns named {repeated[0]}. Keep one.")
     columns = {name: keys.index(column_key(name)) for name in names if column_key(name) in keys}
     for line, cells in rows:

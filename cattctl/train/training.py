@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from cattctl import runs
-from cattctl.engine.files import write_text
 from cattctl.engine.manifest import TissueRule
 from cattctl.engine.stream import Progress
 from cattctl.errors import CattctlError, listed
@@ -87,6 +86,8 @@ def train(study: Study, data: Dataset, folder: Path, device: torch.device, progr
     recipe = replace(study.recipe, epochs=study.recipe.epochs_for(len(samples)))
     smallest = min((fold.training for fold in (whole, *folds)), key=len)
     spec = _head_spec(study, len(classes), np.stack([samples[i].mean for i in smallest.tolist()]))
+    if spec.ordered and len({sample.placed for sample in samples}) > 1:
+        raise CattctlError("TransMIL depends on the order of the tiles, and only some of the files have coordinates.")
     workshop = Workshop(device, Checkpoints(folder), on_epochs)
     fitter = Fitter(samples, labels, classes, spec, recipe, study.remedies.site, study.seed, workshop)
     fits, held_out = _cross_validate(fitter, folds)
@@ -107,6 +108,7 @@ def train(study: Study, data: Dataset, folder: Path, device: torch.device, progr
         tuple(_run_slide(sample, classes[labels[i]], fold_of.get(i), folder) for i, sample in enumerate(samples)),
         fingerprint=origin.fingerprint if origin else None,
         claim=samples[0].claim,
+        sorted_tiles=samples[0].placed,
         tissue=origin.tissue if origin else TissueRule(),
         training={
             "folds": len(folds),
@@ -123,12 +125,13 @@ def train(study: Study, data: Dataset, folder: Path, device: torch.device, progr
     )
     progress("Writing the report", 0, 1)
     entries = describe_entries(final.head, [samples[i] for i in whole.training.tolist()])
-    runs.save_heads(folder, final.head, [fit.head for fit in fits], data.extractor)
-    write_text(folder / "predictions.csv", _predictions(run, held_out))
-    write_text(folder / "metrics.json", json.dumps(summary, indent=1) + "\n")
-    write_text(folder / "audit.json", json.dumps(asdict(audit), indent=1) + "\n")
-    write_text(folder / "report.html", render_report(run, held_out, audit, entries))
-    runs.save_run(folder, run)
+    texts = {
+        "predictions.csv": _predictions(run, held_out),
+        "metrics.json": json.dumps(summary, indent=1) + "\n",
+        "audit.json": json.dumps(asdict(audit), indent=1) + "\n",
+        "report.html": render_report(run, held_out, audit, entries),
+    }
+    runs.save_run(folder, run, final.head, [fit.head for fit in fits], data.extractor, texts)
     return Outcome(held_out, summary, audit, seconds)
 
 
@@ -178,6 +181,7 @@ def _run_slide(sample: Sample, label: str, fold: int | None, folder: Path) -> Ru
         if sample.source.key
         else str(stored.relative_to(home) if stored.is_relative_to(home) else stored),
         mpp=sample.case.mpp,
+        sketch=sample.sketch,
     )
 
 
