@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from cattctl import Engine, runs
 from cattctl.engine.bundle import Bundle
 from cattctl.engine.feature_files import read_bag
 from cattctl.models.checkpoints import Unstated, import_head
 from cattctl.models.extractors import load_extractor
-from cattctl.synthetic import draw_tissue
 from cattctl.train.references import _read_predictions
 from tests import checkpoints, other_tools
 from tests.helpers import TILE, cattctl, codes, tissue, write_slide
@@ -79,10 +79,10 @@ def test_a_run_on_stamp_s_features_is_checked_on_its_own_files(lab, tiny, cohort
 
 @pytest.mark.parametrize(("level", "span"), [(0, 2 * TILE), (1, TILE)])
 def test_features_read_at_either_level_of_a_pyramid_match(lab, tiny, weights, tmp_path, level, span):
-    pixels = np.hstack([tissue(512, 1024), draw_tissue(np.random.default_rng(0), 1024, crowded=False)[:, :512]])
-    slide = write_slide(tmp_path / "s.svs", pixels, mpp=0.25, downsamples=(1, 2))
+    slide = write_slide(tmp_path / "s.svs", tissue(1024, 1024), mpp=0.25, downsamples=(1, 2))
     corners, extractor = 2 * CORNERS + 1, load_extractor("timm:test_resnet", TILE, weights)  # between level 1's pixels
-    other_tools.clam(tmp_path, "s", other_tools.extract(slide, extractor, corners, span, level), corners, 2 * TILE)
+    features = other_tools.extract(slide, extractor, corners, span, level, Image.Resampling.BOX)
+    other_tools.clam(tmp_path, "s", features, corners, 2 * TILE)
     cattctl(*imported(lab / "dsmil.pth", tiny, tmp_path / "run"), "--check-slides", tmp_path, *FLOAT)
     assert score(tmp_path / "run", slide).status == "ok"
 

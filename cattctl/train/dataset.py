@@ -74,10 +74,10 @@ def load_dataset(cohort: Cohort, progress: Progress, slides: Cohort | None = Non
             continue
         features, slide = bag.features, slides.sources[case] if slides else None
         budget -= features.nbytes
-        moments = features.mean(0, dtype=float), features.var(0, dtype=float)
+        mean, variance = features.mean(0, dtype=float), features.var(0, dtype=float)
         held = torch.from_numpy(features) if budget >= 0 else None
         identity = bag.origin, bag.claim, bag.places is not None, sketch_of(features)
-        samples.append(Sample(case, source, slide, len(features), *moments, *identity, held))
+        samples.append(Sample(case, source, slide, len(features), mean, variance, *identity, held))
         if difference := _difference(samples[-1], samples[0]):
             raise CattctlError(
                 f"The features of {case.slide_id} are not like those of {samples[0].case.slide_id}: {difference}. "

@@ -48,7 +48,7 @@ def read_labels(path: Path, group_by: str | None = None) -> list[Case]:
 
 def class_numbers(cases: Sequence[Case], classes: Sequence[str]) -> list[int]:
     """Letter case does not tell classes apart."""
-    number = {name.casefold(): index for index, name in enumerate(classes)}
+    number = {_plain(name).casefold(): index for index, name in enumerate(classes)}
     if unknown := sorted({case.label for case in cases if case.label.casefold() not in number}):
         raise CattctlError(
             f"The table has labels that are not among the classes ({listed(classes)}): {listed(unknown)}."
