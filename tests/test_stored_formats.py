@@ -1,0 +1,45 @@
+"""Files that released versions wrote must open for ever. Never remake one: add a folder for each new format."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import timm.models
+
+from tests.helpers import cattctl, json_lines
+
+STORED = sorted((Path(__file__).parent / "stored").iterdir())
+default_cfgs = timm.models.generate_default_cfgs({"smallest_resnet": {}})  # timm looks for this name
+
+
+@timm.models.register_model
+def smallest_resnet(pretrained=False, num_classes=0, **_):
+    """The encoder of the stored runs, small enough to keep in git."""
+    shape = {"layers": (1, 1, 1, 1), "channels": (8, 8, 16, 16), "stem_type": "deep", "stem_width": 8}
+    network = timm.models.ResNet(timm.models.BasicBlock, num_classes=num_classes, zero_init_last=False, **shape)
+    network.pretrained_cfg = {}
+    return network
+
+
+@pytest.fixture(params=STORED, ids=lambda folder: folder.name)
+def stored(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "stored")
+
+
+def assert_scores_as_it_did(stored, source, bundle):
+    then = json.loads((stored / "result.json").read_text())
+    (now,) = json_lines(cattctl("infer", source, "--model", bundle, "--precision", "fp32", "--json"))
+    assert now.keys() >= then.keys()
+    assert all(now[name] == then[name] for name in ("status", "prediction", "tiles"))
+    assert now["probabilities"] == pytest.approx(then["probabilities"], abs=1e-4)
+
+
+@pytest.mark.parametrize("source", ["slide.svs", "slide.h5"])
+def test_a_stored_bundle_scores_a_slide_and_its_stored_features(stored, source):
+    assert_scores_as_it_did(stored, stored / source, stored / "model.catt")
+
+
+def test_a_stored_run_exports(stored):
+    cattctl("export", stored / "run", "--precision", "fp32", "-o", stored / "again.catt")
+    assert_scores_as_it_did(stored, stored / "slide.svs", stored / "again.catt")
