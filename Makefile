@@ -9,7 +9,7 @@ demo: .venv/installed-train
 	$(BIN)/cattctl demo -o demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -33,6 +33,6 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/installed-%: pyproject.toml setup.py $(CORE) | $(BIN)/python
-	$(BIN)/pip install --quiet --editable ".[train,$*]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[train,$*]"
 	$(BIN)/cattctl doctor
 	touch $@

@@ -109,7 +109,8 @@ def test_stain_erasure_is_in_the_exported_graph_and_blinds_it_to_restaining(coho
     shifts = torch.tensor(np.concatenate([np.load(path) for path in tmp_path.glob("features/stain/*")]))
     fitted = erasing.standardiser
     along = (shifts / fitted.std) @ fitted.erased.T @ fitted.erased
-    assert along.square().sum() > 0.9 * (shifts / fitted.std).square().sum()
+    most_possible = torch.linalg.svdvals(shifts / fitted.std)[: len(fitted.erased)].square().sum()
+    torch.testing.assert_close(along.square().sum(), most_possible, atol=0, rtol=1e-4)
     torch.testing.assert_close(fitted(bag[0] + along * fitted.std), fitted(bag[0]).expand_as(along), atol=1e-3, rtol=0)
 
 

@@ -1,4 +1,4 @@
-"""The whole road with the real ResNet-18, which is downloaded once. Those with real tissue need CATTCTL_TEST_DATA."""
+"""The whole road. Tests with real tissue need CATTCTL_TEST_DATA, and the last downloads ResNet-18 once."""
 
 import csv
 import io
@@ -19,9 +19,9 @@ from tests.helpers import cattctl, codes, glass, tissue, write_slide
 
 
 @pytest.fixture(scope="module")
-def demo(tmp_path_factory):
+def demo(tmp_path_factory, tiny):
     folder = tmp_path_factory.mktemp("demo")
-    return folder, cattctl("demo", "-o", folder)
+    return folder, cattctl("demo", *tiny, "--tile-size", 224, "-o", folder)
 
 
 @pytest.fixture(scope="module")

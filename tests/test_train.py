@@ -203,7 +203,8 @@ def test_bad_slides_are_listed_and_cached_features_are_not_made_again(run, cohor
     monkeypatch.setattr(
         Tiles, "__init__", lambda self, path, *rest: opened.append(path.stem) or real_open(self, path, *rest)
     )
-    done = cattctl("train", slides / "labels.csv", "--slides", slides, *tiny, *QUICK, "-o", tmp_path / "run", status=1)
+    plain = "--arch", "dsmil", *QUICK  # a dictionary's example tiles would open more slides
+    done = cattctl("train", slides / "labels.csv", "--slides", slides, *tiny, *plain, "-o", tmp_path / "run", status=1)
     assert opened == ["s01", "s02"]
     assert len(predictions(tmp_path / "run")) == 22
     for text in (done.stderr, (tmp_path / "run/report.html").read_text()):
