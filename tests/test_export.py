@@ -1,4 +1,5 @@
 import json
+import logging
 import shutil
 from dataclasses import replace
 
@@ -227,3 +228,10 @@ def test_the_encoder_takes_any_batch(weights):
     encoder, tiles = load(convert.encoder_graph(extractor)), torch.randint(256, (5, TILE, TILE, 3), dtype=torch.uint8)
     for batch in (tiles[:1], tiles):
         assert relative_error(encoder(batch.numpy())["features"], extractor(batch).numpy()) < 1e-5
+
+
+def test_the_quantiser_s_notices_leave_logging_as_it_was(monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    with convert.quietly():
+        logging.warning("advice")
+    assert logging.root.handlers == []

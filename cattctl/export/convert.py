@@ -86,10 +86,12 @@ def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
 @contextmanager
 def quietly() -> Iterator[None]:
     """The exporter and the quantiser give advice meant for their own developers. Parity is what counts."""
-    before = logging.root.manager.disable
+    before, placeholder = logging.root.manager.disable, logging.NullHandler()
+    logging.root.addHandler(placeholder)  # or their first notice adds a handler, which then repeats all of ours
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
         logging.disable(before)
+        logging.root.removeHandler(placeholder)
