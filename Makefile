@@ -3,6 +3,9 @@ BIN := .venv/bin
 CORE := $(wildcard cattctl/engine/slides/core/*)
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 
+# Packages are installed uncompiled, so Python must keep what it compiles on first use.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint sanitize bench
 
 demo: .venv/installed-train
