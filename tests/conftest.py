@@ -9,6 +9,10 @@ from cattctl import Engine
 from cattctl.synthetic import draw_tissue, write_section
 from tests.helpers import TILE, cattctl
 
+if not os.environ.get("CATTCTL_TEST_GPU"):
+    # Set before Triton or a driver is loaded. Kernels then run on CPU tensors, and a GPU that is there stays unseen.
+    os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from cattctl.models.abmil import Abmil
-from cattctl.models.aggregator import Aggregator, Bags, Logits
+from cattctl.models.aggregator import Aggregator, Bags, Explained, Logits
 from cattctl.models.dsmil import Dsmil
 from cattctl.models.grafts import Graft
 from cattctl.models.pooling import MaxPooling, MeanPooling
@@ -80,22 +80,31 @@ class FoldedHead(nn.Module):
         self.members = nn.ModuleList(member.fold(exact.standardiser) for member in members)
         self.float().eval().requires_grad_(False)
 
+    def explain(self, features: Tensor) -> Explained:
+        """Of all members, along a new first axis."""
+        logits, evidence, critical, dictionary = zip(*(member(features) for member in self.members), strict=True)
+        stacked = Logits(*map(_stacked, zip(*logits, strict=True)))  # type: ignore[arg-type]
+        return Explained(stacked, torch.stack(evidence), _stacked(critical), _stacked(dictionary))
+
     def forward(self, features: Tensor) -> dict[str, Tensor]:
-        parts = [member(features) for member in self.members]
-        evidence = torch.stack([part.evidence for part in parts]).mean(0)
+        members = self.explain(features)
+        evidence = members.evidence.mean(0)
         if self.spec.outputs == 1:
             evidence = torch.cat([-evidence, evidence], 1)
         elif self.spec.link == "softmax":  # what raises every logit alike speaks for no class
             evidence = evidence - evidence.mean(1, keepdim=True)
         outputs = {
-            "probabilities": torch.stack([self.spec.probabilities(part.logits) for part in parts]).mean(0),
+            "probabilities": self.spec.probabilities(members.logits).mean(0),
             "evidence": evidence,
-            "logits": torch.stack([part.logits.bag for part in parts]),
+            "logits": members.logits.bag,
+            "total": features.sum(0),  # shows a NaN among features that never leave a GPU, where a ReLU can hide it
         }
-        if parts[0].critical is not None:
-            outputs["critical"] = torch.stack([part.critical for part in parts])
-        if parts[0].dictionary is not None:
-            outputs["dictionary"] = (
-                torch.stack([part.dictionary for part in parts]).mean(0).expand(evidence.shape[1], -1)
-            )
+        if members.critical is not None:
+            outputs["critical"] = members.critical
+        if members.dictionary is not None:
+            outputs["dictionary"] = members.dictionary.mean(0).expand(evidence.shape[1], -1)
         return outputs
+
+
+def _stacked(parts: tuple[Any, ...]) -> Tensor | None:
+    return None if parts[0] is None else torch.stack(parts)

@@ -92,10 +92,10 @@ class _FoldedTransmil(nn.Module):
             self.entry_votes = nn.Parameter((host.ibmil.dictionary @ global_.T).detach())
         if host.graft and host.catt and host.global_norm:
             keys, values, bias = host.keys_and_values(host.graft, host.catt)
-            self.keys = linear(keys.T) if host.graft.shared else standardiser.linear(keys.T)
+            scores = linear(keys.T) if host.graft.shared else standardiser.linear(keys.T)
+            self.entries = EntryAttention(scores, values @ _through_norm(host.global_norm, global_), host.graft.size)
             self.values, self.global_norm = linear(values.T, bias), copy.deepcopy(host.global_norm)
             self.global_ = linear(global_)
-            self.entry_votes = nn.Parameter((values @ _through_norm(host.global_norm, global_)).detach())
 
     def forward(self, bag: Tensor) -> Explained:
         embedded, square = self.embed(bag), _square(bag)
@@ -106,18 +106,34 @@ class _FoldedTransmil(nn.Module):
         )
         evidence = _by_tile(first + second, bag.shape[0]) / _norm_scale(token[0], self.norm)
         pooled, dictionary = self.norm(token[0]), None
-        logits, evenly = self.bias + self.local(pooled), torch.zeros_like(bag[:, :1]).softmax(0)
+        logits = self.bias + self.local(pooled)
         if self.back_door:
             votes = self.back_door(pooled).softmax(-1) @ self.entry_votes
-            logits, evidence = logits + votes, evidence + evenly * votes
+            logits, evidence = logits + votes, evidence + _evenly(bag) * votes
         elif self.graft:
-            scores = self.keys(self.trunk.first.norm(embedded) if self.graft.shared else bag)
-            entries = scores.unflatten(1, (-1, self.graft.size)).softmax(-1).flatten(1) * evenly
-            global_ = self.values(mix := entries.sum(0))
+            mix, shares = self.entries(self.trunk.first.norm(embedded) if self.graft.shared else bag)
+            global_ = self.values(mix)
             logits = logits + self.global_(self.global_norm(global_))
-            evidence = evidence + entries @ self.entry_votes / _norm_scale(global_, self.global_norm)
+            evidence = evidence + shares / _norm_scale(global_, self.global_norm)
             dictionary = mix.reshape(-1, self.graft.size).mean(0, keepdim=True)
         return Explained(Logits(logits), evidence, dictionary=dictionary)
+
+
+class EntryAttention(nn.Module):
+    """The folded CATT branch: the bag's mean attention to the entries, and each tile's share of their votes."""
+
+    def __init__(self, keys: nn.Linear, votes: Tensor, size: int) -> None:
+        super().__init__()
+        self.keys, self.votes, self.size = keys, nn.Parameter(votes.detach()), size
+
+    def forward(self, source: Tensor) -> tuple[Tensor, Tensor]:
+        entries = self.keys(source).unflatten(1, (-1, self.size)).softmax(-1).flatten(1) * _evenly(source)
+        return entries.sum(0), entries @ self.votes
+
+
+def _evenly(bag: Tensor) -> Tensor:
+    """A column of 1/N."""
+    return torch.zeros_like(bag[:, :1]).softmax(0)
 
 
 def _side(tiles: int) -> int:

@@ -1,0 +1,120 @@
+"""A folded head whose pooling runs in Triton kernels. It gives what `FoldedHead` does."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cattctl.kernels import blocks, causal_attention, entry_attention
+from cattctl.kernels.causal_attention import Dictionary
+from cattctl.models.aggregator import Explained, Logits
+from cattctl.models.dsmil import SCALE
+from cattctl.models.head import FoldedHead, Head, HeadSpec
+from cattctl.models.transmil import EntryAttention
+
+
+def has_kernel(spec: HeadSpec) -> bool:
+    catt = spec.graft if spec.graft and spec.graft.method == "catt" else None
+    pools = spec.host in ("abmil", "dsmil") and spec.graft is catt
+    return (pools or bool(catt)) and blocks.fits(spec.outputs, catt.size if catt else 0)
+
+
+class FusedHead(FoldedHead):
+    def __init__(self, head: Head) -> None:
+        super().__init__(head)
+        self.pooling: nn.Module | None = None
+        if self.spec.host == "transmil":
+            for member in self.members:
+                member.entries = _FusedEntries(member.get_submodule("entries"))
+        else:
+            self.pooling = (_Dsmil if self.spec.host == "dsmil" else _Abmil)(list(self.members))
+            self.members = nn.ModuleList()
+
+    def explain(self, features: Tensor) -> Explained:
+        return self.pooling(features) if self.pooling else super().explain(features)  # type: ignore[no-any-return]
+
+
+class _FusedEntries(nn.Module):
+    def __init__(self, plain: nn.Module) -> None:
+        super().__init__()
+        assert isinstance(plain, EntryAttention)
+        self.plain = plain
+
+    def forward(self, source: Tensor) -> tuple[Tensor, Tensor]:
+        keys = self.plain.keys
+        bias = keys.weight.new_zeros(keys.out_features) if keys.bias is None else keys.bias
+        grouped = (tensor.unflatten(0, (-1, self.plain.size)) for tensor in (keys.weight, bias, self.plain.votes))
+        mix, shares = entry_attention.fused(source, *grouped)
+        return mix.flatten(), shares
+
+
+class _Stacked(nn.Module):
+    """One linear layer of every member: (tiles, width), or (members, tiles, width), to (members, tiles, outputs)."""
+
+    def __init__(self, layers: Sequence[nn.Linear]) -> None:
+        super().__init__()
+        self.weight = _stacked([layer.weight for layer in layers])
+        self.bias = _stacked([torch.zeros(len(x.weight)) if x.bias is None else x.bias for x in layers])
+
+    def forward(self, tiles: Tensor) -> Tensor:
+        if tiles.ndim == 3:
+            return torch.baddbmm(self.bias[:, None], tiles, self.weight.mT)
+        together = nn.functional.linear(tiles, self.weight.flatten(0, 1), self.bias.flatten())
+        return together.unflatten(1, self.bias.shape).transpose(0, 1)
+
+
+def _stacked(tensors: Sequence[Tensor]) -> nn.Parameter:
+    return nn.Parameter(torch.stack(list(tensors)), requires_grad=False)
+
+
+def _together(members: Sequence[nn.Module], name: str) -> nn.Module:
+    """The part of this name, for all members at once. All but its linear layers act on each value alone."""
+    parts: list[Any] = [member.get_submodule(name) for member in members]
+    if isinstance(parts[0], nn.Sequential):
+        return nn.Sequential(*(_together(parts, child) for child, _ in parts[0].named_children()))
+    return _Stacked(parts) if isinstance(parts[0], nn.Linear) else parts[0]
+
+
+class _Pooling(nn.Module):
+    def __init__(self, members: Sequence[Any]) -> None:
+        super().__init__()
+        self.graft = members[0].readout.graft
+        self.embed, self.votes = _together(members, "embed"), _together(members, "readout.votes")
+        self.bias = _stacked([member.readout.bias for member in members])
+        if self.graft:
+            self.keys = _together(members, "keys")
+            self.entry_votes = _stacked([member.readout.entry_votes for member in members])
+
+    def pool(self, queries: Tensor, probes: Tensor, values: Tensor, source: Tensor, critical: Tensor | None) -> Explained:
+        """`source` is what attends to the dictionary."""
+        dictionary = Dictionary(self.keys(source), self.entry_votes, self.graft.pool, critical) if self.graft else None
+        logits, evidence, mix = causal_attention.fused(queries, probes, self.votes(values), dictionary)
+        return Explained(Logits(logits + self.bias), evidence, critical, mix if self.graft else None)
+
+
+class _Dsmil(_Pooling):
+    def __init__(self, members: Sequence[Any]) -> None:
+        super().__init__(members)
+        self.instance, self.query, self.value = (_together(members, name) for name in ("instance", "query", "value"))
+        self.shared = members[0].shared
+
+    def forward(self, bag: Tensor) -> Explained:
+        (strongest, critical), embedded = self.instance(bag).max(1), self.embed(bag)
+        queries = self.query(embedded)
+        probes = SCALE * queries.take_along_dim(critical[..., None], 1)
+        found = self.pool(queries, probes, self.value(embedded), queries if self.shared else bag, critical)
+        return found._replace(logits=Logits(found.logits.bag, strongest))
+
+
+class _Abmil(_Pooling):
+    def __init__(self, members: Sequence[Any]) -> None:
+        super().__init__(members)
+        self.content = _together(members, "attention.content")
+        self.gate = _together(members, "attention.gate") if members[0].attention.gate else None
+        self.probes = _stacked([member.attention.score.weight for member in members])  # a softmax ignores the bias
+
+    def forward(self, bag: Tensor) -> Explained:
+        values = self.embed(bag)
+        queries = self.content(values) * self.gate(values) if self.gate else self.content(values)
+        return self.pool(queries, self.probes, values, bag, None)
