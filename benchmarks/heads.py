@@ -33,7 +33,7 @@ def export(architecture, path):
 
 
 def score(path, tiles):
-    head = open_backend("cpu", "cpu", 1).load(path.read_bytes())
+    head = open_backend("cpu").load(path.read_bytes())
     bag = np.random.default_rng(0).standard_normal((tiles, WIDTH), np.float32)
     before, started = peak_mb(), time.perf_counter()
     outputs = head(bag)

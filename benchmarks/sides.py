@@ -117,7 +117,7 @@ def close_call(bundle):
     """The most that `auto` can cost: every score counts as close, so the slide goes through both encoders."""
     from cattctl.engine import scoring
 
-    scoring.is_close_call = lambda score, manifest, precision: precision != "fp32"
+    scoring.is_close_call = lambda score, graphs: graphs[0].precision != "fp32"
     return engine(bundle, "auto")
 
 
@@ -126,7 +126,7 @@ def encoder(bundle, precision):
     from cattctl.engine.bundle import Bundle
     from cattctl.engine.graphs import Graphs
 
-    backend = open_backend("cpu", "cpu", cores())
+    backend = open_backend("cpu", threads=cores())
     runner = Graphs(Bundle(bundle), backend).runner("encoder", precision)
     batch = np.random.default_rng(0).integers(256, size=(backend.batch_size(TILE), TILE, TILE, 3), dtype=np.uint8)
 

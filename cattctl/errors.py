@@ -11,6 +11,14 @@ class Cancelled(CattctlError):
     """The caller set the `cancel` event."""
 
 
+class GpuError(CattctlError):
+    """The GPU, its driver or a library that runs on it failed."""
+
+
+class OutOfGpuMemory(GpuError, MemoryError):
+    """Less work at a time may still fit."""
+
+
 class Rejected(CattctlError):
     """This input cannot be scored by this model. `code` is the reason code of its result."""
 

@@ -16,7 +16,9 @@ compiled = []
 def compile_instead(kernel, *arguments, grid, warmup, **constants):
     """As on a GPU, an integer that is 1 becomes a constant, unless the kernel says otherwise."""
     given = dict(zip(kernel.params, arguments, strict=False))
-    constants |= {p.name: 1 for p, value in given.items() if type(value) is int and value == 1 and not p.do_not_specialize}
+    constants |= {
+        p.name: 1 for p, value in given.items() if type(value) is int and value == 1 and not p.do_not_specialize
+    }
     types = {p.name: TYPES[value.dtype] if torch.is_tensor(value) else "i32" for p, value in given.items()}
     signature = {name: "constexpr" if name in constants else types[name] for name in kernel.arg_names}
     source = triton.compiler.ASTSource(kernel, signature, constants)

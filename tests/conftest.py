@@ -29,6 +29,11 @@ def home(tmp_path_factory):
     return tmp_path_factory.mktemp("home")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(home):
+    os.environ["CATTCTL_CACHE"] = str(home / "cache")
+
+
 @pytest.fixture(scope="session")
 def weights(home):
     """Of a tiny ResNet, at random: drawn lesions are plain enough for it, and nothing is downloaded."""

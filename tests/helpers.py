@@ -55,7 +55,7 @@ def predictions(run):
 
 
 def load(graph):
-    return graph.load(open_backend("cpu", "cpu", 1))
+    return graph.load(open_backend("cpu"))
 
 
 def random_bag(tiles, width):

@@ -54,7 +54,9 @@ def attention_inputs(dtype, tiles, large=False, members=2, rows=2, outputs=3, wi
     queries, votes, scores = wide.split([width, outputs * rows, entries], 2)
     probes = draw(dtype, members, rows, width, scale=20 if large else 0.2, quarters=large)
     critical = torch.randint(tiles, (members, rows), device=DEVICE)
-    dictionary = Dictionary(scores * 200 if large else scores, draw(dtype, members, entries, outputs * rows), pool, critical)
+    dictionary = Dictionary(
+        scores * 200 if large else scores, draw(dtype, members, entries, outputs * rows), pool, critical
+    )
     return queries, probes, votes, dictionary if entries else None
 
 
@@ -137,7 +139,9 @@ def assert_fusing_changes_nothing(head):
 FUSED = [(host, graft) for host, graft in EVERY if has_kernel(HeadSpec(host, WIDTH, 3, graft))]
 
 
-@pytest.mark.parametrize(("host", "graft"), [case for case in FUSED if not case[1] or case[1].combine != "add"], ids=str)
+@pytest.mark.parametrize(
+    ("host", "graft"), [case for case in FUSED if not case[1] or case[1].combine != "add"], ids=str
+)
 def test_the_fused_head_gives_what_the_folded_one_does(host, graft):
     assert_fusing_changes_nothing(random_head(host, graft))
 

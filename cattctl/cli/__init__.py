@@ -15,6 +15,7 @@ from cattctl.cli.importing import import_
 from cattctl.cli.infer import extract, infer
 from cattctl.cli.info import info
 from cattctl.cli.train import train
+from cattctl.cli.verify import verify
 from cattctl.errors import CattctlError
 from cattctl.version import VERSION
 
@@ -69,5 +70,5 @@ def main() -> None:
     """
 
 
-for _command in (demo, train, compare, import_, export, infer, extract, evaluate, info, doctor):
+for _command in (demo, train, compare, import_, export, infer, extract, evaluate, info, verify, doctor):
     main.add_command(_debug(_command))

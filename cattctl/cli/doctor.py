@@ -1,11 +1,11 @@
 """`cattctl doctor`."""
 
 import platform
-from importlib import metadata
 
 import click
 
 from cattctl.cli.console import print_fields
+from cattctl.cli.gpu_doctor import gpu_fields, version
 from cattctl.engine.backends import usable_cores
 from cattctl.engine.slides import compiled
 from cattctl.version import VERSION
@@ -22,6 +22,7 @@ def doctor() -> None:
             ("C core", _core()),
             *((name, text) for name, (text, _) in checks.items()),
             ("Training", _training()),
+            *gpu_fields(),
         ]
     )
     if not all(works for _, works in checks.values()):
@@ -50,20 +51,13 @@ def _onnxruntime() -> tuple[str, bool]:
         import onnxruntime
     except ImportError as error:
         return f"missing ({error}): pip install onnxruntime", False
-    if _version("onnxruntime") and _version("onnxruntime-gpu"):
-        return "onnxruntime and onnxruntime-gpu overwrite each other: uninstall both, then install one", False
-    return f"ok: {onnxruntime.__version__}, on the CPU", True
+    if version("onnxruntime") and version("onnxruntime-gpu"):
+        return "installed twice: see Clashes", False
+    return f"ok: {onnxruntime.__version__}, with {', '.join(onnxruntime.get_available_providers())}", True
 
 
 def _training() -> str:
-    versions = {name: _version(name) for name in ("torch", "timm", "onnx", "onnxscript")}
+    versions = {name: version(name) for name in ("torch", "timm", "onnx", "onnxscript")}
     if all(versions.values()):
         return "ok: " + ", ".join(f"{name} {version}" for name, version in versions.items())
     return 'not installed, and not needed to score slides. For train, export and demo: pip install ".[train]"'
-
-
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None

@@ -2,12 +2,14 @@
 
 from itertools import takewhile
 from pathlib import Path
+from typing import get_args
 
 import click
 
 from cattctl.cli import options
 from cattctl.cli.console import ProgressBar, print_fields
 from cattctl.cli.info import manifest_fields
+from cattctl.engine.manifest import Target
 from cattctl.engine.result import Request
 
 
@@ -30,12 +32,16 @@ class _Export(click.Command):
 )
 @click.option(
     "--precision",
-    type=click.Choice(["fp32", "int8"]),
+    type=click.Choice(["fp32", "fp16", "int8"]),
     multiple=True,
-    help="Repeatable; fp32 is always written.  [default: fp32, and int8 if it passes]",
+    help="Repeatable; fp32 is always written.  [default: each that suits a target and passes]",
 )
 @click.option(
-    "--target", type=click.Choice(["cpu"]), multiple=True, expose_value=False, help="What will run the graphs."
+    "--target",
+    type=click.Choice(get_args(Target)),
+    multiple=True,
+    default=["cpu"],
+    help="What will run it. Repeatable; any bundle runs on the CPU in fp32.",
 )
 @click.option(
     "--calibrate",
@@ -59,6 +65,7 @@ def export(
     run: Path | None,
     output: Path,
     precision: tuple[str, ...],
+    target: tuple[Target, ...],
     calibrate: tuple[Path, ...],
     check_slides: Path | None,
     check_features: Path | None,
@@ -96,7 +103,7 @@ def export(
     requests = tuple(Request(path, slide_mpp=slide_mpp) for path in options.expand(calibrate))
     encoder = load_extractor(extractor, tile_size, weights, mpp) if extractor else None
     with ProgressBar() as bar:
-        wanted = seal.Options(name or output.stem, precision, requests, note, bar)
+        wanted = seal.Options(name or output.stem, precision, requests, note, bar, tuple(dict.fromkeys(target)))
         if run:
             manifest = seal.export_run(run, output, wanted, encoder, references)
         else:

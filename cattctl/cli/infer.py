@@ -1,7 +1,8 @@
 """`cattctl infer` and `cattctl extract`."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,13 @@ from cattctl.engine.engine import Engine
 from cattctl.engine.result import Result
 
 COLOURS = {"ok": "green", "review": "yellow", "rejected": "red", "error": "red"}
+REMEDIES = {
+    "open": "That is finding tissue, or reading feature files. Try faster storage, or slides with a pyramid.",
+    "read": "Decoding tiles cannot keep up. Try more cores (--threads), or faster storage.",
+    "encode": "Try a GPU, more of them (--device), or fewer bits (--precision).",
+    "score": "That is the head. On a GPU, the triton extra fuses it.",
+    "write": "That is drawing and saving the output. Try faster storage.",
+}
 
 
 @click.command()
@@ -22,12 +30,19 @@ COLOURS = {"ok": "green", "review": "yellow", "rejected": "red", "error": "red"}
 @options.as_json
 @options.slide_mpp
 @options.runtime
+@options.profile
 def infer(
-    inputs: tuple[Path, ...], model: Path, output: Path | None, as_json: bool, slide_mpp: float | None, **runtime: Any
+    inputs: tuple[Path, ...],
+    model: Path,
+    output: Path | None,
+    as_json: bool,
+    slide_mpp: float | None,
+    profile: bool,
+    **runtime: Any,
 ) -> None:
     """Score slides, feature files, or folders of them."""
     paths = options.expand(inputs, features=True)
-    with Engine(model, **runtime) as engine, ProgressBar() as bar:
+    with Engine(model, **runtime) as engine, _profiling(engine, profile), ProgressBar() as bar:
         print_results(engine.infer_many(paths, slide_mpp=slide_mpp, output=output, progress=bar), bar, as_json)
 
 
@@ -38,13 +53,37 @@ def infer(
 @options.as_json
 @options.slide_mpp
 @options.runtime
+@options.profile
 def extract(
-    inputs: tuple[Path, ...], model: Path, output: Path, as_json: bool, slide_mpp: float | None, **runtime: Any
+    inputs: tuple[Path, ...],
+    model: Path,
+    output: Path,
+    as_json: bool,
+    slide_mpp: float | None,
+    profile: bool,
+    **runtime: Any,
 ) -> None:
     """Write each slide's features. Files that are already current are kept."""
     paths = options.expand(inputs)
-    with Engine(model, **options.float_unless_named(runtime)) as engine, ProgressBar() as bar:
+    with (
+        Engine(model, **options.float_unless_named(runtime)) as engine,
+        _profiling(engine, profile),
+        ProgressBar() as bar,
+    ):
         print_results(engine.extract_many(paths, output, slide_mpp=slide_mpp, progress=bar), bar, as_json)
+
+
+@contextmanager
+def _profiling(engine: Engine, wanted: bool) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        if wanted:
+            stages = engine.profile()
+            lines = [f"{'stage':8}{'seconds':>9}{'threads':>9}{'busy':>7}"]
+            lines += [f"{name:8}{x.seconds:9.2f}{x.threads:9}{x.busy:7.0%}" for name, x in stages.items()]
+            slowest = max(stages, key=lambda name: stages[name].busy)
+            click.echo("\n".join([*lines, f"Bottleneck: {slowest}. {REMEDIES[slowest]}"]), err=True)
 
 
 def print_results(results: Iterable[Result], bar: ProgressBar, as_json: bool = False) -> None:
@@ -65,7 +104,7 @@ def _describe(result: Result) -> str:
         lines.append(", ".join(f"{name} {probability:.3f}" for name, probability in result.probabilities.items()))
     if result.succeeded:
         how = [
-            f"{runtime.backend} {runtime.precision}",
+            f"{runtime.backend} {runtime.precision}" + f" on {result.device}" * (result.device != "cpu"),
             "a close call, scored again in float" if runtime.rescored else None,
             runtime.reader and f"{runtime.reader} reader",
         ]

@@ -54,9 +54,13 @@ def manifest_fields(manifest: Manifest) -> list[tuple[str, str]]:
     if manifest.check:
         figures = (f"{name.replace('_', ' ')} {value:.2g}" for name, value in manifest.check.items())
         fields.append(("Checked", ", ".join(figures)))
-    fields += [(f"{graph.precision} {graph.role}", _describe_graph(graph)) for graph in manifest.graphs]
+    fields += [(graph_title(graph), _describe_graph(graph)) for graph in manifest.graphs]
     fields += [("Licence", f"{part}: {licence}") for part, licence in manifest.licences.items()]
     return [*fields, *([("Note", manifest.note)] if manifest.note else [])]
+
+
+def graph_title(graph: Graph) -> str:
+    return f"{graph.precision} {graph.role}" + f", {graph.target}" * (graph.target != "cpu")
 
 
 def _describe_graph(graph: Graph) -> str:

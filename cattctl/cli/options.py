@@ -10,6 +10,7 @@ import click
 
 from cattctl.engine import slides
 from cattctl.engine.backends import BACKENDS
+from cattctl.engine.backends.devices import SPELLING
 from cattctl.engine.feature_files import bags_in
 from cattctl.engine.files import files_in
 from cattctl.engine.graphs import PRECISIONS
@@ -37,8 +38,8 @@ MICRONS = _Microns(min=0, min_open=True)
 
 
 def _device(_context: click.Context, _parameter: click.Parameter, value: str) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d{1,2})?", value):
-        raise click.BadParameter("use auto, cpu, cuda or cuda:N.")
+    if not re.fullmatch(SPELLING, value):
+        raise click.BadParameter("use auto, cpu, cuda, cuda:N, cuda:N,M or cuda:all.")
     return value
 
 
@@ -56,17 +57,17 @@ model = click.option(
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 slide_mpp = click.option("--slide-mpp", type=MICRONS, help="Microns per pixel, in place of what the slides state.")
-_encoding = together(
+device = click.option(
+    "--device", default="auto", callback=_device, help="auto, cpu, cuda, cuda:N, cuda:N,M or cuda:all."
+)
+runtime = together(
     click.option("--backend", type=click.Choice(BACKENDS), default="auto"),
     click.option("--precision", type=click.Choice(PRECISIONS), default="auto", help="Of the encoder."),
-    click.option("--batch-size", type=COUNT, help="Tiles encoded at a time.  [default: suits the tile size]"),
+    click.option("--batch-size", type=COUNT, help="Tiles encoded at a time.  [default: suits the device]"),
     click.option("--threads", type=COUNT, help="Cores to use.  [default: all]"),
+    device,
 )
-runtime = together(_encoding, click.option("--device", type=click.Choice(BACKENDS), default="auto"))
-training_runtime = together(
-    _encoding,
-    click.option("--device", default="auto", callback=_device, help="Where heads train: auto, cpu, cuda or cuda:N."),
-)
+profile = click.option("--profile", is_flag=True, help="Print the time in each stage, and name the bottleneck.")
 inputs = together(
     click.option("--slides", type=FOLDER, help="A folder of slides."),
     click.option("--features", type=FILE_OR_FOLDER, help="A folder with a feature file a slide, or one .npz."),

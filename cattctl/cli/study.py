@@ -10,7 +10,10 @@ import click
 
 from cattctl.cli import options
 from cattctl.cli.console import ProgressBar
+from cattctl.engine.backends.devices import any_gpus
 from cattctl.engine.engine import Engine
+from cattctl.engine.manifest import Target
+from cattctl.engine.placement import OWN_TARGETS, gpu_backends
 from cattctl.train.cohort import Cohort, find_features, find_slides
 from cattctl.train.labels import read_labels
 from cattctl.train.recipe import ARCHITECTURES, DEFAULT_ARCHITECTURE, PRESETS, choose_recipe, impossible
@@ -64,7 +67,7 @@ cohort_options = options.together(
     options.extractor,
     click.option("--cache", type=options.OUTPUT_FOLDER, help="Where features are kept.  [default: OUTPUT/features]"),
     options.slide_mpp,
-    options.training_runtime,
+    options.runtime,
 )
 
 
@@ -165,13 +168,22 @@ class Workload:
         calibrate = tuple(sample_slides(list(slides.sources.values()))) if precision == "int8" else ()
         with tempfile.TemporaryDirectory(prefix=".", dir=self.output) as folder:
             bundle = Path(folder, "encoder.catt")
-            export_encoder(extractor, bundle, Options(extractor.name, calibrate=calibrate, progress=bar))
-            with Engine(
-                bundle, backend=self.backend, precision=precision, batch_size=self.batch_size, threads=self.threads
-            ) as engine:
+            backend, device, targets = self._encoding()
+            wanted = Options(extractor.name, (precision,), calibrate, None, bar, targets, builds_engines=False)
+            export_encoder(extractor, bundle, wanted)
+            runtime: dict[str, Any] = {"precision": precision, "batch_size": self.batch_size, "threads": self.threads}
+            with Engine(bundle, backend=backend, device=device, **runtime) as engine:
                 data = load_dataset(extract_features(engine, slides, cache, bar), bar, slides)
             samples = with_stain_shifts(data.samples, bundle, self.threads, cache, bar) if restain else data.samples
         return replace(data, samples=samples, extractor=extractor)
+
+    def _encoding(self) -> tuple[str, str, tuple[Target, ...]]:
+        """Backend, device and targets. Heads may train on a GPU while the CPU makes features, as it does in INT8."""
+        if self.backend == "cpu" or (self.backend == "auto" and self.precision == "int8"):
+            return "cpu", "cpu", ("cpu",)
+        usable = gpu_backends({"tensorrt", "torch"}) if self.device != "cpu" and any_gpus() else []
+        names = usable if self.backend == "auto" else [self.backend]
+        return self.backend, self.device, ("cpu", *dict.fromkeys(OWN_TARGETS[name] for name in names))
 
 
 def fail_if_left_out(data: "Dataset") -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from cattctl.engine.backends import Array
 from cattctl.engine.files import whole_file
 from cattctl.engine.manifest import Claim, Fingerprint, Order, TissueRule
 from cattctl.engine.slides import require_file
@@ -36,7 +37,7 @@ class Origin:
 
 @dataclass(frozen=True)
 class Bag:
-    features: NDArray[np.float32]
+    features: Array  # float32, and on the device that encoded them
     layout: Layout | None = None
     origin: Origin | None = None
     claim: Claim | None = None

@@ -1,4 +1,4 @@
-"""The `.catt` file: a zip of a manifest, ONNX graphs and their test arrays."""
+"""The `.catt` file: a zip of a manifest, graphs and their test arrays."""
 
 import hashlib
 import io
@@ -28,12 +28,12 @@ DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, Overfl
 
 
 def graph_member(graph: Graph) -> str:
-    return f"graphs/{graph.name}.onnx"
+    return f"graphs/{graph.name}.{'json' if graph.target == 'torch' else 'onnx'}"
 
 
 def weights_member(graph: Graph) -> str:
-    """Only a graph too large for one ONNX file has this."""
-    return f"graphs/{graph.name}.weights"
+    """PyTorch's precisions share theirs. An ONNX graph has this only if it is too large for one file."""
+    return f"graphs/{graph.role}.safetensors" if graph.target == "torch" else f"graphs/{graph.name}.weights"
 
 
 def input_member(graph: Graph) -> str:
@@ -66,6 +66,10 @@ class Bundle:
         with self._reporting_damage():
             return self._zip.read(member)
 
+    def graph_and_weights(self, graph: Graph) -> tuple[bytes, bytes | None]:
+        weights = weights_member(graph)
+        return self.read(graph_member(graph)), self.read(weights) if weights in self.manifest.members else None
+
     def array(self, member: str) -> NDArray[Any]:
         with self._reporting_damage():
             return np.lib.format.read_array(io.BytesIO(self._zip.read(member)), allow_pickle=False)
@@ -88,7 +92,7 @@ class Bundle:
                     f"{self.path} is a newer bundle (format {version}) than this release reads ({FORMAT}). "
                     "Upgrade cattctl."
                 )
-            case {"format": 1}:
+            case {"format": 1 | 2}:
                 return parse_record(Manifest, data)
         raise ValueError("its manifest states no format version")
 
@@ -116,7 +120,8 @@ class Bundle:
 
 def write_bundle(path: Path, manifest: Manifest, members: Mapping[str, Buffer]) -> None:
     digests = {name: hashlib.sha256(data).hexdigest() for name, data in members.items()}
-    text = json.dumps(asdict(replace(manifest, members=digests)), indent=1, allow_nan=False)
+    version = 1 if manifest.targets == {"cpu"} else FORMAT  # the oldest that can hold it
+    text = json.dumps(asdict(replace(manifest, members=digests, format=version)), indent=1, allow_nan=False)
     with whole_file(path) as partial, zipfile.ZipFile(partial, "w") as bundle:
         # Weights hardly compress, and a bare ZipInfo carries no clock time.
         for name, data in {MANIFEST: text.encode(), **members}.items():

@@ -7,24 +7,26 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Self
 
 from cattctl.engine import bags, feature_files, provenance, scoring
-from cattctl.engine.backends import open_backend, usable_cores
+from cattctl.engine.backends import on_host, usable_cores
+from cattctl.engine.backends.devices import handles_of
 from cattctl.engine.bags import Bag, Origin
 from cattctl.engine.bundle import Bundle, graph_member
 from cattctl.engine.files import Names, whole_file, write_text
-from cattctl.engine.graphs import PRECISIONS, Graphs
 from cattctl.engine.heatmap import draw_heatmap
+from cattctl.engine.placement import Wishes, place
+from cattctl.engine.profile import Stage
 from cattctl.engine.result import Model, Reason, Request, Result, Runtime, Seconds, Status
 from cattctl.engine.scoring import Score
 from cattctl.engine.stream import Checkpoint, Job, Progress, Stream
 from cattctl.engine.tiles import Tiles
-from cattctl.errors import Cancelled, CattctlError, Rejected
+from cattctl.errors import Cancelled, CattctlError, GpuError, Rejected
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +38,7 @@ class Engine:
     """A bundle, loaded once. Threads may share it.
 
     A bundle or setting that cannot be used raises `CattctlError`. A bad input never raises: its result says why.
+    `cuda_context` and `cuda_stream` lend the tensorrt backend the caller's own, as integers or pycuda's objects.
     """
 
     def __init__(
@@ -47,27 +50,21 @@ class Engine:
         precision: str = "auto",
         batch_size: int | None = None,
         threads: int | None = None,
+        cuda_context: object = None,
+        cuda_stream: object = None,
     ) -> None:
-        if precision not in PRECISIONS:
-            raise CattctlError(f"The precision must be one of {', '.join(PRECISIONS)}, not {precision!r}.")
-        if any(count is not None and count < 1 for count in (batch_size, threads)):
-            raise CattctlError("batch_size and threads must be at least 1.")
-        threads, self._said_anonymous = threads or usable_cores(), False
-        self._backend = open_backend(backend, device, threads)
+        threads, handles = usable_cores() if threads is None else threads, handles_of(cuda_context, cuda_stream)
+        wishes = Wishes(backend, device, precision, batch_size, threads, handles)
+        self._auto, self._said_anonymous = precision == "auto", False
         with ExitStack() as cleanup:
             bundle = cleanup.enter_context(Bundle(Path(model)))
             self._manifest = manifest = bundle.manifest
             self._model = Model(manifest.name, bundle.sha256)
-            self._graphs = Graphs(bundle, self._backend)
-            cleanup.callback(self._graphs.release)
-            self._auto, self._precision = precision == "auto", self._graphs.choose_encoder(precision)
-            self._head = self._graphs.runner("head", "fp32") if manifest.decision else None
-            tile_size = manifest.fingerprint.tiling.size if manifest.fingerprint else 1
-            batch_size = batch_size or self._backend.batch_size(tile_size)
-            self._stream = Stream(threads, self._backend.lanes, batch_size, manifest.width)
+            self._placed = placed = cleanup.enter_context(closing(place(bundle, wishes)))
+            self._stream = Stream(threads, placed.backends, placed.batch_size, manifest.width)
             cleanup.callback(self._stream.close)
             self._cleanup: ExitStack | None = cleanup.pop_all()
-        log.info("Loaded %s: %s backend, %s.", manifest.name, self._backend.name, self._precision)
+        log.info("Loaded %s: %s.", manifest.name, placed)
         if manifest.note:
             log.warning("%s", manifest.note)
 
@@ -107,14 +104,17 @@ class Engine:
         `output` is a folder that gets `<slide>/result.json` and `heatmap.png`. `progress` is called on the
         caller's thread with a slide's name, its tiles done and its tiles in all. Setting `cancel` raises `Cancelled`.
         """
-        if not self._head:
+        if not self.classes:
             raise CattctlError(f"{self._model.name} only makes features. Use `extract`, or export a trained run.")
 
         def finish(job: Job, request: Request) -> Result:
             result, score = self._score(job, request, progress, cancel)
-            return self._save(result, job.bag, score, Path(output) / job.name) if output is not None else result
+            if output is None:
+                return result
+            with self._stream.clock.timing("write"):
+                return self._save(result, job.bag, score, Path(output) / job.name)
 
-        return self._run(sources, slide_mpp, self._precision, self._open_to_score, finish, progress, cancel)
+        return self._run(sources, slide_mpp, self._placed.precision, self._open_to_score, finish, progress, cancel)
 
     def extract_many(
         self,
@@ -129,7 +129,7 @@ class Engine:
 
         Features are fp32 unless the engine was given another precision by name. The results have no score.
         """
-        precision = "fp32" if self._auto else self._precision
+        precision = "fp32" if self._auto else self._placed.precision
 
         def stored_or_tiles(name: str, request: Request, checkpoint: Checkpoint) -> Tiles | Bag:
             bags.require_replaceable(path := Path(output) / f"{name}.h5")
@@ -140,15 +140,19 @@ class Engine:
             try:
                 bag = job.outcome()
                 if bag.origin is None:
-                    scoring.require_finite(bag.features)
-                    bags.write_bag(
-                        Path(output) / f"{job.name}.h5", replace(bag, origin=self._origin(request, precision))
-                    )
+                    with self._stream.clock.timing("write"):
+                        bag = replace(bag, features=on_host(bag.features), origin=self._origin(request, precision))
+                        scoring.require_finite(bag.features)
+                        bags.write_bag(Path(output) / f"{job.name}.h5", bag)
             except Exception as error:
                 return self._failure(job, request, precision, error)
             return self._result(job, request, precision, "ok", [])
 
         return self._run(sources, slide_mpp, precision, stored_or_tiles, finish, progress, cancel)
+
+    def profile(self) -> dict[str, Stage]:
+        """The time so far in `open`, `read`, `encode`, `score` and `write`. The busiest stage is the bottleneck."""
+        return self._stream.clock.stages()
 
     def close(self) -> None:
         if self._cleanup:
@@ -183,8 +187,7 @@ class Engine:
                 name = names.claim(request.key or Path(request.path).stem)
                 yield Job(name, partial(open_input, name, request))
 
-        encoder = None if self._manifest.kind == "features" else self._graphs.runner("encoder", precision)
-        with closing(self._stream.run(jobs(), encoder, progress, cancel)) as finished:
+        with closing(self._stream.run(jobs(), self._placed.encoders(precision), progress, cancel)) as finished:
             for job in finished:
                 yield finish(job, requests.popleft())
 
@@ -202,13 +205,14 @@ class Engine:
         manifest = self._manifest
         if manifest.kind == "features" or not manifest.fingerprint:
             raise Rejected("wrong_input", "This bundle scores feature files only. Export its run with --extractor.")
-        return Tiles(Path(request.path), request.slide_mpp, manifest.fingerprint.tiling, manifest.tissue, checkpoint)
+        tiling, at_once = manifest.fingerprint.tiling, self._stream.read_at_once
+        return Tiles(Path(request.path), request.slide_mpp, tiling, manifest.tissue, checkpoint, at_once)
 
     def _origin(self, request: Request, precision: str) -> Origin:
         manifest = self._manifest
-        graph = manifest.graph("encoder", precision)
-        if not (graph and manifest.fingerprint):
+        if manifest.kind == "features" or not manifest.fingerprint:
             raise Rejected("wrong_input", "This bundle has no encoder. Export one with --extractor.")
+        graph = self._placed.encoder_graph(precision)
         graph_sha256 = "" if precision == "fp32" else manifest.members[graph_member(graph)]
         stamp = bags.slide_stamp(Path(request.path), request.slide_mpp, graph_sha256)
         return Origin(manifest.fingerprint, manifest.tissue, precision, stamp)
@@ -216,22 +220,26 @@ class Engine:
     def _score(
         self, job: Job, request: Request, progress: Progress | None, cancel: threading.Event | None
     ) -> tuple[Result, Score | None]:
-        manifest, precision, rescored = self._manifest, self._precision, False
-        assert self._head and manifest.decision
+        manifest, placed = self._manifest, self._placed
+        precision, rescored = placed.precision, False
+        assert manifest.decision
         try:
-            job.bag = bag = scoring.ordered(job.outcome(), manifest)
-            score = scoring.score_bag(self._head, manifest.decision, bag)
             if _is_stored(request):
+                (bag, score), graphs = self._run_head(job), [placed.head_graph]
                 precision = bag.origin.precision if bag.origin else "fp32"
+                precision = placed.head_graph.precision if precision == "fp32" else precision
                 reasons = provenance.doubts(bag, manifest)
             else:
-                if self._auto and scoring.is_close_call(score, manifest, precision):
-                    precision, rescored = "fp32", True
-                    encoder = self._graphs.runner("encoder", precision)
-                    (again,) = self._stream.run([Job(job.name, job.open)], encoder, progress, cancel)
-                    job.bag = bag = scoring.ordered(again.outcome(), manifest)
-                    score = scoring.score_bag(self._head, manifest.decision, bag)
-                reasons = scoring.encoder_doubts(score, manifest, precision)
+                if not (scored := self._settled(job)):
+                    precision, rescored, again = "fp32", True, Job(job.name, job.open)
+                    (again,) = self._stream.run([again], placed.encoders(precision), progress, cancel)
+                    job.bag, job.error, job.device = again.bag, again.error, again.device
+                (bag, score), graphs = (
+                    scored or self._run_head(job),
+                    [placed.encoder_graph(precision), placed.head_graph],
+                )
+                reasons = scoring.encoder_doubts(manifest)
+            reasons += scoring.precision_doubts(score, graphs)
         except Exception as error:
             return self._failure(job, request, precision, error), None
         reasons += scoring.decision_doubts(score, manifest.decision) + scoring.tissue_doubts(bag, manifest)
@@ -245,9 +253,28 @@ class Engine:
             runtime=replace(result.runtime, rescored=rescored),
         ), score
 
+    def _settled(self, job: Job) -> tuple[Bag, Score] | None:
+        """None if `auto` should encode it again in fp32: the call is close, or fewer bits overflowed."""
+        if not self._auto or self._placed.precision == "fp32":
+            return self._run_head(job)
+        with suppress(scoring.NotFinite):
+            bag, score = self._run_head(job)
+            return (
+                None
+                if scoring.is_close_call(score, [self._placed.encoder_graph(self._placed.precision)])
+                else (bag, score)
+            )
+        return None
+
+    def _run_head(self, job: Job) -> tuple[Bag, Score]:
+        assert self._manifest.decision
+        with self._stream.clock.timing("score"):
+            job.bag = bag = scoring.ordered(job.outcome(), self._manifest)
+            return bag, scoring.score_bag(self._placed.heads[job.device], self._manifest.decision, bag)
+
     def _result(self, job: Job, request: Request, precision: str, status: Status, reasons: list[Reason]) -> Result:
         layout = job.bag.layout if job.bag else None
-        read = layout if not _is_stored(request) else None
+        read, backend = layout if not _is_stored(request) else None, self._placed.backends[job.device]
         return Result(
             slide=job.name,
             status=status,
@@ -256,7 +283,8 @@ class Engine:
             mpp=layout.mpp if layout else None,
             mpp_source=None if not read else "file" if request.slide_mpp is None else "override",
             model=self._model,
-            runtime=Runtime(backend=self._backend.name, precision=precision, reader=read.reader if read else None),
+            runtime=Runtime(backend=backend.name, precision=precision, reader=read.reader if read else None),
+            device=str(backend.device),
             seconds=Seconds(round(time.perf_counter() - job.started, 3)),
             external_id=request.external_id,
         )
@@ -297,6 +325,8 @@ def _explain(error: Exception) -> tuple[Status, Reason]:
         return "rejected", Reason(error.code, error.message)
     log.debug("An input failed.", exc_info=error)
     cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
+    if isinstance(error, GpuError):
+        return "error", Reason("system", f"{cause}. Check the GPU with `cattctl doctor`, then try again.")
     if isinstance(error, OSError | MemoryError):
         return "error", Reason("system", f"{cause}. Check the disk and memory, then try again.")
     return "error", Reason("internal", f"{cause}. Try again with --debug, and report it if it recurs.")

@@ -27,6 +27,12 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8", newline="")
 
 
+def cache_folder() -> Path:
+    """For what holds on this machine alone, and can be made again."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "cattctl")  # noqa: PTH111
+    return Path(os.environ.get("CATTCTL_CACHE") or usual)
+
+
 def files_in(folder: Path, suffixes: frozenset[str], pattern: str = "*") -> list[Path]:
     return sorted(
         path

@@ -1,18 +1,15 @@
-"""A bundle's graphs, loaded on first use and only once they reproduce their test outputs."""
+"""A bundle's graphs on one backend, loaded on first use and only once they reproduce their test outputs."""
 
-import logging
 import threading
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cattctl.engine.backends import Backend, Runner
-from cattctl.engine.bundle import Bundle, expected_member, graph_member, input_member, weights_member
+from cattctl.engine.backends import Backend, Runner, on_host
+from cattctl.engine.bundle import Bundle, expected_member, input_member
 from cattctl.engine.manifest import Graph, Role
 from cattctl.errors import CattctlError
-
-log = logging.getLogger(__name__)
 
 PRECISIONS = ("auto", "fp32", "fp16", "int8")
 TESTED_OUTPUT = {"encoder": "features", "head": "logits"}
@@ -21,52 +18,51 @@ TOLERANCE = {"fp32": 1e-3, "fp16": 1e-2, "int8": 8e-2}
 
 
 class Graphs:
-    def __init__(self, bundle: Bundle, backend: Backend) -> None:
-        self._bundle, self._backend = bundle, backend
+    def __init__(self, bundle: Bundle, backend: Backend, batch_size: int | None = None) -> None:
+        self.bundle, self.backend, fingerprint = bundle, backend, bundle.manifest.fingerprint
+        self.batch_size = batch_size or backend.batch_size(fingerprint.tiling.size if fingerprint else 224)
         self._runners: dict[str, Runner] = {}
         self._lock = threading.Lock()
 
-    def runner(self, role: Role, precision: str) -> Runner:
-        graph = self._bundle.manifest.graph(role, precision)
-        if graph is None:
+    def find(self, role: Role, precision: str) -> Graph | None:
+        targets = self.backend.runs.get(precision, ())
+        return next(filter(None, (self.bundle.manifest.graph(role, precision, target) for target in targets)), None)
+
+    def graph(self, role: Role, precision: str) -> Graph:
+        name = self.backend.name
+        if precision not in self.backend.runs:
+            raise CattctlError(f"The {name} backend does not run {precision}. Choose another precision or backend.")
+        if not (graph := self.find(role, precision)):
             raise CattctlError(
-                f"{self._bundle.path} holds no {precision} {role}. Choose another precision, or export one."
+                f"{self.bundle.path} holds no {precision} {role} for the {name} backend. "
+                f"Export it with --target {self.backend.runs[precision][0]} --precision {precision}."
             )
+        return graph
+
+    def runner(self, role: Role, precision: str) -> Runner:
+        graph = self.graph(role, precision)
         with self._lock:
             if graph.name not in self._runners:
-                self._runners[graph.name] = self._load(graph)
+                runner, error = self.test(graph)
+                if not error <= TOLERANCE[precision]:
+                    raise CattctlError(
+                        f"The {precision} {role} does not reproduce its test outputs on this machine "
+                        f"(error {error:.2g}, limit {TOLERANCE[precision]:g})."
+                    )
+                self._runners[graph.name] = runner
             return self._runners[graph.name]
 
-    def choose_encoder(self, precision: str) -> str:
-        """Load the encoder that was named or, for `auto`, the fastest that can be trusted here."""
-        manifest = self._bundle.manifest
-        if precision == "auto":
-            int8 = manifest.graph("encoder", "int8")
-            if int8 and int8.doubt is None:
-                try:
-                    return self.choose_encoder("int8")
-                except CattctlError as error:
-                    log.warning("%s Using fp32.", error)
-            precision = "fp32"
-        if manifest.kind != "features" or precision != "fp32":
-            self.runner("encoder", precision)
-        return precision
+    def test(self, graph: Graph) -> tuple[Runner, float]:
+        """The graph newly loaded, and its error on the bundle's test input."""
+        given = self.bundle.array(input_member(graph))
+        batch = max(self.batch_size, len(given)) if graph.role == "encoder" else None
+        runner = self.backend.load(*self.bundle.graph_and_weights(graph), batch)
+        found = on_host(runner(given)[TESTED_OUTPUT[graph.role]])
+        return runner, relative_error(found, self.bundle.array(expected_member(graph)))
 
-    def release(self) -> None:
+    def close(self) -> None:
         self._runners.clear()
-
-    def _load(self, graph: Graph) -> Runner:
-        apart = weights_member(graph) in self._bundle.manifest.members
-        weights = self._bundle.read(weights_member(graph)) if apart else None
-        runner = self._backend.load(self._bundle.read(graph_member(graph)), weights)
-        found = runner(self._bundle.array(input_member(graph)))[TESTED_OUTPUT[graph.role]]
-        error = relative_error(found, self._bundle.array(expected_member(graph)))
-        if not error <= TOLERANCE[graph.precision]:
-            raise CattctlError(
-                f"The {graph.precision} {graph.role} does not reproduce its test outputs on this machine "
-                f"(error {error:.2g}, limit {TOLERANCE[graph.precision]:g})."
-            )
-        return runner
+        self.backend.close()
 
 
 def relative_error(found: NDArray[Any], expected: NDArray[Any]) -> float:

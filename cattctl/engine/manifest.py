@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 from cattctl.engine.slides.base import MAX_SPAN
 from cattctl.version import VERSION
 
-FORMAT = 1
+FORMAT = 2
 
 Role = Literal["encoder", "head"]
 Precision = Literal["fp32", "fp16", "int8"]
+Target = Literal["cpu", "tensorrt", "torch"]
 Order = Literal["yx", "xy"]
 
 
@@ -108,7 +109,7 @@ class Graph:
     role: Role
     precision: Precision
     parity: dict[str, float]
-    target: Literal["cpu"] = "cpu"
+    target: Target = "cpu"
     score_error: float = 0.0  # a score this close to the threshold may be on the wrong side
     doubt: str | None = None  # why `auto` leaves this graph alone
 
@@ -137,13 +138,18 @@ class Manifest:
     note: str | None = None
     members: dict[str, str] = field(default_factory=dict)
     producer: str = f"cattctl {VERSION}"
-    format: int = FORMAT
+    format: int = 1
 
     def __post_init__(self) -> None:
-        if self.kind != "features" and not (self.fingerprint and self.graph("encoder", "fp32")):
+        exact = {graph.role for graph in self.graphs if graph.precision == "fp32"}
+        if self.kind != "features" and not (self.fingerprint and "encoder" in exact):
             raise ValueError(f"a {self.kind} bundle needs a fingerprint and an fp32 encoder")
-        if self.kind != "encoder" and not (self.decision and self.graph("head", "fp32")):
+        if self.kind != "encoder" and not (self.decision and "head" in exact):
             raise ValueError(f"a {self.kind} bundle needs a decision rule and an fp32 head")
 
-    def graph(self, role: Role, precision: str) -> Graph | None:
-        return next((graph for graph in self.graphs if (graph.role, graph.precision) == (role, precision)), None)
+    @property
+    def targets(self) -> set[Target]:
+        return {graph.target for graph in self.graphs}
+
+    def graph(self, role: Role, precision: str, target: Target = "cpu") -> Graph | None:
+        return next((graph for graph in self.graphs if graph.name == f"{role}.{precision}.{target}"), None)

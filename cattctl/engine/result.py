@@ -68,6 +68,7 @@ class Result:
     mpp_source: Literal["file", "override"] | None = None
     model: Model
     runtime: Runtime
+    device: str = "cpu"
     seconds: Seconds
     external_id: str | None = None
 

@@ -1,18 +1,23 @@
 """From a bag of features to a call, and the doubts that go with it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cattctl.engine.backends import Runner
+from cattctl.engine.backends import Runner, on_host
 from cattctl.engine.bags import Bag
-from cattctl.engine.manifest import Decision, Manifest
+from cattctl.engine.manifest import Decision, Graph, Manifest
 from cattctl.engine.result import Reason, TopTile
 from cattctl.engine.tiles import Layout
 from cattctl.errors import CattctlError
 
 TOP_TILES = 10
+
+
+class NotFinite(CattctlError):
+    """The model overflowed."""
 
 
 @dataclass(frozen=True)
@@ -36,8 +41,8 @@ def ordered(bag: Bag, manifest: Manifest) -> Bag:
 
 
 def score_bag(head: Runner, decision: Decision, bag: Bag) -> Score:
-    require_finite(bag.features)
-    outputs = head(bag.features)
+    outputs = {name: on_host(output) for name, output in head(bag.features).items()}
+    require_finite(outputs["total"] if "total" in outputs else on_host(bag.features))  # older heads have no total
     probabilities = outputs["probabilities"]
     require_finite(probabilities)
     require_finite(outputs["evidence"])
@@ -58,27 +63,32 @@ def rounded(value: np.float32) -> float:
 
 def require_finite(values: NDArray[np.float32]) -> None:
     if not np.isfinite([values.min(), values.max()]).all():
-        raise CattctlError("The model gave NaN or infinity, so there is no score")
+        raise NotFinite("The model gave NaN or infinity, so there is no score")
 
 
-def encoder_doubts(score: Score, manifest: Manifest, precision: str) -> list[Reason]:
-    graph = manifest.graph("encoder", precision)
-    assert graph
-    reasons = []
-    if not manifest.verified:
-        message = "Nothing shows that this encoder made the model's training features. Export it with --check-slides."
-        reasons.append(Reason("unverified_model", message))
-    if graph.doubt:
-        reasons.append(Reason("unverified_model", f"The {precision} encoder is in doubt: {graph.doubt}. Use fp32."))
-    elif is_close_call(score, manifest, precision):
-        message = f"The score is within the error of {precision} of the threshold. Score it with --precision auto."
-        reasons.append(Reason("uncertain", message))
-    return reasons
+def encoder_doubts(manifest: Manifest) -> list[Reason]:
+    message = "Nothing shows that this encoder made the model's training features. Export it with --check-slides."
+    return [] if manifest.verified else [Reason("unverified_model", message)]
 
 
-def is_close_call(score: Score, manifest: Manifest, precision: str) -> bool:
-    graph = manifest.graph("encoder", precision)
-    return precision != "fp32" and graph is not None and score.slack <= graph.score_error
+def precision_doubts(score: Score, graphs: Sequence[Graph]) -> list[Reason]:
+    """`graphs` gave the score, the coarsest first."""
+    for graph in graphs:
+        if graph.doubt:
+            return [
+                Reason("unverified_model", f"The {graph.precision} {graph.role} is in doubt: {graph.doubt}. Use fp32.")
+            ]
+    if not is_close_call(score, graphs):
+        return []
+    message = (
+        f"The score is within the error of {graphs[0].precision} of the threshold. Score it with --precision auto."
+    )
+    return [Reason("uncertain", message)]
+
+
+def is_close_call(score: Score, graphs: Sequence[Graph]) -> bool:
+    rounding = [graph.score_error for graph in graphs if graph.precision != "fp32"]
+    return bool(rounding) and score.slack <= sum(rounding)
 
 
 def decision_doubts(score: Score, decision: Decision) -> list[Reason]:

@@ -1,21 +1,33 @@
-"""The pipeline: reading threads feed encoding threads through a window of fixed size, slide after slide."""
+"""The pipeline: reading threads feed each device's encoding threads through a window of fixed size.
 
+A slide goes to whichever device is free. For each device, one more slide is opened while it encodes.
+"""
+
+import itertools
+import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
+from queue import SimpleQueue
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cattctl.engine.backends import Runner
+from cattctl.engine.backends import Array, Backend, Runner
 from cattctl.engine.bags import Bag
+from cattctl.engine.profile import Clock
 from cattctl.engine.slides.base import Pixels
 from cattctl.engine.tiles import Tiles
 from cattctl.errors import Cancelled
+
+log = logging.getLogger(__name__)
+
+# Readers share a batch in pieces of this many tiles. So they work close together, and one cache serves them all.
+PIECE = 16
 
 # Called with a slide's name, its tiles encoded so far, and its tiles in all.
 Progress = Callable[[str, int, int], None]
@@ -31,9 +43,8 @@ class Job:
     open: Callable[[Checkpoint], Tiles | Bag]
     bag: Bag | None = field(default=None, init=False)
     error: BaseException | None = field(default=None, init=False)
-    started: float = field(default=0, init=False)
-    tiles: Tiles | None = field(default=None, init=False)
-    encoded: int = field(default=0, init=False)
+    device: int = field(default=0, init=False)  # which of the stream's backends holds the bag
+    started: float = field(default=0, init=False)  # moved on by the time that it waited for a device
 
     def outcome(self) -> Bag:
         if self.error:
@@ -41,125 +52,184 @@ class Job:
         assert self.bag
         return self.bag
 
-    def close(self) -> None:
-        if self.tiles is not None:
-            self.tiles.close()
-            self.tiles = None
+
+class _Batch(NamedTuple):
+    reading: list[Future[None]]
+    encoding: Future[int]
 
 
-class Batch(NamedTuple):
-    numbers: NDArray[np.intp]
-    reading: Future[Pixels]
-    encoding: Future[NDArray[np.float32]]
+class _Station:
+    """A backend and its threads."""
+
+    def __init__(self, backend: Backend, batch_size: int) -> None:
+        self.backend, self.batch_size = backend, batch_size
+        self.lanes = ThreadPoolExecutor(backend.lanes, "cattctl-encode")
+
+    def encode(self, encoder: Runner, pixels: Pixels, bag: Array, numbers: NDArray[np.intp]) -> None:
+        """A batch that does not fit is halved, and later ones are made no larger."""
+        while len(numbers):
+            count = min(len(numbers), self.batch_size)
+            try:
+                self.backend.put(bag, numbers[:count], encoder(pixels[:count])["features"])
+                pixels, numbers = pixels[count:], numbers[count:]
+            except MemoryError:
+                if count == 1:
+                    raise
+                if count // 2 < self.batch_size:
+                    self.batch_size = count // 2
+                    log.warning("%s is out of memory. Going on with batches of %d.", self.backend.device, count // 2)
 
 
 class Stream:
     """The threads that every pass shares."""
 
-    def __init__(self, readers: int, lanes: int, batch_size: int, width: int) -> None:
-        self.readers = ThreadPoolExecutor(readers, "cattctl-read")
-        self.encoders = ThreadPoolExecutor(lanes, "cattctl-encode")
-        self.batch_size, self.width = batch_size, width
-        self.window = readers + 3 * lanes
+    def __init__(self, readers: int, backends: Sequence[Backend], batch_size: int, width: int) -> None:
+        self.readers, self.width = ThreadPoolExecutor(readers, "cattctl-read"), width
+        self.stations = [_Station(backend, batch_size) for backend in backends]
+        self.read_at_once = readers * min(PIECE, batch_size)
+        self.window = -(-self.read_at_once // batch_size) + 3 * backends[0].lanes
+        lanes = sum(backend.lanes for backend in backends)
+        self.clock = Clock({"open": len(backends), "read": readers, "encode": lanes, "score": 1, "write": 1})
+        self._turns, self._passes = itertools.count(), set[_Pass]()
 
     def run(
         self,
         jobs: Iterable[Job],
-        encoder: Runner | None,
+        encoders: Sequence[Runner],
         progress: Progress | None = None,
         cancel: threading.Event | None = None,
     ) -> Generator[Job]:
-        """Yield each job, in order, once it is finished. One job's failure leaves the others alone."""
-        current = _Pass(self, encoder, progress, cancel)
+        """Yield each job, in order, once it is finished. One job's failure leaves the others alone.
+
+        There is an encoder for each backend, or none if no job has tiles.
+        """
+        current = _Pass(self, encoders, next(self._turns), progress, cancel)
+        self._passes.add(current)
         try:
             for job in jobs:
-                yield from current.add(job)
-            yield from current.drain(lambda: True)
+                current.start(job)
+                if len(current.pending) >= current.depth:
+                    yield current.finish()
+            while current.pending:
+                yield current.finish()
         finally:
             current.abandon()
+            self._passes.discard(current)
 
     def close(self) -> None:
-        self.encoders.shutdown()
-        self.readers.shutdown()
+        for unfinished in list(self._passes):
+            unfinished.abandon()
+        for pool in (*(station.lanes for station in self.stations), self.readers):
+            pool.shutdown()
 
 
 class _Pass:
-    """One call's work. `_pending` holds batches in order; an entry without a batch ends its job."""
+    """One call's work. Each job is fed by a thread of its own, so the devices work while the caller does."""
 
     def __init__(
-        self, stream: Stream, encoder: Runner | None, progress: Progress | None, cancel: threading.Event | None
+        self,
+        stream: Stream,
+        encoders: Sequence[Runner],
+        turn: int,
+        progress: Progress | None,
+        cancel: threading.Event | None,
     ) -> None:
-        self._stream, self._encoder, self._progress, self._cancel = stream, encoder, progress, cancel
-        self._pending: deque[tuple[Job, Batch | None]] = deque()
-        self._newest: tuple[Job, Future[None]] | None = None
-        self._abandoned = False
+        self._stream, self._encoders, self._progress, self._cancel = stream, encoders, progress, cancel
+        self.depth, self._abandoned = 2 * len(stream.stations), False
+        self.pending = deque[tuple[Job, SimpleQueue[int | None]]]()  # each with its counts of tiles, ended by None
+        self._feeders, self._free = ThreadPoolExecutor(self.depth, "cattctl-feed"), SimpleQueue[int]()
+        for number in range(len(stream.stations)):  # calls from several threads start on different devices
+            self._free.put((turn + number) % len(stream.stations))
+        self._served = threading.Event()  # set once the newest job has a device
+        self._served.set()
 
-    def add(self, job: Job) -> Iterator[Job]:
+    def start(self, job: Job) -> None:
         self._checkpoint()
-        opening = self._stream.readers.submit(self._open, job)
-        self._newest = job, opening
-        yield from self.drain(lambda: not opening.done())
-        job.error = opening.exception()
-        if (tiles := job.tiles) is not None:
-            for numbers in tiles.batches(self._stream.batch_size):
-                yield from self.drain(self._is_full)
-                if job.error:
-                    break
-                reading = self._stream.readers.submit(tiles.read, numbers)
-                self._pending.append(
-                    (job, Batch(numbers, reading, self._stream.encoders.submit(self._encode, reading)))
-                )
-        self._pending.append((job, None))
-        yield from self.drain(lambda: self._is_full() or self._pending[0][1] is None)
+        earlier, self._served, counts = self._served, threading.Event(), SimpleQueue[int | None]()
+        self._feeders.submit(self._feed, job, earlier, self._served, counts)
+        self.pending.append((job, counts))
 
-    def drain(self, needed: Callable[[], bool]) -> Iterator[Job]:
-        while self._pending and needed():
-            job, batch = self._pending[0]
-            if batch:
-                self._collect(job, batch)
+    def finish(self) -> Job:
+        """The oldest job. Its progress is told here, on the caller's thread."""
+        (job, counts), done = self.pending.popleft(), 0
+        while (count := counts.get()) is not None:
+            done += count
+            if self._progress and job.bag:
+                self._progress(job.name, done, len(job.bag.features))
             self._checkpoint()
-            self._pending.popleft()
-            if not batch:
-                job.close()
-                yield job
+        self._checkpoint()
+        return job
 
     def abandon(self) -> None:
-        """Stop what has not started and wait for the rest, so that no slide is closed under a reader."""
         self._abandoned = True
-        batches = [batch for _, batch in self._pending if batch]
-        wait([batch.encoding for batch in batches if not batch.encoding.cancel()])
-        wait([batch.reading for batch in batches if not batch.reading.cancel()])
-        if self._newest:
-            wait([self._newest[1]])
-            self._newest[0].close()
-        for job, _ in self._pending:
-            job.close()
-
-    def _is_full(self) -> bool:
-        return len(self._pending) >= self._stream.window
+        self._feeders.shutdown()
 
     def _checkpoint(self) -> None:
         if self._abandoned or (self._cancel and self._cancel.is_set()):
             raise Cancelled("The work was cancelled.")
 
-    def _open(self, job: Job) -> None:
-        job.started = time.perf_counter()
-        opened = job.open(self._checkpoint)
-        if isinstance(opened, Bag):
-            job.bag = opened
-        else:
-            job.tiles = opened
-            job.bag = Bag(np.empty((len(opened), self._stream.width), np.float32), opened.layout)
+    def _feed(
+        self, job: Job, earlier: threading.Event, served: threading.Event, counts: SimpleQueue[int | None]
+    ) -> None:
+        tiles, batches = None, deque[_Batch]()
+        try:
+            job.started = time.perf_counter()
+            with self._stream.clock.timing("open"):
+                opened = job.open(self._checkpoint)
+            job.bag, tiles = (opened, None) if isinstance(opened, Bag) else (None, opened)
+            waiting = time.perf_counter()
+            earlier.wait()
+            job.device = self._free.get()
+            job.started += time.perf_counter() - waiting
+            served.set()
+            try:
+                if tiles is not None:
+                    self._submit_all(job, tiles, batches, counts)
+            finally:
+                self._free.put(job.device)
+            while batches:
+                self._collect(batches, counts)
+        except BaseException as error:
+            job.error = error
+        finally:
+            served.set()
+            try:
+                # Stop what has not started and wait for the rest, so that no slide is closed under a reader.
+                wait([batch.encoding for batch in batches if not batch.encoding.cancel()])
+                wait([piece for batch in batches for piece in batch.reading if not piece.cancel()])
+                if tiles is not None:
+                    tiles.close()
+            finally:
+                counts.put(None)
 
-    def _encode(self, reading: Future[Pixels]) -> NDArray[np.float32]:
-        assert self._encoder
-        return self._encoder(reading.result())["features"]
+    def _submit_all(self, job: Job, tiles: Tiles, batches: deque[_Batch], counts: SimpleQueue[int | None]) -> None:
+        stream, station, encoder = self._stream, self._stream.stations[job.device], self._encoders[job.device]
+        job.bag = bag = Bag(station.backend.bag(len(tiles), stream.width), tiles.layout)
 
-    def _collect(self, job: Job, batch: Batch) -> None:
-        error = batch.encoding.exception()
-        job.error = job.error or error
-        if job.bag and not job.error:
-            job.bag.features[batch.numbers] = batch.encoding.result()
-            job.encoded += len(batch.numbers)
-            if self._progress:
-                self._progress(job.name, job.encoded, len(job.bag.features))
+        def read(numbers: NDArray[np.intp], pixels: Pixels) -> None:
+            with stream.clock.timing("read"):
+                tiles.read(numbers, pixels)
+
+        def encode(numbers: NDArray[np.intp], pixels: Pixels, reading: list[Future[None]]) -> int:
+            for piece in reading:
+                piece.result()
+            with stream.clock.timing("encode"):
+                station.encode(encoder, pixels, bag.features, numbers)
+            return len(numbers)
+
+        order = tiles.order()
+        while len(order):
+            if len(batches) >= stream.window:
+                self._collect(batches, counts)
+            self._checkpoint()
+            size = station.batch_size
+            numbers, order = order[:size], order[size:]
+            pixels = station.backend.staging((size, tiles.size, tiles.size, 3))[: len(numbers)]
+            pieces = (slice(start, start + PIECE) for start in range(0, len(numbers), PIECE))
+            reading = [stream.readers.submit(read, numbers[piece], pixels[piece]) for piece in pieces]
+            batches.append(_Batch(reading, station.lanes.submit(encode, numbers, pixels, reading)))
+
+    def _collect(self, batches: deque[_Batch], counts: SimpleQueue[int | None]) -> None:
+        counts.put(batches[0].encoding.result())
+        batches.popleft()
+        self._checkpoint()

@@ -40,6 +40,7 @@ class Tiles:
         tiling: Tiling,
         rule: TissueRule,
         checkpoint: Callable[[], None] = lambda: None,
+        read_at_once: int = 1,
     ) -> None:
         with ExitStack() as cleanup:
             slide = cleanup.enter_context(open_slide(path))
@@ -50,27 +51,29 @@ class Tiles:
             self.origins = grid.origins(tissue_tiles(overview, mpp, grid, rule))
             thumbnail = overview.rescaled(max(thumbnail_scale, overview.scale))
             self.layout = Layout(grid.to_level0(self.origins), grid.level0_span, mpp, slide.reader, thumbnail)
-            self._read = slide.squares(grid.level, grid.span, tiling.size)
+            self.size, self._fill = tiling.size, slide.filler(grid.level, grid.span, read_at_once)
             self._cleanup = cleanup.pop_all()
 
     def __len__(self) -> int:
         return len(self.origins)
 
-    def batches(self, size: int) -> list[NDArray[np.intp]]:
+    def order(self) -> NDArray[np.intp]:
         """Tile numbers, in the order that decodes least."""
-        return np.split(reading_order(self.origins), range(size, len(self), size))
+        return reading_order(self.origins)
 
     def keep(self, numbers: NDArray[np.intp]) -> None:
         """Forget every other tile."""
         self.origins = self.origins[numbers]
         self.layout = replace(self.layout, coords=self.layout.coords[numbers])
 
-    def read(self, numbers: NDArray[np.intp]) -> Pixels:
-        return self._read(self.origins[numbers])
+    def read(self, numbers: NDArray[np.intp], into: Pixels | None = None) -> Pixels:
+        batch = np.empty((len(numbers), self.size, self.size, 3), np.uint8) if into is None else into
+        self._fill(self.origins[numbers], batch)
+        return batch
 
     def close(self) -> None:
         self._cleanup.close()
-        del self._read  # it holds the cache of decoded tiles
+        del self._fill  # it holds the cache of decoded tiles
 
     def __enter__(self) -> Self:
         return self

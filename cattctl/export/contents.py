@@ -1,53 +1,95 @@
 """The graphs of a bundle in the making. Each is compared with PyTorch before it is added."""
 
-from typing import Any
+import logging
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cattctl.engine.backends import Buffer, Runner, open_backend, usable_cores
+from cattctl.engine.backends import Buffer, Runner, on_host, open_backend, usable_cores
+from cattctl.engine.backends.cpu import open_session, runner_of
 from cattctl.engine.bundle import array_bytes, expected_member, graph_member, input_member, weights_member
 from cattctl.engine.graphs import TESTED_OUTPUT
-from cattctl.engine.manifest import Graph
+from cattctl.engine.manifest import Graph, Target
 from cattctl.engine.slides.base import Pixels
 from cattctl.errors import CattctlError
-from cattctl.export import convert, parity, vit
+from cattctl.export import convert, half, parity, vit
 from cattctl.export.convert import Onnx
 from cattctl.export.quantise import quantise
 from cattctl.export.quantise_linear import is_transformer, with_int8_linears
 from cattctl.export.score_check import ScoreCheck
 from cattctl.export.winograd import with_winograd
+from cattctl.models import portable
 from cattctl.models.extractors import Extractor
 from cattctl.models.head import Head
+
+log = logging.getLogger(__name__)
 
 REAL_PARITY_TILES = 16
 
 
+class Candidate(NamedTuple):
+    """A graph as it would be stored, and what computes on this CPU as its target will."""
+
+    target: Target
+    graph: bytes
+    weights: Buffer | None
+    runner: Runner
+
+
+def for_cpu(exported: Onnx) -> Candidate:
+    return Candidate("cpu", exported.model.SerializeToString(), exported.weights, exported.load(open_backend("cpu")))
+
+
+def for_tensorrt(exported: Onnx) -> Candidate:
+    """Run as it is written, since ONNX Runtime would fuse it into integer kernels that round in their own way."""
+    twin = half.simulated(exported)
+    session = open_session(twin.model.SerializeToString(), twin.weights, ["CPUExecutionProvider"], as_written=True)
+    return Candidate("tensorrt", exported.model.SerializeToString(), exported.weights, runner_of(session))
+
+
+def for_torch(description: bytes, weights: bytes) -> Candidate:
+    runner = open_backend("torch").load(description, weights)
+    return Candidate("torch", description, weights, lambda array: {k: on_host(v) for k, v in runner(array).items()})
+
+
 class Contents:
     def __init__(self) -> None:
-        self.backend = open_backend("cpu", "cpu", usable_cores())
+        self.backend = open_backend("cpu", threads=usable_cores())
         self.graphs: list[Graph] = []
         self.members: dict[str, Buffer] = {}
         self.head: tuple[Runner, Head] | None = None
 
-    def add_head(self, head: Head) -> None:
-        exported = convert.head_graph(head)
-        self.head = (runner := exported.load(self.backend)), head
-        figures = parity.head_parity(runner, head)
-        parity.require_parity("fp32 head", figures)
-        self.add(Graph("head", "fp32", figures), exported, runner, parity.probe_bag(head, 7))
+    def add_head(self, head: Head, torch: bool = False, fp16: bool = False) -> None:
+        """The CPU's float32 graph serves every ONNX backend."""
+        exported, probe = convert.head_graph(head), parity.probe_bag(head, 7)
+        exact = [
+            for_cpu(exported),
+            *([for_torch(portable.describe(head), portable.pack_weights(head))] if torch else []),
+        ]
+        self.head = exact[0].runner, head
+        for candidate in exact:
+            parity.require_parity("fp32 head", figures := parity.head_parity(candidate.runner, head))
+            self.add(Graph("head", "fp32", figures), candidate, probe)
+        if fp16 and (narrow := half.half_head(exported)):
+            figures = parity.head_parity((candidate := for_tensorrt(narrow)).runner, head)
+            if doubt := parity.shortfall(figures, parity.HALF_LIMIT):
+                log.warning("The head stays in fp32: in fp16 %s.", doubt)
+            else:
+                self.add(Graph("head", "fp16", figures, score_error=parity.half_score_error(figures)), candidate, probe)
 
-    def add(self, graph: Graph, exported: Onnx, runner: Runner, test_input: NDArray[Any]) -> None:
-        self.graphs.append(graph)
-        self.members[graph_member(graph)] = exported.model.SerializeToString()
-        if exported.weights is not None:
-            self.members[weights_member(graph)] = exported.weights
+    def add(self, graph: Graph, candidate: Candidate, test_input: NDArray[Any]) -> None:
+        self.graphs.append(graph := replace(graph, target=candidate.target))
+        self.members[graph_member(graph)] = candidate.graph
+        if candidate.weights is not None:
+            self.members[weights_member(graph)] = candidate.weights
         self.members[input_member(graph)] = array_bytes(test_input)
-        self.members[expected_member(graph)] = array_bytes(runner(test_input)[TESTED_OUTPUT[graph.role]])
+        self.members[expected_member(graph)] = array_bytes(candidate.runner(test_input)[TESTED_OUTPUT[graph.role]])
 
 
 class Encoders:
-    """An extractor's graphs. Making this adds the float one; `real` are tiles of the user's slides."""
+    """An extractor's graphs. Making this adds the CPU's float one; `real` are tiles of the user's slides."""
 
     def __init__(self, contents: Contents, extractor: Extractor, real: Pixels | None) -> None:
         self._contents, self._extractor, self._real = contents, extractor, real
@@ -55,29 +97,66 @@ class Encoders:
         self._tiles = probes if real is None else np.concatenate([probes[:2], real[:REAL_PARITY_TILES]])
         self._expected = parity.reference_features(extractor, self._tiles)
         self._plain = plain = convert.encoder_graph(vit.lean(extractor))
-        exported = Onnx(with_winograd(plain.model)) if plain.weights is None else plain
-        self.exact = exported.load(contents.backend)
-        parity.require_parity("fp32 encoder", figures := self._parity(self.exact))
-        contents.add(Graph("encoder", "fp32", figures), exported, self.exact, probes)
+        tuned = Onnx(with_winograd(plain.model)) if plain.weights is None else plain
+        self._is_tuned = len(tuned.model.graph.node) != len(plain.model.graph.node)
+        self.exact = self._add_exact(for_cpu(tuned))
 
-    def quantised(self) -> tuple[Onnx, Runner]:
+    def add_exact(self, target: Target) -> None:
+        if target == "torch":
+            self._weights = portable.pack_weights(self._extractor)
+            self._add_exact(for_torch(portable.describe(self._extractor), self._weights))
+        elif target == "tensorrt" and self._is_tuned:  # otherwise the CPU's serves
+            self._add_exact(for_tensorrt(self._plain))
+
+    def add_half(self, target: Target, named: bool) -> None:
+        if target == "torch":
+            candidate = for_torch(portable.describe(self._extractor, half=True), self._weights)
+        else:
+            candidate = for_tensorrt(half.half_encoder(self._plain))
+        figures = self._parity(candidate.runner, logits=True)
+        if not np.isfinite(list(figures.values())).all():
+            if named:
+                raise CattctlError("This encoder overflows in fp16. Export it without --precision fp16.")
+            log.warning("The bundle has no fp16 graph for %s: the encoder overflows.", target)
+        elif is_kept("fp16", target, doubt := parity.shortfall(figures, parity.HALF_LIMIT), named):
+            graph = Graph("encoder", "fp16", figures, score_error=parity.half_score_error(figures), doubt=doubt)
+            self._contents.add(graph, candidate, self._probes)
+
+    def quantised(self, target: Target) -> Candidate:
+        """TensorRT takes only symmetric scales, and has no use for float32 between the INT8 layers."""
         assert self._real is not None
+        symmetric = target == "tensorrt"
         if is_transformer(self._extractor):
-            exported = convert.encoder_graph(with_int8_linears(self._extractor, self._real))
+            exported = convert.encoder_graph(with_int8_linears(self._extractor, self._real, symmetric))
         elif self._plain.weights is None:
-            exported = Onnx(quantise(self._plain.model, self._real))
+            exported = Onnx(quantise(self._plain.model, self._real, symmetric))
         else:
             raise CattctlError("A convolutional encoder of over 1.5 GiB cannot be quantised. Give --precision fp32.")
-        return exported, exported.load(self._contents.backend)
+        return for_tensorrt(half.half_encoder(exported)) if symmetric else for_cpu(exported)
 
-    def add_int8(self, exported: Onnx, runner: Runner, check: ScoreCheck) -> None:
-        figures = self._parity(runner) | check.figures
+    def add_int8(self, candidate: Candidate, check: ScoreCheck) -> None:
+        figures = self._parity(candidate.runner) | check.figures
         graph = Graph("encoder", "int8", figures, score_error=check.score_error, doubt=check.doubt)
-        self._contents.add(graph, exported, runner, self._probes)
+        self._contents.add(graph, candidate, self._probes)
 
-    def _parity(self, runner: Runner) -> dict[str, float]:
+    def _add_exact(self, candidate: Candidate) -> Runner:
+        parity.require_parity("fp32 encoder", figures := self._parity(candidate.runner))
+        self._contents.add(Graph("encoder", "fp32", figures), candidate, self._probes)
+        return candidate.runner
+
+    def _parity(self, runner: Runner, logits: bool = False) -> dict[str, float]:
         figures = parity.feature_parity(found := parity.encode(runner, self._tiles), self._expected)
         if self._contents.head:
             graph, head = self._contents.head
-            figures["probability_error"] = parity.score_parity(graph, found, head, self._expected)["probability_error"]
+            scores = parity.score_parity(graph, found, head, self._expected)
+            figures |= {name: scores[name] for name in ("probability_error", "logit_move")[: 1 + logits]}
         return figures
+
+
+def is_kept(precision: str, target: Target, doubt: str | None, named: bool) -> bool:
+    if doubt and named:
+        log.warning("`auto` will not use %s for %s, and forcing it gives `review`: %s.", precision, target, doubt)
+    elif doubt:
+        keeping = f"`--precision {precision.lower()}` would keep it"
+        log.warning("The bundle has no %s graph for %s: %s. %s.", precision, target, doubt, keeping)
+    return named or not doubt

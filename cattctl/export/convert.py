@@ -4,14 +4,16 @@ import logging
 import mmap
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import torch
+from numpy.typing import NDArray
 from onnxscript import ir, opset20
 from torch import Tensor, nn
 
@@ -22,6 +24,7 @@ from cattctl.models.head import FoldedHead, Head
 
 OPSET = 20
 MAX_INLINE_BYTES = 3 << 29  # an ONNX file holds 2 GiB at most
+MAX_INLINE_TENSOR = 1024
 TRACED_TILES = 700  # no size that follows from it is 1, which tracing would take for a constant
 
 
@@ -32,6 +35,35 @@ class Onnx:
 
     def load(self, backend: Backend) -> Runner:
         return backend.load(self.model.SerializeToString(), self.weights)
+
+    def array(self, tensor: onnx.TensorProto) -> NDArray[Any]:
+        if self.weights is None or not onnx.external_data_helper.uses_external_data(tensor):
+            return onnx.numpy_helper.to_array(tensor)
+        start = onnx.external_data_helper.ExternalDataInfo(tensor).offset or 0
+        return np.ndarray(
+            tuple(tensor.dims), onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type), self.weights, start
+        )
+
+    def rebuilt(self, graph: onnx.GraphProto, weights: mmap.mmap | None) -> "Onnx":
+        model = self.model
+        return Onnx(
+            onnx.helper.make_model(graph, ir_version=model.ir_version, opset_imports=model.opset_import), weights
+        )
+
+    def with_tensors(self, graph: onnx.GraphProto, tensors: Iterable[onnx.TensorProto]) -> "Onnx":
+        """Another graph, which keeps these weights apart if this one does."""
+        if self.weights is None:
+            graph.initializer.extend(tensors)
+            return self.rebuilt(graph, None)
+        with tempfile.TemporaryFile() as file:
+            for tensor in tensors:
+                if (size := len(tensor.raw_data)) > MAX_INLINE_TENSOR:
+                    onnx.external_data_helper.set_external_data(tensor, WEIGHTS_FILE, file.tell(), size)
+                    file.writelines([tensor.raw_data, bytes(-size % 64)])
+                    tensor.ClearField("raw_data")
+                graph.initializer.append(tensor)
+            file.flush()
+            return self.rebuilt(graph, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
 def encoder_graph(extractor: Extractor) -> Onnx:
@@ -74,7 +106,12 @@ def _export(module: nn.Module, example: Tensor, source: str, axis: str, outputs:
 def _with_weights_apart(model: ir.Model) -> Onnx:
     """Through a file that is mapped and then removed, so that memory need not hold another copy."""
     with tempfile.TemporaryDirectory() as folder:
-        ir.save(model, path := Path(folder, "graph.onnx"), external_data=WEIGHTS_FILE, size_threshold_bytes=1024)
+        ir.save(
+            model,
+            path := Path(folder, "graph.onnx"),
+            external_data=WEIGHTS_FILE,
+            size_threshold_bytes=MAX_INLINE_TENSOR,
+        )
         with Path(folder, WEIGHTS_FILE).open("rb") as file:
             return Onnx(onnx.load(path, load_external_data=False), mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 

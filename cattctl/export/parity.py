@@ -12,7 +12,8 @@ from cattctl.models.extractors import Extractor
 from cattctl.models.head import Head
 from cattctl.synthetic import draw_tissue
 
-FLOAT_LIMITS = {"feature_error": 1e-4, "logit_error": 1e-4, "probability_error": 1e-4}
+LIMITED = ("feature_error", "logit_error", "probability_error")
+FLOAT_LIMIT, HALF_LIMIT = 1e-4, 1e-2
 BAG_SIZES = (1, 7, 1000)
 BATCH = 7  # not the size that was traced
 
@@ -53,6 +54,7 @@ def score_parity(graph: Runner, found: Features, head: Head, expected: Features)
     logits = torch.cat([member.bag for member in head.member_logits(bag)]).numpy()
     return {
         "logit_error": relative_error(outputs["logits"], logits),
+        "logit_move": float(np.abs(outputs["logits"] - logits).max()),
         "probability_error": float(np.abs(outputs["probabilities"] - head(bag).numpy()).max()),
     }
 
@@ -62,10 +64,16 @@ def head_parity(graph: Runner, head: Head) -> dict[str, float]:
     return {name: float(np.max([check[name] for check in checks])) for name in checks[0]}
 
 
+def shortfall(parity: dict[str, float], limit: float) -> str | None:
+    over = (figure for figure in LIMITED if not parity.get(figure, 0) <= limit)
+    return next((f"{figure} is {parity[figure]:.2g}, over {limit:g}" for figure in over), None)
+
+
 def require_parity(name: str, parity: dict[str, float]) -> None:
-    for figure, limit in FLOAT_LIMITS.items():
-        if not parity.get(figure, 0) <= limit:
-            raise CattctlError(
-                f"The {name} graph does not match PyTorch: {figure} is {parity[figure]:.2g}, over {limit:g}. "
-                "No bundle was written."
-            )
+    if problem := shortfall(parity, FLOAT_LIMIT):
+        raise CattctlError(f"The {name} graph does not match PyTorch: {problem}. No bundle was written.")
+
+
+def half_score_error(parity: dict[str, float]) -> float:
+    """The limit, and the most that logits which move as these did can move a probability."""
+    return HALF_LIMIT + parity.get("logit_move", 0) / 2

@@ -1,7 +1,9 @@
 """A convolutional encoder as an INT8 graph with Q/DQ nodes.
 
-Weights have 7 bits, so that a pair of products fits the 16-bit sums of x86 CPUs without VNNI and one
+For the CPU, weights have 7 bits, so that a pair of products fits the 16-bit sums of x86 CPUs without VNNI and one
 graph gives the same answer on all of them. `rounding` wins back more than the lost bit.
+
+For TensorRT, scales are symmetric and only what a convolution reads is quantised. It fuses the rest by itself.
 """
 
 import tempfile
@@ -17,11 +19,12 @@ from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_
 
 from cattctl.engine.slides.base import Pixels
 from cattctl.export.convert import attributes_of, quietly
-from cattctl.export.rounding import InputMoments, round_weights
+from cattctl.export.rounding import FULL_LIMIT, LIMIT, InputMoments, round_weights
 
 BATCH = 16
 # Pooling and sums are quantised too, or a CNN would return to float between every two layers.
 CONVOLUTIONAL = ["Conv", "Add", "Relu", "MaxPool"]
+SYMMETRIC = {"ActivationSymmetric": True, "QuantizeBias": False, "OpTypesToExcludeOutputQuantization": ["Conv"]}
 
 
 class _Batches(CalibrationDataReader):  # type: ignore[misc]
@@ -32,7 +35,7 @@ class _Batches(CalibrationDataReader):  # type: ignore[misc]
         return next(self._feeds, None)
 
 
-def quantise(model: onnx.ModelProto, tiles: Pixels) -> onnx.ModelProto:
+def quantise(model: onnx.ModelProto, tiles: Pixels, symmetric: bool = False) -> onnx.ModelProto:
     nodes = model.graph.node
     first_layer = next((i for i, node in enumerate(nodes) if node.op_type == "Conv"), 0)
     with tempfile.TemporaryDirectory() as folder, quietly():
@@ -42,16 +45,16 @@ def quantise(model: onnx.ModelProto, tiles: Pixels) -> onnx.ModelProto:
             source,
             target,
             _Batches(tiles),
-            op_types_to_quantize=CONVOLUTIONAL,
+            op_types_to_quantize=["Conv"] if symmetric else CONVOLUTIONAL,
             nodes_to_exclude=[node.name for node in nodes[:first_layer]],
             per_channel=True,
-            reduce_range=True,
-            activation_type=QuantType.QUInt8,
+            reduce_range=not symmetric,
+            activation_type=QuantType.QInt8 if symmetric else QuantType.QUInt8,
             weight_type=QuantType.QInt8,
-            extra_options={"CalibMovingAverage": True},
+            extra_options={"CalibMovingAverage": True} | (SYMMETRIC if symmetric else {}),
         )
         quantised = onnx.load(target)
-    _round_convolutions(model, quantised, tiles)
+    _round_convolutions(model, quantised, tiles, FULL_LIMIT if symmetric else LIMIT)
     return quantised
 
 
@@ -59,7 +62,7 @@ def _batches(tiles: Pixels) -> Iterator[Pixels]:
     return (tiles[start : start + BATCH] for start in range(0, len(tiles), BATCH))
 
 
-def _round_convolutions(model: onnx.ModelProto, quantised: onnx.ModelProto, tiles: Pixels) -> None:
+def _round_convolutions(model: onnx.ModelProto, quantised: onnx.ModelProto, tiles: Pixels, limit: int) -> None:
     """Replace the nearest integers with ones that keep each layer's outputs, on the same scales."""
     floats = {tensor.name: tensor for tensor in model.graph.initializer}
     stored = {tensor.name: tensor for tensor in quantised.graph.initializer}
@@ -72,18 +75,24 @@ def _round_convolutions(model: onnx.ModelProto, quantised: onnx.ModelProto, tile
         and len(node.input) == 3
         and attributes_of(node).get("group", 1) == 1
         and all(name in floats for name in node.input[1:])
-        and all(name in dequantisers for name in twins[node.name].input[1:])
+        and twins[node.name].input[1] in dequantisers
     ]
     moments = _input_moments(model, layers, [tuple(floats[layer.input[1]].dims[2:]) for layer in layers], tiles)
+
+    def integers_and_scale(name: str) -> tuple[str, torch.Tensor]:
+        integers, scale, *_ = dequantisers[name].input
+        return integers, torch.tensor(numpy_helper.to_array(stored[scale]))
+
     for layer in layers:
         weight, bias = (torch.tensor(numpy_helper.to_array(floats[name])) for name in layer.input[1:])
-        (weight_name, weight_scale), (bias_name, bias_scale) = (
-            (node.input[0], torch.tensor(numpy_helper.to_array(stored[node.input[1]])))
-            for node in (dequantisers[name] for name in twins[layer.name].input[1:])
-        )
-        integers, drift = round_weights(weight.flatten(1), weight_scale, moments.pop(0))
-        steps = ((bias + drift) / bias_scale).double().round().clamp(-(2**31), 2**31 - 1)
-        for name, values in ((weight_name, integers.view_as(weight).to(torch.int8)), (bias_name, steps.int())):
+        _, weight_name, bias_name = twins[layer.name].input
+        weight_name, scale = integers_and_scale(weight_name)
+        integers, drift = round_weights(weight.flatten(1), scale, moments.pop(0), limit)
+        bias += drift
+        if bias_name in dequantisers:
+            bias_name, scale = integers_and_scale(bias_name)
+            bias = (bias / scale).double().round().clamp(-(2**31), 2**31 - 1).int()
+        for name, values in ((weight_name, integers.view_as(weight).to(torch.int8)), (bias_name, bias)):
             stored[name].CopyFrom(numpy_helper.from_array(values.numpy(), name))
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.onnx.ops import symbolic
 
 from cattctl.engine.slides.base import Pixels
-from cattctl.export.rounding import LIMIT, InputMoments, round_weights
+from cattctl.export.rounding import FULL_LIMIT, LIMIT, InputMoments, round_weights
 from cattctl.export.vit import lean
 from cattctl.models.extractors import Extractor
 
@@ -27,7 +27,7 @@ def is_transformer(extractor: Extractor) -> bool:
 
 
 @torch.no_grad()
-def with_int8_linears(extractor: Extractor, tiles: Pixels) -> Extractor:
+def with_int8_linears(extractor: Extractor, tiles: Pixels, symmetric: bool = False) -> Extractor:
     """A copy that can only be exported."""
     twin = lean(extractor)
     layers = {name: layer for name, layer in twin.named_modules() if type(layer) is nn.Linear}
@@ -38,7 +38,7 @@ def with_int8_linears(extractor: Extractor, tiles: Pixels) -> Extractor:
         twin(batch)
     for name, layer in layers.items():
         if (inputs := seen.pop(name)).moments.count:  # some networks use a layer's weight without calling it
-            twin.set_submodule(name, _Int8Linear(layer, inputs))
+            twin.set_submodule(name, _Int8Linear(layer, inputs, symmetric))
     return twin.eval()
 
 
@@ -61,18 +61,22 @@ def _balancing(weight: Tensor, inputs: _Inputs) -> Tensor:
 
 
 class _Int8Linear(nn.Module):
-    def __init__(self, layer: nn.Linear, inputs: _Inputs) -> None:
+    def __init__(self, layer: nn.Linear, inputs: _Inputs, symmetric: bool) -> None:
         super().__init__()
+        if symmetric:
+            inputs.high = inputs.high.maximum(-inputs.low)
+            inputs.low = -inputs.high
+        limit = FULL_LIMIT if symmetric else LIMIT
         factor = _balancing(layer.weight, inputs)
         low, high = (inputs.low * factor).min(), (inputs.high * factor).max()
-        step, weight = ((high - low) / 255).clamp(min=1e-12), layer.weight / factor
-        weight_step = (weight.abs().amax(1) / LIMIT).clamp(min=1e-12)
-        integers, drift = round_weights(weight, weight_step, inputs.moments.scaled(factor))
+        step, weight = ((high - low) / (255 - symmetric)).clamp(min=1e-12), layer.weight / factor
+        weight_step = (weight.abs().amax(1) / limit).clamp(min=1e-12)
+        integers, drift = round_weights(weight, weight_step, inputs.moments.scaled(factor), limit)
         bias = drift if layer.bias is None else layer.bias + drift
         for name, value in {
             "factor": factor,
             "step": step,
-            "zero": (-low / step).round().to(torch.uint8),
+            "zero": torch.tensor(0, dtype=torch.int8) if symmetric else (-low / step).round().to(torch.uint8),
             "integers": integers.T.to(torch.int8),
             "weight_step": weight_step,
             "bias": bias,
@@ -81,7 +85,7 @@ class _Int8Linear(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         factor, step, zero, integers, weight_step, bias = self.buffers()
-        rounded = symbolic("QuantizeLinear", (inputs * factor, step, zero), dtype=torch.uint8, shape=inputs.shape)
+        rounded = symbolic("QuantizeLinear", (inputs * factor, step, zero), dtype=zero.dtype, shape=inputs.shape)
         restored = symbolic("DequantizeLinear", (rounded, step, zero), dtype=torch.float32, shape=inputs.shape)
         weight = symbolic(
             "DequantizeLinear", (integers, weight_step), {"axis": 1}, dtype=torch.float32, shape=integers.shape

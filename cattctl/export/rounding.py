@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 LIMIT = 64  # 2 x 255 x 64 is the most that 16 bits hold
+FULL_LIMIT = 127  # a GPU sums in 32 bits
 DAMPING = 0.02
 BLOCK = 128
 
@@ -36,7 +37,7 @@ class InputMoments:
         return moments
 
 
-def round_weights(weight: Tensor, scale: Tensor, inputs: InputMoments) -> tuple[Tensor, Tensor]:
+def round_weights(weight: Tensor, scale: Tensor, inputs: InputMoments, limit: int = LIMIT) -> tuple[Tensor, Tensor]:
     """Integers for an (outputs, inputs) weight with a scale for each output, and what to add to the bias."""
     mean = inputs.sums / inputs.count
     covariance = inputs.products / inputs.count - torch.outer(mean, mean)
@@ -53,6 +54,6 @@ def round_weights(weight: Tensor, scale: Tensor, inputs: InputMoments) -> tuple[
         block = slice(start, start + BLOCK)
         wanted = exact[block] + feedback[block, :start] @ errors[:start]
         for i, row in enumerate(wanted, start):
-            errors[i] = exact[i] - (row + feedback[i, start:i] @ errors[start:i]).round().clamp(-LIMIT, LIMIT)
+            errors[i] = exact[i] - (row + feedback[i, start:i] @ errors[start:i]).round().clamp(-limit, limit)
     integers = (exact - errors).round()[order.argsort()].T.contiguous()
     return integers, (weight - integers * scale[:, None]) @ mean

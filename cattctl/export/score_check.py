@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from cattctl import metrics, runs
-from cattctl.engine.backends import Backend, Runner
+from cattctl.engine.backends import Backend, Runner, on_host
 from cattctl.engine.bags import Origin, read_current, slide_stamp
 from cattctl.engine.manifest import Fingerprint
 from cattctl.engine.stream import Checkpoint, Job, Progress, Stream
@@ -69,11 +69,11 @@ class ScoreChecker:
     ) -> Iterator[tuple[RunSlide, tuple[Features, Features]]]:
         backend, fingerprint = self._backend, self._fingerprint
         batch = backend.batch_size(fingerprint.tiling.size)
-        with closing(Stream(backend.lanes, backend.lanes, batch, fingerprint.width)) as stream:
+        with closing(Stream(backend.lanes, [backend], batch, fingerprint.width)) as stream:
 
             def encode(slide: RunSlide, encoder: Runner, numbers: NDArray[np.intp] | None = None) -> Features:
-                (job,) = stream.run([Job(slide.slide_id, partial(self._open, slide, numbers))], encoder)
-                return job.outcome().features
+                (job,) = stream.run([Job(slide.slide_id, partial(self._open, slide, numbers))], [encoder])
+                return on_host(job.outcome().features)
 
             for done, slide in enumerate(slides, 1):
                 try:

@@ -9,15 +9,16 @@ from pathlib import Path
 from cattctl import runs
 from cattctl.engine.backends import Runner
 from cattctl.engine.bundle import write_bundle
-from cattctl.engine.manifest import Fingerprint, Manifest, Tiling, TissueRule
+from cattctl.engine.manifest import Fingerprint, Manifest, Target, Tiling, TissueRule
 from cattctl.engine.provenance import SIZE_TOLERANCE
 from cattctl.engine.result import Request
 from cattctl.engine.slides.base import Pixels
 from cattctl.engine.stream import Progress
 from cattctl.errors import CattctlError
 from cattctl.export import calibration, score_check
-from cattctl.export.contents import Contents, Encoders
+from cattctl.export.contents import Contents, Encoders, is_kept
 from cattctl.export.encoder_check import EncoderChecker
+from cattctl.export.engines import build_engines
 from cattctl.export.score_check import NO_SLIDES, ScoreCheck, ScoreChecker
 from cattctl.models.extractors import Extractor, load_extractor
 from cattctl.runs import References, Run
@@ -28,25 +29,41 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Options:
     name: str
-    precisions: tuple[str, ...] = ()  # none named: fp32, and INT8 if it passes
+    precisions: tuple[str, ...] = ()  # none named: fp32, and what else passes on each target
     calibrate: tuple[Request, ...] = ()
     note: str | None = None
     progress: Progress = lambda *_: None
+    targets: tuple[Target, ...] = ("cpu",)
+    builds_engines: bool = True
+
+    def __post_init__(self) -> None:
+        if not self.int8_targets and ("int8" in self.precisions or self.calibrate):
+            raise CattctlError("The torch target has no INT8. Add --target cpu or --target tensorrt.")
+
+    @property
+    def half_targets(self) -> list[Target]:
+        """fp16 is for GPUs. Named without a target for one, it is written as ONNX, which any of them can run."""
+        gpu: list[Target] = [target for target in self.targets if target != "cpu"]
+        return gpu or ["tensorrt"] if "fp16" in self.precisions else [] if self.precisions else gpu
+
+    @property
+    def int8_targets(self) -> list[Target]:
+        return [target for target in self.targets if target != "torch"]
 
     @property
     def tries_int8(self) -> bool:
-        return "int8" in self.precisions or not self.precisions
+        return "int8" in self.precisions or bool(self.int8_targets and not self.precisions)
 
 
 def export_encoder(extractor: Extractor, path: Path, options: Options) -> Manifest:
     """A bundle that only makes features. It has INT8 if that is named, or if there are slides to calibrate on."""
-    options = replace(options, precisions=options.precisions or ("int8" if options.calibrate else "fp32",))
     fingerprint, contents = runs.fingerprint_of(extractor), Contents()
     options.progress("Converting the encoder", 0, 1)
-    encoders = Encoders(contents, extractor, _real_tiles(options.calibrate, fingerprint.tiling, TissueRule(), options))
-    if options.tries_int8:
+    real = _real_tiles(options.calibrate, fingerprint.tiling, TissueRule(), options)
+    _add_floats(encoders := Encoders(contents, extractor, real), options)
+    for target in options.int8_targets if options.tries_int8 and real is not None else ():
         options.progress("Quantising the encoder", 0, 1)
-        encoders.add_int8(*encoders.quantised(), NO_SLIDES)
+        encoders.add_int8(encoders.quantised(target), NO_SLIDES)
     licences = {"encoder": extractor.encoder.licence}
     manifest = Manifest(
         "encoder",
@@ -57,8 +74,7 @@ def export_encoder(extractor: Extractor, path: Path, options: Options) -> Manife
         licences=licences,
         note=options.note,
     )
-    write_bundle(path, manifest, contents.members)
-    return manifest
+    return _write(path, manifest, contents, options)
 
 
 def export_run(
@@ -71,7 +87,7 @@ def export_run(
         raise CattctlError("This run has no encoder to quantise or to check. Join one to it with --extractor.")
     head, contents, check = runs.load_head(folder, run), Contents(), None
     options.progress("Converting the head", 0, 1)
-    contents.add_head(head)
+    contents.add_head(head, torch=options.targets != ("cpu",), fp16="tensorrt" in options.half_targets)
     if extractor and fingerprint:
         present = references.slides if references else [s for s in run.slides if s.path and Path(s.path).is_file()]
         requests = [Request(slide.path or "", slide_mpp=slide.mpp) for slide in present]
@@ -83,6 +99,7 @@ def export_run(
         if references:
             checker = EncoderChecker(encoders.exact, fingerprint.tiling, head, run.decision)
             check = checker.check(references, options.progress)
+        _add_floats(encoders, options)
 
         def measure(quantised: Runner) -> ScoreCheck:
             checker = ScoreChecker(folder, run, fingerprint, contents.backend)
@@ -111,8 +128,7 @@ def export_run(
         licences={"encoder": extractor.encoder.licence} if extractor else {},
         note=options.note,
     )
-    write_bundle(path, manifest, contents.members)
-    return manifest
+    return _write(path, manifest, contents, options)
 
 
 def _real_tiles(slides: Sequence[Request], tiling: Tiling, rule: TissueRule, options: Options) -> Pixels | None:
@@ -122,16 +138,26 @@ def _real_tiles(slides: Sequence[Request], tiling: Tiling, rule: TissueRule, opt
     return tiles
 
 
+def _add_floats(encoders: Encoders, options: Options) -> None:
+    for target in options.targets:
+        encoders.add_exact(target)
+    for target in options.half_targets:
+        encoders.add_half(target, named="fp16" in options.precisions)
+
+
 def _try_int8(encoders: Encoders, measure: Callable[[Runner], ScoreCheck], options: Options) -> None:
-    options.progress("Quantising the encoder", 0, 1)
-    exported, runner = encoders.quantised()
-    check = measure(runner)
-    if check.doubt and "int8" not in options.precisions:
-        log.warning("The bundle has no INT8 graph: %s. `--precision int8` would keep it.", check.doubt)
-        return
-    if check.doubt:
-        log.warning("`auto` will not use INT8, and forcing it gives `review`: %s.", check.doubt)
-    encoders.add_int8(exported, runner, check)
+    for target in options.int8_targets:
+        options.progress("Quantising the encoder", 0, 1)
+        check = measure((candidate := encoders.quantised(target)).runner)
+        if is_kept("INT8", target, check.doubt, "int8" in options.precisions):
+            encoders.add_int8(candidate, check)
+
+
+def _write(path: Path, manifest: Manifest, contents: Contents, options: Options) -> Manifest:
+    write_bundle(path, manifest, contents.members)
+    if "tensorrt" in options.targets and options.builds_engines:
+        build_engines(path, options.progress)
+    return manifest
 
 
 def _extractor_of(folder: Path, run: Run, extractor: Extractor | None) -> tuple[Extractor | None, Fingerprint | None]:

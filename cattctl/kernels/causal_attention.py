@@ -110,7 +110,11 @@ def stream_bag(
     line = tl.program_id(0).to(tl.int64)
     member, row = line // rows, line % rows
     output = tl.arange(0, OUTPUTS)
-    peak, mass, local = tl.full((), float("-inf"), tl.float32), tl.zeros((), tl.float32), tl.zeros((OUTPUTS,), tl.float32)
+    peak, mass, local = (
+        tl.full((), float("-inf"), tl.float32),
+        tl.zeros((), tl.float32),
+        tl.zeros((OUTPUTS,), tl.float32),
+    )
     if ENTRIES:
         entry = tl.arange(0, ENTRIES)
         mix = tl.zeros((ENTRIES,), tl.float32)

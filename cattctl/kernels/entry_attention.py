@@ -57,7 +57,9 @@ def attend_entries(
         for left in range(0, width, COLUMNS):
             column = left + tl.arange(0, COLUMNS)
             block = tl.load(bag + tile[:, None] * width + column[None, :], real & (column < width)[None, :], 0)
-            part = tl.load(keys + key[None, :] * width + column[:, None], present[None, :] & (column < width)[:, None], 0)
+            part = tl.load(
+                keys + key[None, :] * width + column[:, None], present[None, :] & (column < width)[:, None], 0
+            )
             scores = tl.dot(block, part, scores, input_precision="ieee")
         attention = tl.where(real, softmax_rows(scores + offsets[None, :], present) / tiles, 0.0)
         mix += tl.sum(attention, 0)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from cattctl.errors import CattctlError
 from cattctl.models import layouts
 from cattctl.models.catalogue import Encoder, find_encoder
-from cattctl.models.weights import misfit, read_weights
+from cattctl.models.weights import State, misfit, read_weights
 
 BEFORE_CROP = 256
 
@@ -81,19 +81,31 @@ def load_extractor(
 ) -> Extractor:
     """With its published weights, or those of a file. Never with random ones."""
     name, encoder = find_encoder(name)
-    if name.startswith("timm:"):
+    if name.startswith("timm:") and not weights:
         try:
-            network = timm.create_model(name.removeprefix("timm:"), pretrained=weights is None, num_classes=0)
+            network = timm.create_model(name.removeprefix("timm:"), pretrained=True, num_classes=0)
         except Exception as error:  # the hub's client, the network and timm each have their own
             raise CattctlError(f"Cannot get {name}: {error}. Check the network, or give --weights.") from error
     else:
         weights = weights or _download(name, encoder)
-        # A large ViT takes a minute and gigabytes to fill with random numbers. Others have buffers to set up.
-        with torch.device("meta" if encoder.architecture.startswith("vit") else "cpu"):
-            network = build_network(encoder)
-    if weights:
-        _load_weights(network, encoder, weights, name)
+        _load_weights(network := _empty_network(name, encoder), encoder, weights, name)
     return Extractor(name, encoder, network, tile_size or encoder.tile_size, mpp or encoder.mpp)
+
+
+def restore_extractor(name: str, state: State, tile_size: int, mpp: float) -> Extractor:
+    """From the network's own state. Nothing is downloaded."""
+    name, encoder = find_encoder(name)
+    network = _empty_network(name, encoder)
+    network.load_state_dict(state, assign=True)
+    return Extractor(name, encoder, network, tile_size, mpp)
+
+
+def _empty_network(name: str, encoder: Encoder) -> Any:
+    if name.startswith("timm:"):
+        return timm.create_model(name.removeprefix("timm:"), num_classes=0)
+    # A large ViT takes a minute and gigabytes to fill with random numbers. Others have buffers to set up.
+    with torch.device("meta" if encoder.architecture.startswith("vit") else "cpu"):
+        return build_network(encoder)
 
 
 def build_network(encoder: Encoder) -> Any:

@@ -86,7 +86,9 @@ class _Pooling(nn.Module):
             self.keys = _together(members, "keys")
             self.entry_votes = _stacked([member.readout.entry_votes for member in members])
 
-    def pool(self, queries: Tensor, probes: Tensor, values: Tensor, source: Tensor, critical: Tensor | None) -> Explained:
+    def pool(
+        self, queries: Tensor, probes: Tensor, values: Tensor, source: Tensor, critical: Tensor | None
+    ) -> Explained:
         """`source` is what attends to the dictionary."""
         dictionary = Dictionary(self.keys(source), self.entry_votes, self.graft.pool, critical) if self.graft else None
         logits, evidence, mix = causal_attention.fused(queries, probes, self.votes(values), dictionary)

@@ -44,7 +44,8 @@ class _State:
 def choose_device(name: str) -> torch.device:
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    if (device := torch.device(name)).type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+    first = name.replace("all", "0").partition(",")[0]  # several GPUs share only the encoding
+    if (device := torch.device(first)).type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise CattctlError(f"There is no device {name}: PyTorch sees {torch.cuda.device_count()} GPUs.")
     return device
 

@@ -43,9 +43,9 @@ def with_stain_shifts(
     """`model` made the features. A slide's shifts depend on it alone, so they are made once for all folds."""
     if not (samples and samples[0].origin):
         return list(samples)
-    backend = open_backend("cpu", "cpu", threads or usable_cores())
+    backend = open_backend("cpu", threads=threads or usable_cores())
     with Bundle(model) as bundle:
-        encoder = Graphs(bundle, backend).runner("encoder", samples[0].origin.precision)
+        encoder = Graphs(bundle, backend).runner("encoder", samples[0].origin.precision.replace("fp16", "fp32"))
 
     def shifted(sample: Sample) -> Sample:
         path = cache / "stain" / f"{digest(sample.origin, sample.mean)}.shifts"

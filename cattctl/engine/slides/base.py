@@ -12,8 +12,8 @@ from cattctl.errors import Rejected
 
 Pixels = NDArray[np.uint8]
 Points = NDArray[np.int64]
-# Takes the (x, y) corners of squares, in pixels of one level, and gives an RGB batch. Any thread may call it.
-ReadSquares = Callable[[Points], Pixels]
+# Fills an RGB batch with the squares at these (x, y) corners, in pixels of one level. Any thread may call it.
+Fill = Callable[[Points, Pixels], None]
 
 MAX_SPAN = 4096
 # Squares are read row by row within upright bands this many pixels wide, so a cache of
@@ -42,8 +42,17 @@ class Slide(ABC):
     stated_mpp: tuple[float, float] | None  # along x and y, credible or not
 
     @abstractmethod
-    def squares(self, level: int, span: int, size: int) -> ReadSquares:
-        """A reader of squares `span` whole pixels wide, area-resampled to `size`."""
+    def filler(self, level: int, span: int, at_once: int = 1) -> Fill:
+        """Of squares `span` whole pixels wide, area-resampled to the batch's size. Threads read `at_once` of them."""
+
+    def squares(self, level: int, span: int, size: int) -> Callable[[Points], Pixels]:
+        fill = self.filler(level, span)
+
+        def read(origins: Points) -> Pixels:
+            fill(origins, batch := np.empty((len(origins), size, size, 3), np.uint8))
+            return batch
+
+        return read
 
     @abstractmethod
     def close(self) -> None: ...

@@ -12,10 +12,10 @@ from tifffile import COMPRESSION, FILETYPE, PHOTOMETRIC, PLANARCONFIG, RESUNIT, 
 from cattctl.engine.slides.base import (
     BAND,
     Box,
+    Fill,
     Level,
     Pixels,
     Points,
-    ReadSquares,
     Slide,
     parse_mpp,
     resolution_mpp,
@@ -45,23 +45,23 @@ class NativeSlide(Slide):
         self.bounds = Box(0, 0, width, height)
         self.stated_mpp = _stated_mpp(pages[0])
 
-    def squares(self, level: int, span: int, size: int) -> ReadSquares:
-        handle = self.open_level(level, span)
+    def filler(self, level: int, span: int, at_once: int = 1) -> Fill:
+        handle = self.open_level(level, span, at_once)
 
-        def read(origins: Points) -> Pixels:
-            batch = np.empty((len(origins), size, size, 3), np.uint8)
+        def fill(origins: Points, batch: Pixels) -> None:
             try:
-                core.read(handle, np.ascontiguousarray(origins, np.int64), span, size, batch)
+                core.read(handle, np.ascontiguousarray(origins, np.int64), span, batch.shape[1], batch)
             except ValueError as error:
                 raise unreadable(error) from error
-            return batch
 
-        return read
+        return fill
 
-    def open_level(self, level: int, span: int) -> object:
+    def open_level(self, level: int, span: int, at_once: int = 1) -> object:
         page = self._pages[level]
-        # One row of squares across a band, and the stored tiles that it shares with the rows beside it.
-        cached = ((min(BAND, page.imagewidth) + span) // page.tilewidth + 2) * (span // page.tilelength + 3)
+        # The rows of squares that are being read across a band, and the stored tiles shared with the rows beside them.
+        width = min(BAND, page.imagewidth) + span
+        rows = 1 + at_once * span // width
+        cached = (width // page.tilewidth + 2) * (rows * span // page.tilelength + 3)
         try:
             return core.open_level(
                 self._tiff.filehandle.fileno(),

@@ -9,10 +9,10 @@ from PIL import Image
 
 from cattctl.engine.slides.base import (
     Box,
+    Fill,
     Level,
     Pixels,
     Points,
-    ReadSquares,
     Slide,
     parse_mpp,
     resolution_mpp,
@@ -41,16 +41,14 @@ class OpenSlideSlide(Slide):
         self.stated_mpp = _stated_mpp(properties)
         self._background = "#" + properties.get("openslide.background-color", "FFFFFF")
 
-    def squares(self, level: int, span: int, size: int) -> ReadSquares:
-        def read(origins: Points) -> Pixels:
-            batch = np.empty((len(origins), size, size, 3), np.uint8)
+    def filler(self, level: int, span: int, at_once: int = 1) -> Fill:
+        def fill(origins: Points, batch: Pixels) -> None:
             # OpenSlide takes whole level-0 pixels, and interpolates if they fall between the level's own.
             corners = np.rint(origins * self.levels[level].downsample).astype(int).tolist()
             for (x, y), target in zip(corners, batch, strict=True):
                 resample(self._region(x, y, level, span), target)
-            return batch
 
-        return read
+        return fill
 
     def _region(self, x: int, y: int, level: int, span: int) -> Pixels:
         try:

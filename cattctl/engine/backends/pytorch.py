@@ -1,0 +1,148 @@
+"""PyTorch: the encoder as a CUDA graph, and the head in Triton kernels. On the CPU, both run plainly."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from cattctl.engine.backends import Array, Backend, Buffer, Runner, is_installed
+from cattctl.engine.backends.devices import CPU, Device
+from cattctl.engine.slides.base import Pixels
+from cattctl.errors import GpuError, OutOfGpuMemory
+from cattctl.models import portable
+from cattctl.models.head import FoldedHead, Head
+
+WARM_UPS = 2
+PRODUCTS = ("convolution", "addmm", "mm", "bmm")
+_CAPTURING = threading.Lock()  # a process may capture one graph at a time
+
+
+class TorchBackend(Backend):
+    name = "torch"
+    version = f"torch {torch.__version__}"
+
+    def __init__(self, device: Device) -> None:
+        self.device, self._place, self._is_gpu = device, torch.device(str(device)), device != CPU
+        if self._is_gpu and not torch.cuda.is_available():
+            raise GpuError(f"PyTorch {torch.__version__} cannot use the GPU. Install a build for CUDA {device.driver}.")
+        self.runs = dict.fromkeys(("fp16", "fp32") if self._is_gpu else ("fp32", "fp16"), ("torch",))
+        self.lanes = self.lanes if self._is_gpu else 1  # it spreads one batch over the cores
+
+    def batch_size(self, tile_size: int) -> int:
+        return max(1, super().batch_size(tile_size) // (1 if self._is_gpu else 8))
+
+    def staging(self, shape: tuple[int, ...]) -> Pixels:
+        return torch.empty(shape, dtype=torch.uint8, pin_memory=self._is_gpu).numpy()
+
+    def bag(self, tiles: int, width: int) -> Tensor:
+        with _translating_errors():
+            return torch.empty((tiles, width), device=self._place)
+
+    def put(self, bag: Array, numbers: NDArray[np.intp], features: Array) -> None:
+        rows = torch.from_numpy(numbers)  # copying them from ordinary memory would wait for every queued batch
+        bag.index_copy_(0, rows.pin_memory().to(self._place, non_blocking=True) if self._is_gpu else rows, features)
+
+    def load(self, graph: bytes, weights: Buffer | None = None, batch: int | None = None) -> Runner:
+        module = portable.unpack(graph, bytes(weights or b""))
+        with _translating_errors():
+            if isinstance(module, Head):
+                return self._head(module)
+            encoder = module.to(self._place, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        encode = _Replayed(encoder, self._place) if self._is_gpu else encoder
+        widening = _WideProducts if isinstance(module, portable.HalfEncoder) and not self._is_gpu else nullcontext
+
+        def run(tiles: Array) -> dict[str, Array]:
+            with _translating_errors(), torch.no_grad(), widening():
+                return {"features": encode(torch.from_numpy(tiles))}
+
+        return run
+
+    def _head(self, head: Head) -> Runner:
+        kind = FoldedHead
+        if is_installed("triton") and (self._is_gpu or os.environ.get("TRITON_INTERPRET") == "1"):
+            from cattctl.models import fused
+
+            kind = fused.FusedHead if fused.has_kernel(head.spec) else kind
+        module, lock = kind(head).to(self._place), threading.Lock()
+
+        def run(bag: Array) -> dict[str, Array]:
+            # Triton launches on the current device. Another backend's bag is read where it lies, and
+            # results are fetched here, so that the bag is free on return.
+            with (
+                _translating_errors(),
+                torch.no_grad(),
+                lock,
+                torch.cuda.device(self._place.index if self._is_gpu else -1),
+            ):
+                return {name: value.cpu() for name, value in module(torch.as_tensor(bag, device=self._place)).items()}
+
+        return run
+
+
+class _WideProducts(TorchDispatchMode):
+    """float16 products, summed in float32 and rounded once as a GPU does it. A CPU's own are 30 times slower."""
+
+    def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if function.overloadpacket.__name__ not in PRODUCTS or arguments[0].dtype != torch.float16:
+            return function(*arguments, **keywords or {})
+        return function(*(x.float() if isinstance(x, Tensor) else x for x in arguments), **keywords or {}).half()
+
+
+class _Replayed:
+    """An encoder captured once and replayed for each batch. A shorter batch leaves old tiles in the rows beyond it."""
+
+    def __init__(self, encoder: nn.Module, place: torch.device) -> None:
+        self._encoder, self._place, self._lock = encoder, place, threading.Lock()
+        self._copying = torch.cuda.Stream(place)
+        self._captured: tuple[torch.cuda.CUDAGraph, Tensor, Tensor] | None = None
+
+    def __call__(self, tiles: Tensor) -> Tensor:
+        with torch.cuda.device(self._place):
+            with torch.cuda.stream(self._copying), _finishing():
+                batch = tiles.to(self._place, non_blocking=True)
+            with _finishing(), self._lock:
+                if not self._captured or len(batch) > len(self._captured[1]):
+                    self._captured = None  # first, to make room
+                    self._captured = self._capture(batch)
+                graph, source, features = self._captured
+                source[: len(batch)].copy_(batch)
+                graph.replay()
+                return features[: len(batch)].clone()
+
+    def _capture(self, batch: Tensor) -> tuple[torch.cuda.CUDAGraph, Tensor, Tensor]:
+        source, graph, side = batch.clone(), torch.cuda.CUDAGraph(), torch.cuda.Stream(self._place)
+        torch.cuda.current_stream().synchronize()
+        with _CAPTURING, torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
+            with torch.cuda.stream(side), _finishing():
+                for _ in range(WARM_UPS):
+                    self._encoder(source)
+            # Other threads go on copying batches meanwhile.
+            with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
+                return graph, source, self._encoder(source)
+
+
+@contextmanager
+def _finishing() -> Iterator[None]:
+    """Waits, asleep, for what the current stream has been given so far."""
+    try:
+        yield
+    finally:
+        (event := torch.cuda.Event(blocking=True)).record()
+        event.synchronize()
+
+
+@contextmanager
+def _translating_errors() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise OutOfGpuMemory("The GPU is out of memory.") from error
+    except torch.AcceleratorError as error:
+        raise GpuError(str(error).splitlines()[0]) from error

@@ -1,0 +1,28 @@
+"""What `cattctl verify` found on a site's slides. It holds for one bundle, library, kind of device and driver."""
+
+import hashlib
+import json
+from pathlib import Path
+
+from cattctl.engine.backends import Backend
+from cattctl.engine.files import cache_folder, write_text
+
+FORMAT = 1
+
+
+def read(bundle_sha256: str, backend: Backend, precision: str) -> bool | None:
+    """None if it was never verified here."""
+    try:
+        return json.loads(_path(bundle_sha256, backend, precision).read_bytes())["passed"] is True
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def write(bundle_sha256: str, backend: Backend, precision: str, passed: bool) -> None:
+    write_text(_path(bundle_sha256, backend, precision), json.dumps({"format": FORMAT, "passed": passed}))
+
+
+def _path(bundle_sha256: str, backend: Backend, precision: str) -> Path:
+    device = backend.device
+    key = json.dumps([FORMAT, bundle_sha256, backend.name, backend.version, device.name, device.driver, precision])
+    return cache_folder() / "verified" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"

@@ -1,0 +1,102 @@
+"""Qualifying a machine: each backend that it has, against a bundle's test outputs and against the CPU's scores."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import get_args
+
+from cattctl.engine import verdicts
+from cattctl.engine.backends import is_present, open_backend
+from cattctl.engine.backends.devices import CPU, Device, any_gpus, chosen_gpus
+from cattctl.engine.bundle import Bundle
+from cattctl.engine.engine import Engine
+from cattctl.engine.graphs import TOLERANCE, Graphs
+from cattctl.engine.manifest import Graph, Role
+from cattctl.engine.placement import gpu_backends
+from cattctl.engine.result import Request, Result
+from cattctl.engine.stream import Progress
+from cattctl.errors import CattctlError
+
+Site = tuple[str, Device]
+
+
+@dataclass(frozen=True)
+class Check:
+    backend: str
+    device: str
+    precision: str
+    subject: str  # encoder, head or scores
+    error: float | None = None
+    limit: float | None = None
+    problem: str | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.error is not None and self.limit is not None and self.error <= self.limit
+
+
+def sites(bundle: Bundle, backend: str, device: str) -> list[Site]:
+    """`auto` is all that are present."""
+    needs_gpu = backend in ("tensorrt", "cuda") or device.startswith("cuda")
+    gpus = [] if device == "cpu" else chosen_gpus(device.replace("auto", "cuda:all")) if needs_gpu else any_gpus()
+    if backend != "auto":
+        return [(backend, each) for each in ([] if backend == "cpu" and not needs_gpu else gpus) or [CPU]]
+    targets = bundle.manifest.targets
+    found = [(name, gpu) for gpu in gpus for name in gpu_backends(targets)]
+    if needs_gpu and not found:
+        raise CattctlError("No GPU backend that can run this bundle is installed. See `cattctl doctor`.")
+    return [("cpu", CPU), *(found or [("torch", CPU)] * ("torch" in targets and is_present("torch")))]
+
+
+def verify(bundle: Bundle, where: Sequence[Site], inputs: Sequence[Request], progress: Progress) -> Iterator[Check]:
+    """What is found on `inputs` is remembered for `auto`."""
+    exact = _exact_scores(bundle, inputs, progress) if inputs else {}
+    for name, device in where:
+        try:
+            graphs = Graphs(bundle, open_backend(name, device))
+        except CattctlError as error:
+            yield Check(name, str(device), "", "backend", problem=str(error))
+            continue
+        with closing(graphs):
+            found = [graphs.find(role, precision) for precision in graphs.backend.runs for role in get_args(Role)]
+            if not any(found):
+                yield Check(name, str(device), "", "backend", problem=f"Export the bundle with --target {name}.")
+            yield from (_test(graphs, graph) for graph in found if graph)
+        role = "head" if bundle.manifest.kind == "features" else "encoder"
+        for graph in found if exact else ():
+            if graph and graph.role == role and not graph.doubt and (name, graph.precision) != ("cpu", "fp32"):
+                check = _compare(bundle, (name, device), graph, exact, progress)
+                verdicts.write(bundle.sha256, graphs.backend, graph.precision, check.passed)
+                yield check
+
+
+def _test(graphs: Graphs, graph: Graph) -> Check:
+    title = graphs.backend.name, str(graphs.backend.device), graph.precision, graph.role
+    try:
+        return Check(*title, graphs.test(graph)[1], TOLERANCE[graph.precision])
+    except CattctlError as error:
+        return Check(*title, problem=str(error))
+
+
+def _exact_scores(bundle: Bundle, inputs: Sequence[Request], progress: Progress) -> dict[Request, Result]:
+    with Engine(bundle.path, backend="cpu", precision="fp32") as engine:
+        results = dict(zip(inputs, engine.infer_many(inputs, progress=progress), strict=True))
+    if not (scored := {request: result for request, result in results.items() if result.succeeded}):
+        first = results[inputs[0]]
+        raise CattctlError(f"None of the slides can be scored. {first.slide}: {first.reasons[0].message}")
+    return scored
+
+
+def _compare(bundle: Bundle, site: Site, graph: Graph, exact: dict[Request, Result], progress: Progress) -> Check:
+    """The largest move of a probability. INT8 must keep within the error that decides what is scored again."""
+    backend, device, moves = site[0], str(site[1]), []
+    title = backend, device, graph.precision, f"scores of {len(exact)}"
+    try:
+        with Engine(bundle.path, backend=backend, device=device, precision=graph.precision) as engine:
+            for found, expected in zip(engine.infer_many(exact, progress=progress), exact.values(), strict=True):
+                if not (found.probabilities and expected.probabilities):
+                    return Check(*title, problem=f"{found.slide}: {found.reasons[-1].message}")
+                moves += [abs(p - expected.probabilities[name]) for name, p in found.probabilities.items()]
+    except CattctlError as error:
+        return Check(*title, problem=str(error))
+    return Check(*title, max(moves), graph.score_error if graph.precision == "int8" else TOLERANCE[graph.precision])
