@@ -78,7 +78,7 @@ def test_causal_attention_with_each_pool_and_dictionary(pool, entries):
 def test_a_peak_that_rises_in_every_block_and_split_rescales_the_sums():
     queries, probes, votes, dictionary = attention_inputs(torch.float32, 1000, members=1, rows=1, width=1)
     rising = torch.arange(1000.0, device=DEVICE).reshape_as(queries) / 128 - 500
-    assert blocks.split(1000).count > 1 and blocks.split(1000).tiles > blocks.TILES
+    assert blocks.split(1000).parts > 1 and blocks.split(1000).tiles > blocks.TILES
     assert_matches(causal_attention, rising, torch.ones_like(probes), votes, dictionary)
 
 

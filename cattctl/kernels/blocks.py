@@ -13,7 +13,7 @@ SPLITS = 128  # at most; about one for each multiprocessor
 
 
 class Split(NamedTuple):
-    count: int
+    parts: int
     tiles: int  # in each, a whole number of blocks
 
 

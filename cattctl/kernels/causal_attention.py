@@ -33,11 +33,11 @@ class Pooled(NamedTuple):
 
 
 def reference(queries: Tensor, probes: Tensor, votes: Tensor, dictionary: Dictionary | None = None) -> Pooled:
-    """`queries` is (members, tiles, width), `probes` (members, rows, width), `votes` (members, tiles, outputs x rows)."""
+    """For each member, `queries` is (tiles, width), `probes` (rows, width) and `votes` (tiles, outputs x rows)."""
     attention = (probes @ queries.mT).softmax(-1)
 
     def shares(votes: Tensor, weights: Tensor) -> Tensor:
-        return (votes.unflatten(2, (-1, probes.shape[1])) * weights.mT[:, :, None]).sum(-1)
+        return (torch.unflatten(votes, 2, (-1, probes.shape[1])) * weights.mT[:, :, None]).sum(-1)
 
     evidence, mix = shares(votes, attention), attention[..., :0]
     if dictionary:
@@ -62,19 +62,19 @@ def fused(queries: Tensor, probes: Tensor, votes: Tensor, dictionary: Dictionary
         return torch.empty(shape, dtype=torch.float32, device=queries.device)
 
     logit, shares = new(members, rows, tiles), new(members, rows, tiles if entries else 1, outputs)
-    states = new(members, rows, splits.count, 2 + blocks.OUTPUTS + padded)
+    states = new(members, rows, splits.parts, 2 + blocks.OUTPUTS + padded)
     pooled = Pooled(new(members, outputs), new(members, tiles, outputs), new(members, rows, entries))
     critical = torch.empty(1, dtype=torch.int64, device=queries.device) if critical is None else critical.contiguous()
     entry_votes, sizes = entry_votes.contiguous(), (tiles, rows, outputs, entries, POOLS.index(pool))
     shapes = {"TILES": blocks.TILES, "OUTPUTS": blocks.OUTPUTS, "ENTRIES": padded}
-    stream_bag[members * rows, splits.count](
+    stream_bag[members * rows, splits.parts](
         *(queries, *queries.stride(), votes, *votes.stride(), scores, *scores.stride()),
         *(probes.contiguous(), entry_votes, critical, logit, shares, states, width, splits.tiles, *sizes),
         COLUMNS=blocks.COLUMNS,
         **shapes,
     )
     merge_splits[triton.cdiv(tiles, blocks.TILES), members](
-        *(votes, *votes.stride(), entry_votes, critical, logit, shares, states, *pooled, splits.count, *sizes),
+        *(votes, *votes.stride(), entry_votes, critical, logit, shares, states, *pooled, splits.parts, *sizes),
         SPLITS=blocks.SPLITS,
         **shapes,
     )

@@ -15,7 +15,7 @@ from cattctl.kernels.blocks import softmax_rows
 def reference(bag: Tensor, keys: Tensor, bias: Tensor, votes: Tensor) -> tuple[Tensor, Tensor]:
     """The mean attention (groups, entries), and each tile's share of the votes (tiles, outputs).
 
-    `bag` is (tiles, width), `keys` (groups, entries, width), `bias` (groups, entries), `votes` (groups, entries, outputs).
+    `bag` is (tiles, width). For each group, `keys` is (entries, width), `bias` (entries), `votes` (entries, outputs).
     """
     attention = (bag @ keys.mT + bias[:, None]).softmax(-1) / len(bag)
     return attention.sum(1), (attention @ votes).sum(0)
@@ -24,9 +24,9 @@ def reference(bag: Tensor, keys: Tensor, bias: Tensor, votes: Tensor) -> tuple[T
 def fused(bag: Tensor, keys: Tensor, bias: Tensor, votes: Tensor) -> tuple[Tensor, Tensor]:
     (tiles, width), (groups, entries, outputs) = bag.shape, votes.shape
     padded, splits = blocks.padded_entries(outputs, entries), blocks.split(tiles)
-    mixes = torch.empty((groups, splits.count, entries), dtype=torch.float32, device=bag.device)
+    mixes = torch.empty((groups, splits.parts, entries), dtype=torch.float32, device=bag.device)
     shares = torch.empty((groups, tiles, outputs), dtype=torch.float32, device=bag.device)
-    attend_entries[groups, splits.count](
+    attend_entries[groups, splits.parts](
         *(tensor.contiguous() for tensor in (bag, keys, bias, votes)),
         *(mixes, shares, tiles, splits.tiles, width, entries, outputs),
         TILES=blocks.TILES,

@@ -32,7 +32,7 @@ class FusedHead(FoldedHead):
             self.members = nn.ModuleList()
 
     def explain(self, features: Tensor) -> Explained:
-        return self.pooling(features) if self.pooling else super().explain(features)  # type: ignore[no-any-return]
+        return self.pooling(features) if self.pooling else super().explain(features)
 
 
 class _FusedEntries(nn.Module):
@@ -61,7 +61,7 @@ class _Stacked(nn.Module):
         if tiles.ndim == 3:
             return torch.baddbmm(self.bias[:, None], tiles, self.weight.mT)
         together = nn.functional.linear(tiles, self.weight.flatten(0, 1), self.bias.flatten())
-        return together.unflatten(1, self.bias.shape).transpose(0, 1)
+        return torch.unflatten(together, 1, self.bias.shape).transpose(0, 1)
 
 
 def _stacked(tensors: Sequence[Tensor]) -> nn.Parameter:

@@ -2,7 +2,6 @@
 
 import threading
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -78,9 +77,7 @@ class _Runner:
     def close(self) -> None:
         with self._gpu.current(), self._lock:
             self._gpu.wait(self._gpu.computing)
-            self._context: Any = None
-            self._engine: Any = None  # each must go before what made it
-            self._runtime: Any = None
+            self._context = self._engine = self._runtime = None  # in this order: each must go before what made it
 
     def _reshape(self, shape: tuple[int, ...]) -> None:
         self._gpu.wait(self._gpu.computing)  # earlier batches still use the context as it is
