@@ -13,6 +13,8 @@ if not os.environ.get("CATTCTL_TEST_GPU"):
     # Set before Triton or a driver is loaded. Kernels then run on CPU tensors, and a GPU that is there stays unseen.
     os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 
+pytest_plugins = ["tests.fakes.machine"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
@@ -88,3 +90,9 @@ def bundle(home, run):
 def engine(bundle):
     with Engine(bundle, precision="fp32") as loaded:
         yield loaded
+
+
+@pytest.fixture(scope="session")
+def gpu_bundle(home, run):
+    cattctl("export", run, "--target", "tensorrt", "--target", "torch", "-o", home / "gpu.catt")
+    return home / "gpu.catt"

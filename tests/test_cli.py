@@ -49,7 +49,7 @@ def test_a_terminal_gets_a_progress_bar_and_the_pipe_only_results(bundle, slide)
     [
         ["infer", "s.svs"],
         ["infer", "s.svs", "-m", "m.catt", "--slide-mpp", "nan"],
-        ["infer", "s.svs", "-m", "m.catt", "--backend", "tensorrt"],
+        ["infer", "s.svs", "-m", "m.catt", "--backend", "tpu"],
         ["export"],
         ["export", ".", "--tile-size", 96],
         ["train", __file__, "-o", "run"],

@@ -83,7 +83,8 @@ class _Runner:
         self._gpu.wait(self._gpu.computing)  # earlier batches still use the context as it is
         self._shapes = {}
         self._library.require(f"take an input of shape {shape}", self._context.set_input_shape, self._input, shape)
-        size = self._context.update_device_memory_size_for_shapes()
+        if not (size := self._context.update_device_memory_size_for_shapes()) and self._library.errors:
+            raise self._library.failure("tell the memory that it needs")  # 0 can also mean that it needs none
         if self._scratch is None or size > len(self._scratch):
             self._scratch = None  # first, to make room
             self._scratch = self._gpu.empty((size,), np.uint8)

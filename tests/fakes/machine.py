@@ -1,0 +1,48 @@
+"""Fixtures that give this machine two fake GPUs."""
+
+import gc
+import os
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+
+import onnxruntime
+import pytest
+
+from cattctl.engine.backends import CUDA_PROVIDER, devices, plans
+
+REAL_GPU = bool(os.environ.get("CATTCTL_TEST_GPU"))
+
+
+@pytest.fixture(scope="session")
+def libcuda(home):
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-o", home / "libcuda.so", Path(__file__).with_name("libcuda.c")], check=True
+    )
+    return str(home / "libcuda.so")
+
+
+@pytest.fixture
+def listed_gpus(libcuda, monkeypatch):
+    monkeypatch.setattr(devices, "DRIVER", libcuda)
+    monkeypatch.setenv("FAKE_GPUS", "2")
+
+
+@pytest.fixture
+def gpu(listed_gpus, monkeypatch, tmp_path):
+    """With an empty cache. The test fails if a rule was broken, or if anything is left on a GPU."""
+    if REAL_GPU:
+        pytest.skip("the fakes' handles must never reach a real driver")
+    from tests.fakes import driver, provider, tensorrt
+
+    trt = tensorrt.Module(fake := driver.Driver())
+    monkeypatch.setenv("CATTCTL_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("cattctl.engine.backends.driver.cuda", fake)
+    monkeypatch.setattr(plans, "find_tensorrt", lambda: trt.library)
+    monkeypatch.setattr(provider.Session, "driver", fake)
+    monkeypatch.setattr(onnxruntime, "InferenceSession", provider.Session)
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CUDA_PROVIDER, "CPUExecutionProvider"])
+    yield SimpleNamespace(driver=fake, trt=trt, session=provider.Session, cache=tmp_path / "cache")
+    if fake.leaks() or trt.alive:
+        gc.collect()
+    assert (fake.faults, fake.leaks(), list(trt.alive)) == ([], [], [])
