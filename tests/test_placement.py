@@ -1,6 +1,7 @@
 """Which backend, device and precision run, and how `verify` and `doctor` qualify a machine."""
 
 import logging
+import re
 import shutil
 import subprocess
 import sys
@@ -11,8 +12,9 @@ import pytest
 import torch
 
 from cattctl import CattctlError, Engine
-from cattctl.engine import backends, placement
+from cattctl.engine import backends, placement, profile, scoring
 from cattctl.engine.backends import devices
+from cattctl.engine.bundle import Bundle, array_bytes
 from cattctl.kernels import causal_attention
 from tests.helpers import cattctl, json_lines, reseal
 
@@ -168,16 +170,14 @@ def test_verify_prints_the_error_of_every_graph_on_every_backend(no_driver, gpu_
     found = {(check["backend"], check["precision"], check["subject"]) for check in checks}
     assert {("cpu", "fp32", "head"), ("torch", "fp16", "encoder"), ("torch", "fp16", "scores of 3")} < found
     assert all(0 <= check["error"] <= check["limit"] for check in checks)
-    assert cattctl("verify", gpu_bundle).stdout.split()[:7] == "Backend Device Precision Of Error Limit Result".split()
+    assert re.search(r"torch\W+cpu\W+fp16\W+encoder[\d\We]+1.0e-02\W+ok", cattctl("verify", gpu_bundle).stdout)
 
 
 def test_verify_fails_on_a_graph_that_does_not_give_its_test_output(bundle, tmp_path):
-    from cattctl.engine.bundle import Bundle, array_bytes
-
     with Bundle(bundle) as opened:
         wrong = {(name := "tests/head.fp32.cpu.expected.npy"): array_bytes(opened.array(name) + 1)}
     printed = cattctl("verify", reseal(bundle, tmp_path / "m.catt", **wrong), "--backend", "cpu", status=1).stdout
-    assert [line.split()[2:4] for line in printed.splitlines() if "FAILED" in line] == [["fp32", "head"]]
+    assert re.findall(r"(fp32|int8)\W+(\w+).*FAILED", printed) == [("fp32", "head")]
 
 
 def test_auto_uses_int8_on_a_gpu_only_after_verify_has_passed_on_slides_there(gpu, gpu_bundle, few, slide, tmp_path):
@@ -223,8 +223,6 @@ def test_doctor_lists_gpus_and_clashes(gpu, monkeypatch):
 
 def test_profile_names_the_stage_that_holds_up_the_rest(bundle, slide, monkeypatch):
     """The clock moves only while the head runs."""
-    from cattctl.engine import profile, scoring
-
     ticks, real = [], scoring.score_bag
     monkeypatch.setattr(profile, "time", type("Clock", (), {"perf_counter": lambda: len(ticks)}))
     monkeypatch.setattr(scoring, "score_bag", lambda *inputs: ticks.append(1) or real(*inputs))

@@ -103,7 +103,7 @@ def test_each_aggregator_builds_at_each_precision_for_bags_of_1_to_200_000(archi
 
 def test_a_sum_over_a_large_bag_does_not_overflow_in_fp16():
     head = random_head("abmil", Graft(5, pool="mean"), members=1)
-    bag = 30 + parity.probe_bag(head, 70_000)  # more tiles than float16 can count
+    bag = 30 + parity.probe_bag(head, 4000)  # their sum is more than float16 holds
     figures = parity.score_parity(for_tensorrt(half.half_head(convert.head_graph(head))).runner, bag, head, bag)
     assert figures["probability_error"] < parity.HALF_LIMIT
 
@@ -120,7 +120,7 @@ def test_weights_that_are_kept_apart_reach_the_builder(monkeypatch):
 
 def test_an_encoder_that_overflows_gets_no_fp16_graph(weights, caplog):
     extractor = load_extractor("timm:test_resnet", TILE, weights)
-    extractor.scale *= 1e6
+    next(extractor.network.parameters()).mul_(1e6)
     encoders = Encoders(contents := Contents(), extractor, None)
     encoders.add_exact("torch")
     for target in ("tensorrt", "torch"):

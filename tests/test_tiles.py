@@ -17,7 +17,7 @@ TILING = Tiling(64, 1.0)
 
 
 class Pyramid(Slide):
-    squares = close = None
+    filler = close = None
 
     def __init__(self, width, height, corner=(0, 0)):
         sizes = [(width // down, height // down) for down in (1, 4, 16)]

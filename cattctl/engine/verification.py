@@ -37,6 +37,8 @@ class Check:
 
 def sites(bundle: Bundle, backend: str, device: str) -> list[Site]:
     """`auto` is all that are present."""
+    if backend in ("tensorrt", "cuda") and device == "cpu":
+        raise CattctlError(f"The {backend} backend cannot run on device cpu.")
     needs_gpu = backend in ("tensorrt", "cuda") or device.startswith("cuda")
     gpus = [] if device == "cpu" else chosen_gpus(device.replace("auto", "cuda:all")) if needs_gpu else any_gpus()
     if backend != "auto":

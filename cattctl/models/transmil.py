@@ -108,7 +108,7 @@ class _FoldedTransmil(nn.Module):
         pooled, dictionary = self.norm(token[0]), None
         logits = self.bias + self.local(pooled)
         if self.back_door:
-            votes = self.back_door(pooled).softmax(-1) @ self.entry_votes
+            votes = self.back_door(pooled[None]).softmax(-1)[0] @ self.entry_votes  # TensorRT refuses a 1-D softmax
             logits, evidence = logits + votes, evidence + _evenly(bag) * votes
         elif self.graft:
             mix, shares = self.entries(self.trunk.first.norm(embedded) if self.graft.shared else bag)

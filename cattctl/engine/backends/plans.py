@@ -134,7 +134,7 @@ class Tensorrt:
         except OutOfGpuMemory:
             raise
         except (GpuError, OSError) as error:
-            log.warning("Building a TensorRT engine again. %s", error)
+            log.warning("Building a TensorRT engine again. %s", str(error))  # its traceback holds the old one
         loaded = load(plan := self.build(graph, weights, rows, device))
         try:
             with whole_file(key.path) as partial, partial.open("wb") as file:

@@ -1,0 +1,90 @@
+"""A slide and a bundle, made without imagecodecs or the ONNX exporter."""
+
+import io
+
+import numpy as np
+import torch
+from PIL import Image
+from tifffile import COMPRESSION, PHOTOMETRIC, TiffFile, TiffWriter
+
+from cattctl.engine import bundle
+from cattctl.engine.manifest import Decision, Graph, Manifest
+from cattctl.models import portable
+from cattctl.models.catalogue import find_encoder
+from cattctl.models.extractors import Extractor, build_network
+from cattctl.models.grafts import Graft
+from cattctl.models.head import FoldedHead, Head, HeadSpec
+from cattctl.runs import fingerprint_of
+from cattctl.synthetic import STORED_TILE, draw_tissue
+
+MPP, TEXTURE = 0.2527, 4096
+
+
+def write_slide(path, width, height):
+    """A 40x slide that is all tissue. Its JPEG tiles repeat, but each is stored and decoded on its own."""
+    tissue = Image.fromarray(draw_tissue(np.random.default_rng(0), TEXTURE // 2, crowded=True))
+    with TiffWriter(path, bigtiff=True) as tiff:
+        for down in (1, 4, 16):
+            texture, side = tissue.resize((TEXTURE // down,) * 2), TEXTURE // down
+            steps = range(0, side, STORED_TILE)
+            jpegs = {
+                (x, y): _jpeg(texture.crop((x, y, x + STORED_TILE, y + STORED_TILE))) for x in steps for y in steps
+            }
+            rows, columns = (range(0, length // down, STORED_TILE) for length in (height, width))
+            tiff.write(
+                (jpegs[x % side, y % side] for y in rows for x in columns),
+                shape=(height // down, width // down, 3),
+                dtype=np.uint8,
+                tile=(STORED_TILE, STORED_TILE),
+                compression="zlib",  # it refuses to say JPEG without imagecodecs, even of bytes that it only copies
+                description=f"Aperio Image Library\n|MPP = {MPP}",
+                metadata=None,
+            )
+    with TiffFile(path, mode="r+b") as tiff:
+        for page in tiff.pages:
+            page.tags["Compression"].overwrite(COMPRESSION.JPEG)
+            page.tags["PhotometricInterpretation"].overwrite(PHOTOMETRIC.YCBCR)
+    return path
+
+
+def random_model(name, tile_size=None, mpp=None):
+    """With batch statistics from drawn tiles, so that its features neither vanish nor overflow."""
+    name, encoder = find_encoder(name)
+    extractor = Extractor(name, encoder, build_network(encoder), tile_size or encoder.tile_size, mpp or encoder.mpp)
+    torch.optim.swa_utils.update_bn([_tiles(extractor)], extractor)
+    return extractor, Head(HeadSpec("dsmil", extractor.width, 2, Graft(), members=5))
+
+
+def write_bundle(path, extractor, head):
+    """Its test outputs are the CPU's in fp32, so the engine checks the GPU against them as it loads."""
+    tiles, bag = _tiles(extractor), torch.randn(7, extractor.width)
+    encoding = extractor, tiles, extractor(tiles)
+    graphs = [(Graph("encoder", precision, {}, "torch"), encoding) for precision in ("fp32", "fp16")]
+    graphs.append((Graph("head", "fp32", {}, "torch"), (head, bag, FoldedHead(head)(bag)["logits"])))
+    members = {}
+    for graph, (model, given, expected) in graphs:
+        members[bundle.graph_member(graph)] = portable.describe(model, half=graph.precision == "fp16")
+        members[bundle.weights_member(graph)] = portable.pack_weights(model)
+        members[bundle.input_member(graph)] = bundle.array_bytes(given.numpy())
+        members[bundle.expected_member(graph)] = bundle.array_bytes(expected.numpy())
+    manifest = Manifest(
+        "slide",
+        "random",
+        extractor.width,
+        tuple(graph for graph, _ in graphs),
+        fingerprint_of(extractor),
+        architecture=head.spec.architecture,
+        decision=Decision(("a", "b"), (0.5, 0.5)),
+    )
+    bundle.write_bundle(path, manifest, members)
+    return path
+
+
+def _tiles(extractor):
+    rng = np.random.default_rng(0)
+    return torch.tensor(np.stack([draw_tissue(rng, extractor.tile_size, crowded=n % 2 == 1) for n in range(4)]))
+
+
+def _jpeg(image):
+    image.save(buffer := io.BytesIO(), "JPEG", quality=85)
+    return buffer.getvalue()
