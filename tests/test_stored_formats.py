@@ -9,6 +9,7 @@ import timm.models
 
 from tests.helpers import cattctl, json_lines
 
+# A later folder holds only the files whose format changed.
 STORED = sorted((Path(__file__).parent / "stored").iterdir())
 default_cfgs = timm.models.generate_default_cfgs({"smallest_resnet": {}})  # timm looks for this name
 
@@ -24,15 +25,19 @@ def smallest_resnet(pretrained=False, num_classes=0, **_):
 
 @pytest.fixture(params=STORED, ids=lambda folder: folder.name)
 def stored(request, tmp_path):
-    return shutil.copytree(request.param, tmp_path / "stored")
+    for folder in STORED[: STORED.index(request.param) + 1]:
+        shutil.copytree(folder, tmp_path / "stored", dirs_exist_ok=True)
+    return tmp_path / "stored"
 
 
-def assert_scores_as_it_did(stored, source, bundle):
+def assert_scores_as_it_did(stored, source, bundle, backend="cpu", precision="fp32"):
     then = json.loads((stored / "result.json").read_text())
-    (now,) = json_lines(cattctl("infer", source, "--model", bundle, "--precision", "fp32", "--json"))
+    (now,) = json_lines(
+        cattctl("infer", source, "--model", bundle, "--backend", backend, "--precision", precision, "--json")
+    )
     assert now.keys() >= then.keys()
     assert all(now[name] == then[name] for name in ("status", "prediction", "tiles"))
-    assert now["probabilities"] == pytest.approx(then["probabilities"], abs=1e-4)
+    assert now["probabilities"] == pytest.approx(then["probabilities"], abs={"fp32": 1e-4, "fp16": 1e-2}[precision])
 
 
 @pytest.mark.parametrize("source", ["slide.svs", "slide.h5"])
@@ -40,6 +45,15 @@ def test_a_stored_bundle_scores_a_slide_and_its_stored_features(stored, source):
     assert_scores_as_it_did(stored, stored / source, stored / "model.catt")
 
 
+@pytest.mark.parametrize("stored", STORED[1:], indirect=True, ids=lambda folder: folder.name)
+@pytest.mark.parametrize(("backend", "precision"), [("torch", "fp32"), ("torch", "fp16"), ("tensorrt", "fp16")])
+def test_a_stored_bundle_scores_on_its_other_targets(stored, backend, precision, request):
+    if backend == "tensorrt":
+        request.getfixturevalue("gpu")
+    assert_scores_as_it_did(stored, stored / "slide.svs", stored / "model.catt", backend, precision)
+
+
+@pytest.mark.parametrize("stored", [f for f in STORED if (f / "run").exists()], indirect=True, ids=lambda f: f.name)
 def test_a_stored_run_exports(stored):
     cattctl("export", stored / "run", "--precision", "fp32", "-o", stored / "again.catt")
     assert_scores_as_it_did(stored, stored / "slide.svs", stored / "again.catt")
