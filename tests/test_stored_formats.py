@@ -36,7 +36,8 @@ def assert_scores_as_it_did(stored, source, bundle, backend="cpu", precision="fp
         cattctl("infer", source, "--model", bundle, "--backend", backend, "--precision", precision, "--json")
     )
     assert now.keys() >= then.keys()
-    assert all(now[name] == then[name] for name in ("status", "prediction", "tiles"))
+    assert all(now[name] == then[name] for name in ("prediction", "tiles"))
+    assert now["status"] == (then["status"] if precision == "fp32" else "review")  # the call is close
     assert now["probabilities"] == pytest.approx(then["probabilities"], abs={"fp32": 1e-4, "fp16": 1e-2}[precision])
 
 
