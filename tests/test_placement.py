@@ -37,11 +37,15 @@ def without(monkeypatch, *modules):
     monkeypatch.setattr(backends, "is_installed", lambda module: module not in modules and real(module))
 
 
+def is_of_a_slide(outputs):
+    return "features" in outputs and len(np.unique(outputs["features"].round(2), axis=0)) > 6
+
+
 def distort(gpu, operator, change):
-    """The features of encoders that hold this operator, beyond their test input of three tiles."""
+    """The features of encoders that hold this operator, on any but their three test tiles."""
 
     def distorted(graph, outputs):
-        chosen = len(outputs.get("features", ())) > 3 and any(node.op_type == operator for node in graph.node)
+        chosen = is_of_a_slide(outputs) and any(node.op_type == operator for node in graph.node)
         return {"features": change(outputs["features"])} if chosen else outputs
 
     gpu.trt.distort = distorted
@@ -81,7 +85,9 @@ def test_the_driver_s_answer_is_in_the_error(listed_gpus, bundle, monkeypatch, c
 
 @pytest.mark.parametrize(("device", "indexes"), [("cuda", [0]), ("cuda:1,cuda:0,1", [1, 0]), ("cuda:all", [0, 1])])
 def test_devices_are_named(listed_gpus, device, indexes):
-    assert devices.chosen_gpus(device) == [devices.Device(n, "Fake GPU", "9.0", 80 << 30, "12.8") for n in indexes]
+    assert devices.chosen_gpus(device) == [
+        devices.Device(n, "Fake GPU", "9.0", 80 << 30, "12.8", f"{n:032}") for n in indexes
+    ]
 
 
 def test_a_backend_that_lacks_its_package_or_its_graph_says_what_to_do(gpu, bundle, monkeypatch):
@@ -120,7 +126,7 @@ def test_several_gpus_share_the_slides(gpu, gpu_bundle, few, engine):
 def test_a_slide_that_overflows_in_fp16_is_scored_again_or_not_at_all(gpu, gpu_bundle, slide):
     def overflowing(graph, outputs):
         narrow = any(tensor.name.endswith(".half") for tensor in graph.initializer)
-        if narrow and len(outputs.get("features", ())) > 3:
+        if narrow and is_of_a_slide(outputs):
             outputs["features"][0, 0] = np.inf
         return outputs
 
@@ -181,15 +187,15 @@ def test_verify_fails_on_a_graph_that_does_not_give_its_test_output(bundle, tmp_
 
 
 def test_auto_uses_int8_on_a_gpu_only_after_verify_has_passed_on_slides_there(gpu, gpu_bundle, few, slide, tmp_path):
-    def precision(path=gpu_bundle):
-        with Engine(path) as engine:
+    def precision(path=gpu_bundle, device="auto"):
+        with Engine(path, device=device) as engine:
             return engine.infer(slide).runtime.precision
 
     verify = "verify", gpu_bundle, "--backend", "tensorrt", "--device", "cuda:0"
     cattctl(*verify)
     assert precision() == "fp16"
     cattctl(*verify, "--slides", few)
-    assert precision() == "int8"
+    assert (precision(), precision(device="cuda:1")) == ("int8", "fp16")
     assert precision(reseal(gpu_bundle, tmp_path / "m.catt", lambda m: replace(m, name="other"))) == "fp16"
     gpu.trt.__version__ = "11.2.0"
     assert precision() == "fp16"
@@ -203,8 +209,43 @@ def test_a_gpu_that_failed_verify_in_fp32_is_not_used_unless_forced(gpu, gpu_bun
     cattctl("verify", gpu_bundle, "--backend", "tensorrt", "--device", "cuda:0", "--slides", few, status=1)
     with Engine(gpu_bundle) as engine:
         assert engine.infer(slide).runtime.backend == "cuda"
-    with pytest.raises(CattctlError, match="failed `cattctl verify`"):
+    with pytest.raises(CattctlError, match="failed `cattctl verify"):
         Engine(gpu_bundle, backend="tensorrt")
+
+
+def test_a_full_gpu_fails_verify_but_is_not_remembered_as_wrong(gpu, gpu_bundle, few):
+    gpu.driver.largest_block = 1000
+    cattctl("verify", gpu_bundle, "--backend", "tensorrt", "--device", "cuda:0", "--slides", few, status=1)
+    assert not list(gpu.cache.glob("verified/*"))
+
+
+@pytest.mark.parametrize("output", ["features", "logits"])
+def test_a_fault_that_shows_only_on_many_rows_is_found_on_loading(gpu, gpu_bundle, output):
+    def distorted(_, outputs):
+        many = len(outputs.get("evidence", outputs.get("features"))) > 100
+        return {name: values + (many and name == output) for name, values in outputs.items()}
+
+    gpu.trt.distort = distorted
+    with pytest.raises(CattctlError, match="does not reproduce"):
+        Engine(gpu_bundle, backend="tensorrt")
+
+
+def test_a_head_for_the_kernels_does_not_make_a_bundle_one_for_pytorch(gpu_bundle, tmp_path):
+    def without_torch_encoders(manifest):
+        return replace(manifest, graphs=tuple(g for g in manifest.graphs if (g.role, g.target) != ("encoder", "torch")))
+
+    path = reseal(gpu_bundle, tmp_path / "m.catt", without_torch_encoders)
+    assert "--target torch" in cattctl("verify", path, "--backend", "torch", "--device", "cpu", status=1).stdout
+
+
+def test_without_a_compiler_for_triton_the_head_runs_unfused(gpu_bundle, slide, monkeypatch, caplog):
+    def no_compiler(*_, **__):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", no_compiler)
+    monkeypatch.setattr("triton.JITFunction.run", no_compiler)
+    with Engine(gpu_bundle, backend="torch") as engine:
+        assert engine.infer(slide).status == "ok" and "nothing is fused: Failed to find C compiler" in caplog.text
 
 
 def test_doctor_gives_a_remedy_for_each_lack(no_driver, monkeypatch):

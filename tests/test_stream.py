@@ -7,6 +7,7 @@ import pytest
 from cattctl import Cancelled
 from cattctl.engine.backends import open_backend
 from cattctl.engine.stream import Job, Stream
+from cattctl.errors import GpuError
 
 
 class Counting:
@@ -141,6 +142,30 @@ def test_a_batch_that_does_not_fit_is_halved_and_no_tile_is_lost(room, size, cap
     with open_stream(batch_size=40) as stream:
         assert [numbers_of(job) for job in stream.run(jobs(Counting(403)), [cramped])] == [list(range(403))]
     assert f"batches of {size}." in caplog.messages[-1]
+
+
+def test_the_batch_grows_back_once_there_is_room():
+    def cramped_at_first(batch):
+        sizes.append(len(batch))
+        if len(sizes) < 3:
+            raise MemoryError
+        return identity(batch)
+
+    sizes = []
+    with open_stream(batch_size=8) as stream:
+        for _ in range(3):
+            list(stream.run(jobs(Counting(8)), [cramped_at_first]))
+    assert sizes == [8, 4, 2, 2, 2, 2, 4, 4, 8]
+
+
+@pytest.mark.parametrize("broken", [1, 2])
+def test_a_broken_gpu_gets_no_more_slides_unless_it_is_the_last(broken):
+    def dead(_):
+        raise GpuError("fallen off the bus")
+
+    with open_stream(devices=2) as stream:
+        done = list(stream.run(jobs(*(Counting(90) for _ in range(20))), [dead, [identity, dead][broken - 1]]))
+    assert sum(job.error is not None for job in done) in (range(1, 4) if broken == 1 else [20])
 
 
 def test_a_single_tile_that_does_not_fit_fails_its_slide(stream):

@@ -1,5 +1,6 @@
 """The order of calls, the lifetimes of buffers and the error paths, against strict fakes of TensorRT and CUDA."""
 
+import gc
 import inspect
 import logging
 import threading
@@ -118,10 +119,18 @@ def test_a_failed_launch_costs_one_slide_and_names_the_first_cause(gpu, load, sl
     assert "cannot run the engine: execute_async_v3 went wrong. Check the GPU" in first.reasons[0].message
 
 
+def test_failed_slides_give_their_memory_back_at_once(gpu, load, slide, monkeypatch, request):
+    with load() as engine:
+        monkeypatch.setattr(gpu.driver, "fails", lambda name: name == "execute_async_v3")
+        gc.disable(), request.addfinalizer(gc.enable)
+        assert {engine.infer(slide).status for _ in range(20)} == {"error"}
+        assert len(gpu.driver.blocks) < 50
+
+
 @pytest.mark.parametrize("backend", ["tensorrt", "cuda"])
 def test_when_memory_runs_out_the_batch_is_halved(gpu, load, engine, slide, backend, caplog):
+    gpu.driver.largest_block = 3 << 18
     with load(backend=backend, batch_size=64, precision="fp32") as loaded:
-        gpu.driver.largest_block = 3 << 18
         result = loaded.infer(slide)
     assert "out of memory. Going on with batches of" in caplog.text
     assert result.probabilities == pytest.approx(engine.infer(slide).probabilities, abs=1e-5)
@@ -129,12 +138,12 @@ def test_when_memory_runs_out_the_batch_is_halved(gpu, load, engine, slide, back
 
 def test_a_bag_beyond_the_profile_is_refused_and_never_cut(gpu, load, gpu_bundle, tmp_path, monkeypatch):
     assert plans.rows_for(None).most == 200_000
-    monkeypatch.setattr(plans, "BAGS", plans.Rows(8, 100))
+    monkeypatch.setattr(plans, "BAGS", plans.Rows(8, 1000))
     with Bundle(gpu_bundle) as bundle, load() as engine:
-        for tiles in (1, 100, 101):
+        for tiles in (1, 1000, 1001):
             np.save(tmp_path / f"{tiles}.npy", random_bag(tiles, bundle.manifest.width))
-        *fitting, beyond = engine.infer_many(tmp_path / f"{tiles}.npy" for tiles in (1, 100, 101))
-    assert all(result.succeeded for result in fitting) and [rows for *_, rows in gpu.trt.launches[-2:]] == [1, 100]
+        *fitting, beyond = engine.infer_many(tmp_path / f"{tiles}.npy" for tiles in (1, 1000, 1001))
+    assert all(result.succeeded for result in fitting) and [rows for *_, rows in gpu.trt.launches[-2:]] == [1, 1000]
     assert (beyond.status, codes(beyond)) == ("rejected", ["too_large"])
 
 

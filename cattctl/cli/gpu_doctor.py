@@ -1,5 +1,7 @@
 """What `cattctl doctor` says of GPUs and their packages. Each lack comes with its remedy."""
 
+import os
+import shutil
 from importlib import metadata
 
 from cattctl.engine.backends import NEEDS, is_installed, is_present, missing_package, open_backend
@@ -21,6 +23,8 @@ def gpu_fields() -> list[tuple[str, str]]:
     fields += [(str(gpu), f"{gpu.name}, capability {gpu.capability}, {gpu.memory / 2**30:.0f} GiB") for gpu in gpus]
     fields += [(f"{name} backend", _backend(name, gpus)) for name in ("tensorrt", "torch", "cuda")]
     triton = f"ok: {version('triton')}" if is_installed("triton") else f"not installed: {NEEDS['torch'][1]}"
+    if is_installed("triton") and not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        triton = "installed, but nothing can be fused: install gcc and Python's headers"
     return [*fields, ("Triton", triton), *(("Clashes", clash) for clash in _clashes(gpus) or ["none"])]
 
 

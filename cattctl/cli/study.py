@@ -116,8 +116,11 @@ class Workload:
         self, settings: dict[str, dict[str, Any]], bar: ProgressBar
     ) -> tuple[dict[str, "Study"], "Dataset", "torch.device"]:
         """All that can be refused is refused before any feature is made."""
-        if self.features and any("stain" in (setting["deconfound"] or "") for setting in settings.values()):
+        stain = any("stain" in (setting["deconfound"] or "") for setting in settings.values())
+        if stain and self.features:
             raise click.UsageError("--deconfound stain needs --slides: it has to restain tiles and encode them.")
+        if stain and self.precision == "int8" and self.backend not in ("auto", "cpu"):
+            raise click.UsageError("--deconfound stain restains on the CPU, so in INT8 it needs --backend cpu.")
         import torch
 
         from cattctl.train.dataset import load_dataset

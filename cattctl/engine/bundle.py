@@ -120,7 +120,7 @@ class Bundle:
 
 def write_bundle(path: Path, manifest: Manifest, members: Mapping[str, Buffer]) -> None:
     digests = {name: hashlib.sha256(data).hexdigest() for name, data in members.items()}
-    version = 1 if manifest.targets == {"cpu"} else FORMAT  # the oldest that can hold it
+    version = 1 if all(graph.target == "cpu" for graph in manifest.graphs) else FORMAT  # the oldest that can hold it
     text = json.dumps(asdict(replace(manifest, members=digests, format=version)), indent=1, allow_nan=False)
     with whole_file(path) as partial, zipfile.ZipFile(partial, "w") as bundle:
         # Weights hardly compress, and a bare ZipInfo carries no clock time.

@@ -293,7 +293,11 @@ class Engine:
         if isinstance(error, Cancelled):
             raise error
         status, reason = _explain(error)
-        return self._result(job, request, precision, status, [reason])
+        result, job.bag = self._result(job, request, precision, status, [reason]), None
+        cause: BaseException | None = error
+        while cause:  # its frames hold the slide's buffers, in a cycle
+            cause = cause.with_traceback(None).__context__
+        return result
 
     def _save(self, result: Result, bag: Bag | None, score: Score | None, folder: Path) -> Result:
         """result.json goes first and comes last, so it never stands beside another run's picture."""

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cattctl.engine.backends import Backend, Runner, on_host
+from cattctl.engine.backends.devices import CPU
 from cattctl.engine.bundle import Bundle, expected_member, input_member
 from cattctl.engine.manifest import Graph, Role
 from cattctl.errors import CattctlError
@@ -15,6 +16,7 @@ PRECISIONS = ("auto", "fp32", "fp16", "int8")
 TESTED_OUTPUT = {"encoder": "features", "head": "logits"}
 # In INT8, roundings that fall the other way spread to about 0.03 through ResNet-18; saturation gives 0.4 or more.
 TOLERANCE = {"fp32": 1e-3, "fp16": 1e-2, "int8": 8e-2}
+BAG_REPEATS = 100  # several blocks and splits of the kernels
 
 
 class Graphs:
@@ -57,8 +59,17 @@ class Graphs:
         given = self.bundle.array(input_member(graph))
         batch = max(self.batch_size, len(given)) if graph.role == "encoder" else None
         runner = self.backend.load(*self.bundle.graph_and_weights(graph), batch)
-        found = on_host(runner(given)[TESTED_OUTPUT[graph.role]])
-        return runner, relative_error(found, self.bundle.array(expected_member(graph)))
+        expected, rows = self.bundle.array(expected_member(graph)), len(given)
+        if self.backend.device != CPU:  # a GPU runs other code for more rows. Repeats change no order-free head's score
+            rows = batch or rows * (1 if self.bundle.manifest.order else BAG_REPEATS)
+        while True:
+            repeated = np.arange(rows) % len(given)
+            try:
+                found = on_host(runner(given[repeated])[TESTED_OUTPUT[graph.role]])
+                return runner, relative_error(found, expected[repeated] if batch else expected)
+            except MemoryError:
+                if not batch or (rows := rows // 2) < 1:
+                    raise
 
     def close(self) -> None:
         self._runners.clear()

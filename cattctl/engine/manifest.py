@@ -148,8 +148,13 @@ class Manifest:
             raise ValueError(f"a {self.kind} bundle needs a decision rule and an fp32 head")
 
     @property
+    def first_role(self) -> Role:
+        return "head" if self.kind == "features" else "encoder"
+
+    @property
     def targets(self) -> set[Target]:
-        return {graph.target for graph in self.graphs}
+        """Those that can take its inputs. A head for the Triton kernels does not make it one for PyTorch."""
+        return {graph.target for graph in self.graphs if graph.role == self.first_role}
 
     def graph(self, role: Role, precision: str, target: Target = "cpu") -> Graph | None:
         return next((graph for graph in self.graphs if graph.name == f"{role}.{precision}.{target}"), None)

@@ -4,13 +4,14 @@ import logging
 import re
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import takewhile
 
 from cattctl.engine import verdicts
 from cattctl.engine.backends import BACKENDS, Backend, Runner, is_installed, is_present, open_backend
 from cattctl.engine.backends.devices import CPU, SPELLING, Device, Handles, any_gpus, chosen_gpus
 from cattctl.engine.bundle import Bundle
 from cattctl.engine.graphs import PRECISIONS, Graphs
-from cattctl.engine.manifest import Graph, Role, Target
+from cattctl.engine.manifest import Graph, Target
 from cattctl.errors import CattctlError
 
 log = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ class Placement:
 
     def __init__(self, bundle: Bundle, backend: str, devices: list[Device], wishes: Wishes) -> None:
         self._bundle, self._wishes, manifest = bundle, wishes, bundle.manifest
-        self._role: Role = "head" if manifest.kind == "features" else "encoder"
+        self._role = manifest.first_role
         with ExitStack() as cleanup:
             self._cleanup = cleanup
             self._graphs = [self._open(backend, device) for device in devices]
@@ -93,12 +94,14 @@ class Placement:
     def _fastest(self) -> str:
         """Of the precisions that can be trusted here. The head alone gains nothing from fewer bits."""
         backend = self.backends[0]
-        for precision in backend.runs:
-            found = [verdicts.read(self._bundle.sha256, each, precision) for each in self.backends]
-            if precision == "fp32":
-                if False in found and backend.device != CPU:
-                    raise CattctlError(f"The {backend.name} backend failed `cattctl verify` on this GPU.")
-                break
+        if backend.device != CPU:
+            if False in self._verdicts("fp32"):
+                raise CattctlError(
+                    f"The {backend.name} backend failed `cattctl verify --slides` here, and has not passed."
+                )
+            self._load("fp32")  # now, or building it would hold up the first close call
+        for precision in takewhile(lambda name: name != "fp32", backend.runs):
+            found = self._verdicts(precision)
             if not (graph := self._graphs[0].find("encoder", precision)) or graph.doubt:
                 continue
             if False in found:
@@ -112,6 +115,9 @@ class Placement:
                     log.warning("%s Using more bits.", error)
         return self._load("fp32")
 
+    def _verdicts(self, precision: str) -> list[bool | None]:
+        return [verdicts.read(self._bundle.sha256, backend, precision) for backend in self.backends]
+
     def _load_fused_heads(self) -> bool:
         """Behind another library's encoder. PyTorch cannot share a context that is the caller's own."""
         manifest = self._bundle.manifest
@@ -119,7 +125,9 @@ class Placement:
         possible = manifest.graph("head", "fp32", "torch") and is_installed("triton") and is_present("torch")
         if wanted and possible and not self._wishes.handles:
             try:
-                self._load_heads([self._open("torch", backend.device) for backend in self.backends], "fp32")
+                owners = [self._open("torch", backend.device) for backend in self.backends]
+                if all(graphs.backend.has_kernels for graphs in owners):
+                    self._load_heads(owners, "fp32")
             except CattctlError as error:
                 log.warning("%s Not using the fused head.", error)
         return bool(self.heads)

@@ -22,7 +22,7 @@ from cattctl.engine.bags import Bag
 from cattctl.engine.profile import Clock
 from cattctl.engine.slides.base import Pixels
 from cattctl.engine.tiles import Tiles
-from cattctl.errors import Cancelled
+from cattctl.errors import Cancelled, GpuError
 
 log = logging.getLogger(__name__)
 
@@ -62,11 +62,15 @@ class _Station:
     """A backend and its threads."""
 
     def __init__(self, backend: Backend, batch_size: int) -> None:
-        self.backend, self.batch_size = backend, batch_size
+        self.backend, self.batch_size, self._wanted, self._least = backend, batch_size, batch_size, batch_size
         self.lanes = ThreadPoolExecutor(backend.lanes, "cattctl-encode")
 
+    def recover(self) -> None:
+        """For each new slide, since whatever filled the device may have gone."""
+        self.batch_size = min(self._wanted, 2 * self.batch_size)
+
     def encode(self, encoder: Runner, pixels: Pixels, bag: Array, numbers: NDArray[np.intp]) -> None:
-        """A batch that does not fit is halved, and later ones are made no larger."""
+        """A batch that does not fit is halved, and the slide's later ones are made no larger."""
         while len(numbers):
             count = min(len(numbers), self.batch_size)
             try:
@@ -74,9 +78,11 @@ class _Station:
                 pixels, numbers = pixels[count:], numbers[count:]
             except MemoryError:
                 if count == 1:
+                    self.batch_size = self._wanted
                     raise
-                if count // 2 < self.batch_size:
-                    self.batch_size = count // 2
+                self.batch_size = min(self.batch_size, count // 2)
+                if count // 2 < self._least:
+                    self._least = count // 2
                     log.warning("%s is out of memory. Going on with batches of %d.", self.backend.device, count // 2)
 
 
@@ -140,6 +146,7 @@ class _Pass:
         self._feeders, self._free = ThreadPoolExecutor(self.depth, "cattctl-feed"), SimpleQueue[int]()
         for number in range(len(stream.stations)):  # calls from several threads start on different devices
             self._free.put((turn + number) % len(stream.stations))
+        self._retired, self._retiring = set[int](), threading.Lock()
         self._served = threading.Event()  # set once the newest job has a device
         self._served.set()
 
@@ -164,6 +171,15 @@ class _Pass:
         self._abandoned = True
         self._feeders.shutdown()
 
+    def _retire(self, device: int) -> None:
+        """A broken GPU fails at once, so it would always be the free one. The last is kept."""
+        with self._retiring:
+            if len(self._retired | {device}) < len(self._stream.stations) and device not in self._retired:
+                self._retired.add(device)
+                log.warning(
+                    "%s failed, and gets no more of these slides.", self._stream.stations[device].backend.device
+                )
+
     def _checkpoint(self) -> None:
         if self._abandoned or (self._cancel and self._cancel.is_set()):
             raise Cancelled("The work was cancelled.")
@@ -179,7 +195,9 @@ class _Pass:
             job.bag, tiles = (opened, None) if isinstance(opened, Bag) else (None, opened)
             waiting = time.perf_counter()
             earlier.wait()
-            job.device = self._free.get()
+            while (device := self._free.get()) in self._retired:
+                pass
+            job.device = device
             job.started += time.perf_counter() - waiting
             served.set()
             try:
@@ -191,6 +209,8 @@ class _Pass:
                 self._collect(batches, counts)
         except BaseException as error:
             job.error = error
+            if isinstance(error, GpuError) and not isinstance(error, MemoryError):
+                self._retire(job.device)
         finally:
             served.set()
             try:
@@ -204,6 +224,7 @@ class _Pass:
 
     def _submit_all(self, job: Job, tiles: Tiles, batches: deque[_Batch], counts: SimpleQueue[int | None]) -> None:
         stream, station, encoder = self._stream, self._stream.stations[job.device], self._encoders[job.device]
+        station.recover()
         job.bag = bag = Bag(station.backend.bag(len(tiles), stream.width), tiles.layout)
 
         def read(numbers: NDArray[np.intp], pixels: Pixels) -> None:

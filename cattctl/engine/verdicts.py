@@ -1,4 +1,4 @@
-"""What `cattctl verify` found on a site's slides. It holds for one bundle, library, kind of device and driver."""
+"""What `cattctl verify` found on a site's slides. It holds for one bundle, library, GPU and driver."""
 
 import hashlib
 import json
@@ -24,5 +24,5 @@ def write(bundle_sha256: str, backend: Backend, precision: str, passed: bool) ->
 
 def _path(bundle_sha256: str, backend: Backend, precision: str) -> Path:
     device = backend.device
-    key = json.dumps([FORMAT, bundle_sha256, backend.name, backend.version, device.name, device.driver, precision])
+    key = json.dumps([FORMAT, bundle_sha256, backend.name, backend.version, device.uuid, device.driver, precision])
     return cache_folder() / "verified" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"

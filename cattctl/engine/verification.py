@@ -53,6 +53,7 @@ def sites(bundle: Bundle, backend: str, device: str) -> list[Site]:
 def verify(bundle: Bundle, where: Sequence[Site], inputs: Sequence[Request], progress: Progress) -> Iterator[Check]:
     """What is found on `inputs` is remembered for `auto`."""
     exact = _exact_scores(bundle, inputs, progress) if inputs else {}
+    role = bundle.manifest.first_role
     for name, device in where:
         try:
             graphs = Graphs(bundle, open_backend(name, device))
@@ -61,14 +62,14 @@ def verify(bundle: Bundle, where: Sequence[Site], inputs: Sequence[Request], pro
             continue
         with closing(graphs):
             found = [graphs.find(role, precision) for precision in graphs.backend.runs for role in get_args(Role)]
-            if not any(found):
+            if not any(graph and graph.role == role for graph in found):
                 yield Check(name, str(device), "", "backend", problem=f"Export the bundle with --target {name}.")
             yield from (_test(graphs, graph) for graph in found if graph)
-        role = "head" if bundle.manifest.kind == "features" else "encoder"
         for graph in found if exact else ():
             if graph and graph.role == role and not graph.doubt and (name, graph.precision) != ("cpu", "fp32"):
                 check = _compare(bundle, (name, device), graph, exact, progress)
-                verdicts.write(bundle.sha256, graphs.backend, graph.precision, check.passed)
+                if not check.problem:  # a full GPU says nothing of its scores
+                    verdicts.write(bundle.sha256, graphs.backend, graph.precision, check.passed)
                 yield check
 
 

@@ -24,7 +24,7 @@ class Session(InferenceSession):
 
     def run_with_iobinding(self, binding):
         self.driver.require(not self.driver.pending(binding.source), "its input is still being copied")
-        if binding.size > self.driver.largest_block // 4:
+        if binding.size > self.driver.largest_block // 2:
             raise RuntimeError("BFCArena::AllocateRawInternal Failed to allocate memory for requested buffer")
         super().run_with_iobinding(binding.real)
 

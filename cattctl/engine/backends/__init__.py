@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from importlib.util import find_spec
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 from cattctl.engine.backends.devices import CPU, Device, Handles
 from cattctl.engine.manifest import Target
 from cattctl.engine.slides.base import Pixels
-from cattctl.errors import CattctlError
+from cattctl.errors import CattctlError, GpuError, OutOfGpuMemory
 
 BACKENDS = ("auto", "cpu", "cuda", "tensorrt", "torch")
 CUDA_PROVIDER = "CUDAExecutionProvider"
@@ -48,6 +49,11 @@ class Backend(ABC):
     @abstractmethod
     def load(self, graph: bytes, weights: Buffer | None = None, batch: int | None = None) -> Runner:
         """`batch` is the most tiles that an encoder will be given. A head has none."""
+
+    @property
+    def has_kernels(self) -> bool:
+        """Whether it can run the Triton kernels."""
+        return False
 
     def batch_size(self, tile_size: int) -> int:
         """The batch that it encodes fastest."""
@@ -109,6 +115,14 @@ def is_installed(module: str) -> bool:
         return find_spec(module) is not None
     except ModuleNotFoundError:  # its parent
         return False
+
+
+def gpu_error(message: str) -> GpuError:
+    """Each library has its own words for a full GPU, and few have a class for it."""
+    full = re.search(
+        "failed to allocate|out.?of.?memory|alloc_failed|is smaller than requested", message, re.IGNORECASE
+    )
+    return (OutOfGpuMemory if full else GpuError)(message)
 
 
 def on_host(array: Array) -> NDArray[Any]:

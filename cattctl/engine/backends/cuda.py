@@ -1,21 +1,19 @@
 """ONNX Runtime's CUDA provider, reading and writing the GPU's memory through I/O binding."""
 
 import io
-import re
 import threading
 from contextlib import redirect_stdout
 
 import numpy as np
 import onnxruntime
 
-from cattctl.engine.backends import CUDA_PROVIDER, Array, Buffer, Runner
+from cattctl.engine.backends import CUDA_PROVIDER, Array, Buffer, Runner, gpu_error
 from cattctl.engine.backends.cpu import open_session
 from cattctl.engine.backends.devices import Device
 from cattctl.engine.backends.driver import DriverBackend, GpuArray
-from cattctl.errors import GpuError, OutOfGpuMemory
+from cattctl.errors import GpuError
 
 TYPES = {"tensor(float)": np.float32, "tensor(int64)": np.int64}
-FULL = re.compile("failed to allocate|out of memory|alloc_failed|is smaller than requested", re.IGNORECASE)
 
 
 class CudaBackend(DriverBackend):
@@ -53,8 +51,7 @@ class CudaBackend(DriverBackend):
                     session.run_with_iobinding(binding)
                     binding.synchronize_outputs()
             except Exception as error:  # its errors share no base class
-                kind = OutOfGpuMemory if FULL.search(str(error)) else GpuError
-                raise kind(f"ONNX Runtime failed on {self.device}: {error}") from error
+                raise gpu_error(f"ONNX Runtime failed on {self.device}: {error}") from error
             # The session owns the arena that the values live in.
             return {
                 name: GpuArray(

@@ -20,6 +20,7 @@ class Device:
     capability: str = ""
     memory: int = 0
     driver: str = ""  # the newest CUDA that it runs
+    uuid: str = ""
 
     def __str__(self) -> str:
         return "cpu" if self.index is None else f"cuda:{self.index}"
@@ -66,7 +67,9 @@ def find_gpus() -> list[Device]:
         name = ask("cuDeviceGetName", ctypes.create_string_buffer(256), 256, handle).decode()
         capability = ".".join(str(ask("cuDeviceGetAttribute", ctypes.c_int(), part, handle)) for part in CAPABILITY)
         memory = ask("cuDeviceTotalMem_v2", ctypes.c_size_t(), handle)
-        found.append(Device(index, name, capability, memory, f"{version // 1000}.{version % 1000 // 10}"))
+        ask("cuDeviceGetUuid_v2", uuid := ctypes.create_string_buffer(16), handle)
+        cuda = f"{version // 1000}.{version % 1000 // 10}"
+        found.append(Device(index, name, capability, memory, cuda, uuid.raw.hex()))
     _check(0 if found else NO_DEVICE)
     return found
 

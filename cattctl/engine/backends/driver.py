@@ -5,6 +5,7 @@ Copies overlap compute because each batch has a thread of its own.
 """
 
 import ctypes
+import gc
 import math
 import weakref
 from collections import defaultdict, deque
@@ -212,6 +213,7 @@ class _Pool:
         try:
             return int(self._gpu.call(self._allocate, size))
         except OutOfGpuMemory:
+            gc.collect()
             self._free_spare()
             return int(self._gpu.call(self._allocate, size))
 

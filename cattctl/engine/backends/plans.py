@@ -102,9 +102,12 @@ class Tensorrt:
                 Path(folder, WEIGHTS_FILE).write_bytes(weights)
             self.errors.clear()
             if not parser.parse_from_file(str(path)):
-                raise self.failure("parse the graph", parser.get_error(0) if parser.num_errors else None)
+                error = self.failure("parse the graph", parser.get_error(0) if parser.num_errors else None)
+                raise GpuError(f"{error} If an earlier release exported it, export it again.")
             config = self.require("configure a build", builder.create_builder_config)
             config.clear_flag(trt.BuilderFlag.TF32)
+            if (by_shape := getattr(trt.PreviewFeature, "RUNTIME_ACTIVATION_RESIZE_10_10", None)) is not None:
+                config.set_preview_feature(by_shape, True)  # or a small bag needs the memory of the largest
             if trt.__name__ == RTX and device != CPU:
                 config.num_compute_capabilities = 1
                 self.require("target this GPU", config.set_compute_capability, trt.ComputeCapability.CURRENT, 0)

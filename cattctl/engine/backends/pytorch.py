@@ -1,9 +1,11 @@
 """PyTorch: the encoder as a CUDA graph, and the head in Triton kernels. On the CPU, both run plainly."""
 
+import logging
 import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,12 +14,14 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from cattctl.engine.backends import Array, Backend, Buffer, Runner, is_installed
+from cattctl.engine.backends import Array, Backend, Buffer, Runner, gpu_error, is_installed
 from cattctl.engine.backends.devices import CPU, Device
 from cattctl.engine.slides.base import Pixels
-from cattctl.errors import GpuError, OutOfGpuMemory
+from cattctl.errors import GpuError
 from cattctl.models import portable
 from cattctl.models.head import FoldedHead, Head
+
+log = logging.getLogger(__name__)
 
 WARM_UPS = 2
 PRODUCTS = ("convolution", "addmm", "mm", "bmm")
@@ -34,6 +38,22 @@ class TorchBackend(Backend):
             raise GpuError(f"PyTorch {torch.__version__} cannot use the GPU. Install a build for CUDA {device.driver}.")
         self.runs = dict.fromkeys(("fp16", "fp32") if self._is_gpu else ("fp32", "fp16"), ("torch",))
         self.lanes = self.lanes if self._is_gpu else 1  # it spreads one batch over the cores
+
+    @cached_property
+    def has_kernels(self) -> bool:
+        """Triton builds its launchers at first use, and a server may have no C compiler."""
+        if not is_installed("triton") or not (self._is_gpu or os.environ.get("TRITON_INTERPRET") == "1"):
+            return False
+        try:
+            from cattctl.kernels import variance_modulation
+
+            with self._current():
+                rows = torch.zeros(1, 1, 2, 1, device=self._place)
+                variance_modulation.fused(rows, rows[0, :, :1])
+        except Exception as error:  # the compiler's, the loader's or Triton's own
+            log.warning("Triton cannot run here, so nothing is fused: %s", str(error).partition("\n")[0])
+            return False
+        return True
 
     def batch_size(self, tile_size: int) -> int:
         return max(1, super().batch_size(tile_size) // (1 if self._is_gpu else 8))
@@ -66,24 +86,22 @@ class TorchBackend(Backend):
 
     def _head(self, head: Head) -> Runner:
         kind = FoldedHead
-        if is_installed("triton") and (self._is_gpu or os.environ.get("TRITON_INTERPRET") == "1"):
+        if self.has_kernels:
             from cattctl.models import fused
 
             kind = fused.FusedHead if fused.has_kernel(head.spec) else kind
         module, lock = kind(head).to(self._place), threading.Lock()
 
         def run(bag: Array) -> dict[str, Array]:
-            # Triton launches on the current device. Another backend's bag is read where it lies, and
-            # results are fetched here, so that the bag is free on return.
-            with (
-                _translating_errors(),
-                torch.no_grad(),
-                lock,
-                torch.cuda.device(self._place.index if self._is_gpu else -1),
-            ):
+            # Another backend's bag is read where it lies. Results are fetched here, so that it is free on return.
+            with _translating_errors(), torch.no_grad(), lock, self._current():
                 return {name: value.cpu() for name, value in module(torch.as_tensor(bag, device=self._place)).items()}
 
         return run
+
+    def _current(self) -> torch.cuda.device:
+        """Triton launches on the current device."""
+        return torch.cuda.device(self._place.index if self._is_gpu else -1)
 
 
 class _WideProducts(TorchDispatchMode):
@@ -104,6 +122,15 @@ class _Replayed:
         self._captured: tuple[torch.cuda.CUDAGraph, Tensor, Tensor] | None = None
 
     def __call__(self, tiles: Tensor) -> Tensor:
+        try:
+            return self._replay(tiles)
+        except torch.OutOfMemoryError:
+            with self._lock:
+                torch.cuda.current_stream(self._place).synchronize()
+                self._captured = None  # or a halved batch would need as much as before
+            raise
+
+    def _replay(self, tiles: Tensor) -> Tensor:
         with torch.cuda.device(self._place):
             with torch.cuda.stream(self._copying), _finishing():
                 batch = tiles.to(self._place, non_blocking=True)
@@ -119,13 +146,26 @@ class _Replayed:
     def _capture(self, batch: Tensor) -> tuple[torch.cuda.CUDAGraph, Tensor, Tensor]:
         source, graph, side = batch.clone(), torch.cuda.CUDAGraph(), torch.cuda.Stream(self._place)
         torch.cuda.current_stream().synchronize()
-        with _CAPTURING, torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
+        with _CAPTURING, _tuned_and_exact():
             with torch.cuda.stream(side), _finishing():
                 for _ in range(WARM_UPS):
                     self._encoder(source)
             # Other threads go on copying batches meanwhile.
             with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
                 return graph, source, self._encoder(source)
+
+
+@contextmanager
+def _tuned_and_exact() -> Iterator[None]:
+    """Without TF32, whatever the host program has set. Its settings come back."""
+    cudnn: Any = torch.backends.cudnn
+    matmul = torch.backends.cuda.matmul
+    before = cudnn.benchmark, cudnn.conv.fp32_precision, matmul.fp32_precision
+    cudnn.benchmark, cudnn.conv.fp32_precision, matmul.fp32_precision = True, "ieee", "ieee"
+    try:
+        yield
+    finally:
+        cudnn.benchmark, cudnn.conv.fp32_precision, matmul.fp32_precision = before
 
 
 @contextmanager
@@ -142,7 +182,5 @@ def _finishing() -> Iterator[None]:
 def _translating_errors() -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError as error:
-        raise OutOfGpuMemory("The GPU is out of memory.") from error
-    except torch.AcceleratorError as error:
-        raise GpuError(str(error).splitlines()[0]) from error
+    except RuntimeError as error:
+        raise gpu_error(f"PyTorch failed: {str(error).partition(chr(10))[0]:.300}") from error
