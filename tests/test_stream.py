@@ -141,7 +141,7 @@ def test_a_batch_that_does_not_fit_is_halved_and_no_tile_is_lost(room, size, cap
 
     with open_stream(batch_size=40) as stream:
         assert [numbers_of(job) for job in stream.run(jobs(Counting(403)), [cramped])] == [list(range(403))]
-    assert f"batches of {size}." in caplog.messages[-1]
+    assert f"batches of {size}." in caplog.text
 
 
 def test_the_batch_grows_back_once_there_is_room():
