@@ -87,8 +87,8 @@ def load_extractor(
         except Exception as error:  # the hub's client, the network and timm each have their own
             raise CattctlError(f"Cannot get {name}: {error}. Check the network, or give --weights.") from error
     else:
-        weights = weights or _download(name, encoder)
-        _load_weights(network := _empty_network(name, encoder), encoder, weights, name)
+        weights = weights or download_weights(name, encoder)
+        load_weights(network := _empty_network(name, encoder), encoder, weights, name)
     return Extractor(name, encoder, network, tile_size or encoder.tile_size, mpp or encoder.mpp)
 
 
@@ -116,7 +116,7 @@ def build_network(encoder: Encoder) -> Any:
     return network
 
 
-def _download(name: str, encoder: Encoder) -> Path:
+def download_weights(name: str, encoder: Encoder) -> Path:
     if not encoder.hub:
         raise CattctlError(
             f"{name} is on no model hub. Get its checkpoint from its authors, at "
@@ -135,7 +135,7 @@ def _download(name: str, encoder: Encoder) -> Path:
         ) from error
 
 
-def _load_weights(network: Any, encoder: Encoder, path: Path, name: str) -> None:
+def load_weights(network: Any, encoder: Encoder, path: Path, name: str) -> None:
     classifier, wanted = network.pretrained_cfg.get("classifier") or (), network.state_dict()
     dropped = tuple(f"{part.split('.')[0]}." for part in ([classifier] if isinstance(classifier, str) else classifier))
     state = encoder.layout(read_weights(path))

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from cattctl.models.weights import State
 
-_DINOV2_NAMES = {
-    r"^dinov2\.": "",
+_TRANSFORMERS_NAMES = {
+    r"^(dinov2|vit)\.": "",
     r"^embeddings\.cls_token": "cls_token",
     r"^embeddings\.position_embeddings": "pos_embed",
     r"^embeddings\.patch_embeddings\.projection": "patch_embed.proj",
@@ -18,6 +18,10 @@ _DINOV2_NAMES = {
     r"attention\.attention": "attn",
     r"attention\.output\.dense": "attn.proj",
     r"layer_scale(\d)\.lambda1": r"ls\1.gamma",
+    "layernorm_before": "norm1",
+    "layernorm_after": "norm2",
+    r"intermediate\.dense": "mlp.fc1",
+    r"(?<=\d\.)output\.dense": "mlp.fc2",
     "weights_in": "fc1",
     "weights_out": "fc2",
 }
@@ -50,7 +54,7 @@ def dinov2(state: State) -> State:
     """From the transformers library's layout."""
     renamed = {}
     for key, tensor in state.items():
-        for pattern, replacement in _DINOV2_NAMES.items():
+        for pattern, replacement in _TRANSFORMERS_NAMES.items():
             key = re.sub(pattern, replacement, key)
         renamed[key] = tensor
     renamed.pop("embeddings.mask_token", None)
@@ -58,6 +62,11 @@ def dinov2(state: State) -> State:
         parts = (renamed.pop(query.replace("query", part), None) for part in ("query", "key", "value"))
         renamed[query.replace("query", "qkv")] = torch.cat([part for part in parts if part is not None])
     return renamed
+
+
+def vit(state: State) -> State:
+    """From the transformers library's layout, without its classifier."""
+    return {key: tensor for key, tensor in dinov2(state).items() if not key.startswith(("classifier.", "pooler."))}
 
 
 def resample_positions(stored: Tensor, wanted: Tensor, antialias: bool) -> Tensor:

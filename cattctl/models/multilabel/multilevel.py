@@ -1,0 +1,61 @@
+"""The Multilevel Causality head (Cui and others, 2024): path sampling, re-weighting and variance modulation."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from cattctl.models.multilabel.parts import Classifiers, ImageHead, Reweighting, Scores, Shape, sample_paths
+from cattctl.models.multilabel.spec import ImageSpec
+
+TOKEN_NOISE = 0.02
+
+
+class Multilevel(ImageHead):
+    def __init__(self, spec: ImageSpec, shape: Shape) -> None:
+        super().__init__(spec, shape)
+        self.released, self.has_tokens = spec.mode == "released", spec.class_tokens == "each"
+        self.classifiers = Classifiers(shape.levels, spec.labels, shape.width, self.released) if spec.sample else None
+        self.reweight = Reweighting(shape.width, self.released) if spec.attention else nn.Identity()
+        derives = self.has_tokens and (spec.frozen or shape.tokens != spec.labels)
+        self.derive = _DerivedTokens(spec.labels, shape.width) if derives else nn.Identity()
+        self.modulation: Callable[[Tensor, Tensor, bool], tuple[Tensor, Tensor]] = _modulated
+
+    @staticmethod
+    def levels(spec: ImageSpec, depth: int) -> int:
+        return spec.levels or depth if spec.sample else 1
+
+    def scores(self, states: Tensor) -> Scores:
+        tokens = self.derive(states[:, -1, : self.shape.tokens])
+        if not self.classifiers:
+            likeness = tokens @ self.feature_map(states).mT * self.shape.width**-0.5
+            return Scores(tokens.mean(-1), likeness.softmax(-1))
+        rows, maps = sample_paths(self.patches(states), weights := self.classifiers())
+        rows = self.reweight(torch.cat([rows, tokens[:, :, None]], 2) if self.has_tokens else rows)
+        if self.spec.modulate:
+            logits, uncertainty = self.modulation(rows, weights, self.released)
+            return Scores(logits, maps, uncertainty)
+        by_patches = (rows[:, :, : self.shape.levels] * weights.transpose(0, 1)).sum(-1).mean(-1)
+        return Scores((rows[:, :, -1].mean(-1) + by_patches) / 2 if self.has_tokens else by_patches, maps)
+
+
+class _DerivedTokens(nn.Module):
+    """A token for each label, from a backbone that has only one. Each starts as a copy with a little noise."""
+
+    def __init__(self, labels: int, width: int) -> None:
+        super().__init__()
+        self.labels, self.change = labels, nn.Linear(width, labels * width)
+        nn.init.zeros_(self.change.weight)
+        nn.init.normal_(self.change.bias, std=TOKEN_NOISE)
+
+    def forward(self, token: Tensor) -> Tensor:
+        return token + torch.unflatten(self.change(token[:, 0]), 1, (self.labels, -1))
+
+
+def _modulated(rows: Tensor, weights: Tensor, released: bool) -> tuple[Tensor, Tensor]:
+    """What the kernel computes, in operators that every runtime has."""
+    patches, token = rows[:, :, :-1] * weights.transpose(0, 1), rows[:, :, -1]
+    samples = patches if released else torch.cat([patches, token[:, :, None]], 2)
+    deviations = samples - samples.mean(2, keepdim=True)
+    doubt = ((deviations * deviations).sum(2) / (samples.shape[2] - 1)).tanh()
+    return (token - doubt if released else token * (1 - doubt)).mean(-1), doubt.mean(-1)
