@@ -117,7 +117,7 @@ def close_call(bundle):
     """The most that `auto` can cost: every score counts as close, so the slide goes through both encoders."""
     from cattctl.engine import scoring
 
-    scoring.is_close_call = lambda score, graphs: graphs[0].precision != "fp32"
+    scoring.is_close_call = lambda slack, graphs: graphs[0].precision != "fp32"
     return engine(bundle, "auto")
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,8 @@ from cattctl.version import VERSION
 FORMAT = 1
 SETTINGS = "run.json"
 EXTRACTOR = "extractor.safetensors"
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ def head_path(folder: Path, fold: int | None = None) -> Path:
     return folder / ("head.safetensors" if fold is None else f"folds/{fold}.safetensors")
 
 
-def _save_weights(path: Path, module: nn.Module) -> None:
+def save_weights(path: Path, module: nn.Module) -> None:
     with whole_file(path) as partial:
         save_file({name: tensor.contiguous() for name, tensor in module.state_dict().items()}, partial)
 
@@ -95,9 +97,9 @@ def save_run(
             (folder / EXTRACTOR).unlink(missing_ok=True)
     (folder / SETTINGS).unlink(missing_ok=True)
     for number, head in ((None, final), *enumerate(folds)):
-        _save_weights(head_path(folder, number), head)
+        save_weights(head_path(folder, number), head)
     if extractor:
-        _save_weights(folder / EXTRACTOR, extractor.network)
+        save_weights(folder / EXTRACTOR, extractor.network)
     for name, text in {**texts, SETTINGS: json.dumps(asdict(run), indent=1) + "\n"}.items():
         write_text(folder / name, text)
 
@@ -108,13 +110,17 @@ def sketch_of(features: NDArray[np.floating]) -> tuple[float, ...]:
 
 
 def load_run(folder: Path) -> Run:
+    return read_settings(folder, Run, FORMAT)
+
+
+def read_settings(folder: Path, kind: type[T], newest: int) -> T:
     try:
         match data := json.loads((folder / SETTINGS).read_bytes()):
-            case {"format": int(version)} if version > FORMAT:
+            case {"format": int(version)} if version > newest:
                 raise CattctlError(
                     f"{folder} is a newer run (format {version}) than this release reads. Upgrade cattctl."
                 )
-        return parse_record(Run, data)
+        return parse_record(kind, data)
     except FileNotFoundError as error:
         raise CattctlError(
             f"{folder} is not a finished run: it has no {SETTINGS}. Run `cattctl train` to its end."

@@ -147,8 +147,8 @@ def test_a_tensorrt_encoder_feeds_the_kernels_where_its_features_lie(
             array = gpu.driver.view(interface["data"][0], interface["shape"], interface["typestr"], 0)
         return real(array, **settings)
 
-    def open_backend(name, device, *others, real=placement.open_backend):
-        return real(name, devices.CPU if name == "torch" else device, *others)
+    def open_backend(name, device, *others, real=placement.open_backend, **settings):
+        return real(name, devices.CPU if name == "torch" else device, *others, **settings)
 
     bags, fused = [], causal_attention.fused
     monkeypatch.setattr(torch, "as_tensor", as_tensor)

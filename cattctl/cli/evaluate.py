@@ -18,6 +18,7 @@ from cattctl.train.labels import read_labels
 @click.argument("labels", type=options.FILE)
 @options.model
 @options.inputs
+@options.images
 @options.as_json
 @options.slide_mpp
 @options.runtime
@@ -26,31 +27,46 @@ def evaluate(
     model: Path,
     slides: Path | None,
     features: Path | None,
+    images: Path | None,
     as_json: bool,
     slide_mpp: float | None,
     **runtime: Any,
 ) -> None:
-    """Measure a bundle against a table with slide_id and label columns."""
-    options.require_one_input(slides, features)
-    from cattctl.train import evaluate as evaluation
+    """Measure a bundle against a label table, such as the one that trains it."""
+    if images:
+        options.refuse("with --images", slides=slides, features=features, slide_mpp=slide_mpp)
+    else:
+        options.require_one_input(slides, features)
+    from cattctl.train import evaluate as of_slides
+    from cattctl.train.images import evaluate as of_images
 
-    cases = [replace(case, mpp=case.mpp or slide_mpp) for case in read_labels(labels)]
-    cohort = find_slides(cases, slides) if slides else find_features(cases, features or Path())
     with Engine(model, **runtime) as engine, ProgressBar() as bar:
-        report = evaluation.evaluate(engine, cohort, bar)
+        if (engine.kind == "image") != bool(images):
+            raise click.UsageError(f"{model} needs {'--slides or --features' if images else '--images'}.")
+        if images:
+            report = of_images.evaluate(engine, labels, images, bar)
+        else:
+            cases = [replace(case, mpp=case.mpp or slide_mpp) for case in read_labels(labels)]
+            cohort = find_slides(cases, slides) if slides else find_features(cases, features or Path())
+            report = of_slides.evaluate(engine, cohort, bar)
     if as_json:
         click.echo(json.dumps(report))
     else:
         _print_report(report)
-    if cohort.left_out:
+    if report["left_out"]:
         raise click.exceptions.Exit(1)
 
 
 def _print_report(report: dict[str, Any]) -> None:
     counts = f"{report['review']} for review, {report['rescored']} scored again in float"
-    fields = [("slides", f"{report['scored']} scored ({counts}), {len(report['left_out'])} left out")]
+    fields = [
+        (
+            "slides" if "confusion" in report else "images",
+            f"{report['scored']} scored ({counts}), {len(report['left_out'])} left out",
+        )
+    ]
     fields += [(name, f"{value:.3f}") for name, value in report.items() if isinstance(value, float)]
-    for label, row in zip(report["classes"], report["confusion"], strict=True):
+    for label, row in zip(report["classes"], report.get("confusion", ()), strict=False):
         calls = (f"{count} called {call}" for call, count in zip(report["classes"], row, strict=True))
         fields.append((f"label {label}", ", ".join(calls)))
     print_fields(fields)

@@ -48,7 +48,7 @@ class _Export(click.Command):
     type=options.FILE_OR_FOLDER,
     multiple=True,
     metavar="SLIDE...",
-    help="Slides that give INT8 its tiles.  [default: a sample of the run's]",
+    help="Slides or images to calibrate INT8 on.  [default: a sample of the run's]",
 )
 @click.option(
     "--check-slides", type=options.FOLDER, help="Slides on which to show that the encoder is the model's own."
@@ -90,10 +90,19 @@ def export(
     if not (calibrate or check_slides):
         options.refuse("without --calibrate or --check-slides", slide_mpp=slide_mpp)
     from cattctl.export import seal
+    from cattctl.export.images import export_image_run
+    from cattctl.image_runs import is_image_run
     from cattctl.models.extractors import load_extractor
     from cattctl.runs import load_run
     from cattctl.train.references import find_references
 
+    bundle_name, targets = name or output.stem, tuple(dict.fromkeys(target))
+    if run and is_image_run(run):
+        options.refuse("with a multi-label run", extractor=extractor, check_slides=check_slides, slide_mpp=slide_mpp)
+        with ProgressBar() as bar:
+            images = tuple(map(Request, options.expand(calibrate, images=True)))
+            manifest = export_image_run(run, output, seal.Options(bundle_name, precision, images, note, bar, targets))
+        return print_fields([("Wrote", output), *manifest_fields(manifest)])
     references = None
     if run and (settings := load_run(run)).fingerprint:
         tile_size, mpp = tile_size or settings.fingerprint.tiling.size, mpp or settings.fingerprint.tiling.mpp
@@ -103,7 +112,7 @@ def export(
     requests = tuple(Request(path, slide_mpp=slide_mpp) for path in options.expand(calibrate))
     encoder = load_extractor(extractor, tile_size, weights, mpp) if extractor else None
     with ProgressBar() as bar:
-        wanted = seal.Options(name or output.stem, precision, requests, note, bar, tuple(dict.fromkeys(target)))
+        wanted = seal.Options(bundle_name, precision, requests, note, bar, targets)
         if run:
             manifest = seal.export_run(run, output, wanted, encoder, references)
         else:

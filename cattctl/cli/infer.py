@@ -40,9 +40,11 @@ def infer(
     profile: bool,
     **runtime: Any,
 ) -> None:
-    """Score slides, feature files, or folders of them."""
-    paths = options.expand(inputs, features=True)
+    """Score slides, feature files, images, or folders of them."""
     with Engine(model, **runtime) as engine, _profiling(engine, profile), ProgressBar() as bar:
+        if images := engine.kind == "image":
+            options.refuse("with a bundle for images", slide_mpp=slide_mpp)
+        paths = options.expand(inputs, features=True, images=images)
         print_results(engine.infer_many(paths, slide_mpp=slide_mpp, output=output, progress=bar), bar, as_json)
 
 
@@ -98,15 +100,19 @@ def print_results(results: Iterable[Result], bar: ProgressBar, as_json: bool = F
 
 def _describe(result: Result) -> str:
     runtime, status = result.runtime, click.style(result.status, COLOURS[result.status])
-    call = f"{click.style(result.prediction, bold=True)}, " if result.prediction else ""
+    named = (" + ".join(result.prediction) or "no label") if isinstance(result.prediction, list) else result.prediction
+    call = f"{click.style(named, bold=True)}, " if named else ""
     lines = [f"{click.format_filename(result.slide)}: {call}{status}"]
     if result.probabilities:
         lines.append(", ".join(f"{name} {probability:.3f}" for name, probability in result.probabilities.items()))
+    if result.uncertainty:
+        lines.append("uncertainty: " + ", ".join(f"{name} {value:.3f}" for name, value in result.uncertainty.items()))
     if result.succeeded:
         how = [
             f"{runtime.backend} {runtime.precision}" + f" on {result.device}" * (result.device != "cpu"),
             "a close call, scored again in float" if runtime.rescored else None,
             runtime.reader and f"{runtime.reader} reader",
         ]
-        lines.append(f"{result.tiles:,} tiles in {result.seconds.total:.1f} s ({', '.join(filter(None, how))})")
+        took = f"{result.tiles:,} tiles in {result.seconds.total:.1f} s " if result.tiles else ""
+        lines.append(f"{took}({', '.join(filter(None, how))})")
     return "\n  ".join([*lines, *(f"{reason.code}: {reason.message}" for reason in result.reasons)])

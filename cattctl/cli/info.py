@@ -14,7 +14,12 @@ from cattctl.engine.grid import resolve_mpp
 from cattctl.engine.manifest import Graph, Manifest
 from cattctl.errors import CattctlError, Rejected
 
-KINDS = {"slide": "scores slides", "features": "scores feature files only", "encoder": "makes features only"}
+KINDS = {
+    "slide": "scores slides",
+    "features": "scores feature files only",
+    "encoder": "makes features only",
+    "image": "scores images",
+}
 
 
 @click.command()
@@ -41,7 +46,9 @@ def manifest_fields(manifest: Manifest) -> list[tuple[str, str]]:
     if decision := manifest.decision:
         thresholds = zip(decision.classes, decision.thresholds, strict=True)
         fields.append(("Classes", ", ".join(f"{name} (threshold {value:.3g})" for name, value in thresholds)))
-        fields.append(("Head", f"{manifest.architecture}, {decision.link}, on {manifest.width} features"))
+        image = manifest.image
+        source = f"{manifest.backbone} at {image.size} px" if image else f"{manifest.width} features"
+        fields.append(("Head", f"{manifest.architecture}, {decision.link}, on {source}"))
     if fingerprint := manifest.fingerprint:
         unverified = (
             ""
@@ -71,6 +78,11 @@ def _describe_graph(graph: Graph) -> str:
         return (
             f"AUC {parity['auc']:.3f} (fp32 {parity['auc_float']:.3f}) on {parity['slides']:.0f} slides; "
             f"`auto` scores again within {graph.score_error:.3f} of the threshold"
+        )
+    if {"images", "map", "map_float", "close_calls"} <= parity.keys():
+        return (
+            f"mAP {parity['map']:.3f} (fp32 {parity['map_float']:.3f}) on {parity['images']:.0f} of the run's images; "
+            f"`auto` scores again within {graph.score_error:.3f} of a threshold, as {parity['close_calls']:.0%} were"
         )
     errors = (f"{name.removesuffix('_error')} {value:.1e}" for name, value in parity.items() if name.endswith("_error"))
     return f"error against PyTorch: {', '.join(errors)}"

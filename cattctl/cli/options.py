@@ -14,6 +14,7 @@ from cattctl.engine.backends.devices import SPELLING
 from cattctl.engine.feature_files import bags_in
 from cattctl.engine.files import files_in
 from cattctl.engine.graphs import PRECISIONS
+from cattctl.engine.images import reading
 from cattctl.engine.slides.base import MAX_SPAN
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -68,6 +69,7 @@ runtime = together(
     device,
 )
 profile = click.option("--profile", is_flag=True, help="Print the time in each stage, and name the bottleneck.")
+images = click.option("--images", type=FOLDER, help="A folder of images, for a multi-label model.")
 inputs = together(
     click.option("--slides", type=FOLDER, help="A folder of slides."),
     click.option("--features", type=FILE_OR_FOLDER, help="A folder with a feature file a slide, or one .npz."),
@@ -87,7 +89,7 @@ def float_unless_named(runtime: dict[str, Any]) -> dict[str, Any]:
 
 def require_one_input(slides: Path | None, features: Path | None) -> None:
     if (slides is None) == (features is None):
-        raise click.UsageError("Give either --slides or --features.")
+        raise click.UsageError("Give one of --slides, --features and --images.")
 
 
 def refuse(when: str, **given: object) -> None:
@@ -96,10 +98,15 @@ def refuse(when: str, **given: object) -> None:
         raise click.UsageError(f"{', '.join(names)} cannot be used {when}.")
 
 
-def expand(paths: Iterable[Path], features: bool = False) -> list[Path]:
-    """A folder stands for its slides, and perhaps its feature files. An empty one stays, to be rejected."""
+def expand(paths: Iterable[Path], features: bool = False, images: bool = False) -> list[Path]:
+    """A folder stands for its images, or its slides and perhaps its feature files.
+
+    One with only the other kind stands for those, and an empty one stays, so that each is rejected with its reason.
+    """
 
     def inside(folder: Path) -> list[Path]:
-        return sorted(files_in(folder, slides.SUFFIXES) + (bags_in(folder) if features else []))
+        whole = sorted(files_in(folder, slides.SUFFIXES) + (bags_in(folder) if features else []))
+        single = files_in(folder, reading.SUFFIXES)
+        return single or whole if images else whole or single
 
     return [file for path in paths for file in (inside(path) if path.is_dir() else []) or [path]]

@@ -15,6 +15,7 @@ from cattctl.engine.engine import Engine
 from cattctl.engine.manifest import Target
 from cattctl.engine.placement import OWN_TARGETS, gpu_backends
 from cattctl.train.cohort import Cohort, find_features, find_slides
+from cattctl.train.images import recipe as image_recipe
 from cattctl.train.labels import read_labels
 from cattctl.train.recipe import ARCHITECTURES, DEFAULT_ARCHITECTURE, PRESETS, choose_recipe, impossible
 
@@ -39,9 +40,11 @@ SETTINGS: dict[str, tuple[str, Any, str]] = {
 
 
 def setting_options(multiple: bool) -> Callable[[options.Command], options.Command]:
-    default = [DEFAULT_ARCHITECTURE] if multiple else DEFAULT_ARCHITECTURE
+    several = click.option("--arch", type=click.Choice(ARCHITECTURES), default=[DEFAULT_ARCHITECTURE], multiple=True)
+    defaults = f"[default: {DEFAULT_ARCHITECTURE}; with --images, {image_recipe.DEFAULT_ARCHITECTURE}]"
+    one = click.option("--arch", type=click.Choice(ARCHITECTURES + image_recipe.ARCHITECTURES), help=defaults)
     return options.together(
-        click.option("--arch", type=click.Choice(ARCHITECTURES), default=default, multiple=multiple),
+        several if multiple else one,
         *(
             click.option(flag, name, type=kind, multiple=multiple, help=text)
             for name, (flag, kind, text) in SETTINGS.items()

@@ -18,7 +18,9 @@ from cattctl.engine.verification import Check
 
 @click.command()
 @click.argument("path", type=options.FILE, metavar="BUNDLE")
-@click.option("--slides", type=options.FOLDER, help="Also compare each backend's scores of these with CPU fp32.")
+@click.option(
+    "--slides", "--images", type=options.FOLDER, help="Also compare each backend's scores of these with CPU fp32."
+)
 @options.slide_mpp
 @click.option("--backend", type=click.Choice(BACKENDS), default="auto", help="auto is every one that is present.")
 @options.device
@@ -31,7 +33,8 @@ def verify(path: Path, slides: Path | None, slide_mpp: float | None, backend: st
     if not slides:
         options.refuse("without --slides", slide_mpp=slide_mpp)
     with Bundle(path) as bundle, ProgressBar() as bar:
-        files = options.expand([slides], features=bundle.manifest.kind == "features") if slides else []
+        kind = bundle.manifest.kind
+        files = options.expand([slides], features=kind == "features", images=kind == "image") if slides else []
         inputs = [Request(file, slide_mpp=slide_mpp) for file in files]
         checks = list(verification.verify(bundle, verification.sites(bundle, backend, device), inputs, bar))
     if as_json:

@@ -1,6 +1,5 @@
 """The public face of the engine."""
 
-import json
 import logging
 import os
 import threading
@@ -13,25 +12,33 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from cattctl.engine import bags, feature_files, provenance, scoring
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from cattctl.engine import bags, feature_files, outcomes, provenance, scoring
 from cattctl.engine.backends import on_host, usable_cores
 from cattctl.engine.backends.devices import handles_of
 from cattctl.engine.bags import Bag, Origin
 from cattctl.engine.bundle import Bundle, graph_member
-from cattctl.engine.files import Names, whole_file, write_text
+from cattctl.engine.files import Names
 from cattctl.engine.heatmap import draw_heatmap
+from cattctl.engine.images.reading import is_plain_image
+from cattctl.engine.images.scorer import Frame, ImageScorer
 from cattctl.engine.placement import Wishes, place
 from cattctl.engine.profile import Stage
 from cattctl.engine.result import Model, Reason, Request, Result, Runtime, Seconds, Status
 from cattctl.engine.scoring import Score
 from cattctl.engine.stream import Checkpoint, Job, Progress, Stream
 from cattctl.engine.tiles import Tiles
-from cattctl.errors import Cancelled, CattctlError, GpuError, Rejected
+from cattctl.errors import CattctlError, Rejected
 
 log = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
-Input = PathLike | Request
+Input = PathLike | Request | NDArray[np.uint8]
+
+NOT_A_SLIDE = "It is a single image, and this bundle scores whole slides. An image needs one trained with --images."
 
 
 class Engine:
@@ -63,6 +70,9 @@ class Engine:
             self._placed = placed = cleanup.enter_context(closing(place(bundle, wishes)))
             self._stream = Stream(threads, placed.backends, placed.batch_size, manifest.width)
             cleanup.callback(self._stream.close)
+            self._images = (
+                ImageScorer(manifest, self._model, placed, self._stream, self._auto) if manifest.image else None
+            )
             self._cleanup: ExitStack | None = cleanup.pop_all()
         log.info("Loaded %s: %s.", manifest.name, placed)
         if manifest.note:
@@ -72,6 +82,11 @@ class Engine:
     def classes(self) -> tuple[str, ...]:
         """In the bundle's order. Empty if it only makes features."""
         return self._manifest.decision.classes if self._manifest.decision else ()
+
+    @property
+    def kind(self) -> str:
+        """What it scores: `slide`, `features` or `image`. An `encoder` only makes features."""
+        return self._manifest.kind
 
     def infer(
         self,
@@ -83,7 +98,7 @@ class Engine:
         progress: Progress | None = None,
         cancel: threading.Event | None = None,
     ) -> Result:
-        """Score one slide or feature file. See `infer_many`."""
+        """Score one slide, feature file or image. An image may be an RGB array. See `infer_many`."""
         request = _request(source, slide_mpp)
         if external_id is not None:
             request = replace(request, external_id=external_id)
@@ -106,13 +121,26 @@ class Engine:
         """
         if not self.classes:
             raise CattctlError(f"{self._model.name} only makes features. Use `extract`, or export a trained run.")
+        if self._images:
+            self._require_open(sources)
+            frames = (_frame(_request(source, None)) for source in sources)
+            return self._images.score(frames, None if output is None else Path(output), progress, cancel)
 
         def finish(job: Job, request: Request) -> Result:
             result, score = self._score(job, request, progress, cancel)
             if output is None:
                 return result
+            layout = job.bag.layout if job.bag else None
+
+            def draw() -> dict[str, Image.Image]:
+                return (
+                    {"heatmap.png": draw_heatmap(layout, score, result)}
+                    if score and layout and layout.thumbnail
+                    else {}
+                )
+
             with self._stream.clock.timing("write"):
-                return self._save(result, job.bag, score, Path(output) / job.name)
+                return outcomes.save(result, draw, Path(output) / job.name)
 
         return self._run(sources, slide_mpp, self._placed.precision, self._open_to_score, finish, progress, cancel)
 
@@ -129,6 +157,8 @@ class Engine:
 
         Features are fp32 unless the engine was given another precision by name. The results have no score.
         """
+        if self._images:
+            raise CattctlError(f"{self._model.name} scores images, and makes no features. Use `infer`.")
         precision = "fp32" if self._auto else self._placed.precision
 
         def stored_or_tiles(name: str, request: Request, checkpoint: Checkpoint) -> Tiles | Bag:
@@ -165,6 +195,12 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _require_open(self, sources: Iterable[Input]) -> None:
+        if isinstance(sources, str):
+            raise TypeError("Give a list of paths, not one path.")
+        if not self._cleanup:
+            raise CattctlError("The engine is closed.")
+
     def _run(
         self,
         sources: Iterable[Input],
@@ -175,16 +211,13 @@ class Engine:
         progress: Progress | None,
         cancel: threading.Event | None,
     ) -> Generator[Result]:
-        if isinstance(sources, str):
-            raise TypeError("Give a list of paths, not one path.")
-        if not self._cleanup:
-            raise CattctlError("The engine is closed.")
+        self._require_open(sources)
         names, requests = Names(), deque[Request]()
 
         def jobs() -> Iterator[Job]:
             for source in sources:
                 requests.append(request := _request(source, slide_mpp))
-                name = names.claim(request.key or Path(request.path).stem)
+                name = names.claim(request.key or ("frame" if _is_array(request) else Path(request.path).stem))
                 yield Job(name, partial(open_input, name, request))
 
         with closing(self._stream.run(jobs(), self._placed.encoders(precision), progress, cancel)) as finished:
@@ -203,10 +236,17 @@ class Engine:
 
     def _open_slide(self, request: Request, checkpoint: Checkpoint) -> Tiles:
         manifest = self._manifest
+        if _is_array(request):
+            raise Rejected("wrong_input", NOT_A_SLIDE)
         if manifest.kind == "features" or not manifest.fingerprint:
             raise Rejected("wrong_input", "This bundle scores feature files only. Export its run with --extractor.")
         tiling, at_once = manifest.fingerprint.tiling, self._stream.read_at_once
-        return Tiles(Path(request.path), request.slide_mpp, tiling, manifest.tissue, checkpoint, at_once)
+        try:
+            return Tiles(Path(request.path), request.slide_mpp, tiling, manifest.tissue, checkpoint, at_once)
+        except Rejected as error:
+            if error.code == "unreadable" and is_plain_image(Path(request.path)):
+                raise Rejected("wrong_input", NOT_A_SLIDE) from error
+            raise
 
     def _origin(self, request: Request, precision: str) -> Origin:
         manifest = self._manifest
@@ -239,7 +279,7 @@ class Engine:
                     [placed.encoder_graph(precision), placed.head_graph],
                 )
                 reasons = scoring.encoder_doubts(manifest)
-            reasons += scoring.precision_doubts(score, graphs)
+            reasons += scoring.precision_doubts(score.slack, graphs)
         except Exception as error:
             return self._failure(job, request, precision, error), None
         reasons += scoring.decision_doubts(score, manifest.decision) + scoring.tissue_doubts(bag, manifest)
@@ -261,7 +301,7 @@ class Engine:
             bag, score = self._run_head(job)
             return (
                 None
-                if scoring.is_close_call(score, [self._placed.encoder_graph(self._placed.precision)])
+                if scoring.is_close_call(score.slack, [self._placed.encoder_graph(self._placed.precision)])
                 else (bag, score)
             )
         return None
@@ -290,47 +330,25 @@ class Engine:
         )
 
     def _failure(self, job: Job, request: Request, precision: str, error: Exception) -> Result:
-        if isinstance(error, Cancelled):
-            raise error
-        status, reason = _explain(error)
+        status, reason = outcomes.explain(error)
         result, job.bag = self._result(job, request, precision, status, [reason]), None
-        cause: BaseException | None = error
-        while cause:  # its frames hold the slide's buffers, in a cycle
-            cause = cause.with_traceback(None).__context__
-        return result
-
-    def _save(self, result: Result, bag: Bag | None, score: Score | None, folder: Path) -> Result:
-        """result.json goes first and comes last, so it never stands beside another run's picture."""
-        try:
-            for name in ("result.json", "heatmap.png"):
-                (folder / name).unlink(missing_ok=True)
-            if score and bag and bag.layout and bag.layout.thumbnail:
-                with whole_file(folder / "heatmap.png") as partial_file:
-                    draw_heatmap(bag.layout, score, result).save(partial_file, "PNG", compress_level=3)
-            write_text(folder / "result.json", json.dumps(result.to_dict()) + "\n")
-        except Exception as error:
-            status, reason = _explain(error)
-            unscored = replace(result, prediction=None, probabilities=None, top_tiles=[], dictionary=None)
-            return replace(unscored, status=status, reasons=[*result.reasons, reason])
         return result
 
 
 def _request(source: Input, slide_mpp: float | None) -> Request:
-    request = source if isinstance(source, Request) else Request(source)
+    request = source if isinstance(source, Request) else Request(source)  # type: ignore[arg-type]
     return request if request.slide_mpp is not None else replace(request, slide_mpp=slide_mpp)
 
 
 def _is_stored(request: Request) -> bool:
-    return request.key is not None or Path(request.path).suffix.lower() in feature_files.SUFFIXES
+    suffix = "" if _is_array(request) else Path(request.path).suffix.lower()
+    return request.key is not None or suffix in feature_files.SUFFIXES
 
 
-def _explain(error: Exception) -> tuple[Status, Reason]:
-    if isinstance(error, Rejected):
-        return "rejected", Reason(error.code, error.message)
-    log.debug("An input failed.", exc_info=error)
-    cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
-    if isinstance(error, GpuError):
-        return "error", Reason("system", f"{cause}. Check the GPU with `cattctl doctor`, then try again.")
-    if isinstance(error, OSError | MemoryError):
-        return "error", Reason("system", f"{cause}. Check the disk and memory, then try again.")
-    return "error", Reason("internal", f"{cause}. Try again with --debug, and report it if it recurs.")
+def _is_array(request: Request) -> bool:
+    return isinstance(request.path, np.ndarray)
+
+
+def _frame(request: Request) -> Frame:
+    """An array is copied at once, since a video feed will write its next frame there."""
+    return Frame(np.array(request.path) if _is_array(request) else Path(request.path), request.external_id)

@@ -21,8 +21,8 @@ BAG_REPEATS = 100  # several blocks and splits of the kernels
 
 class Graphs:
     def __init__(self, bundle: Bundle, backend: Backend, batch_size: int | None = None) -> None:
-        self.bundle, self.backend, fingerprint = bundle, backend, bundle.manifest.fingerprint
-        self.batch_size = batch_size or backend.batch_size(fingerprint.tiling.size if fingerprint else 224)
+        self.bundle, self.backend = bundle, backend
+        self.batch_size = batch_size or backend.batch_size(bundle.manifest.input_size)
         self._runners: dict[str, Runner] = {}
         self._lock = threading.Lock()
 

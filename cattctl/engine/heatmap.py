@@ -31,11 +31,11 @@ def draw_heatmap(layout: Layout, score: Score, result: Result) -> Image.Image:
     draw, top = ImageDraw.Draw(page), HEADER + picture.height + 30
     call = f"{score.prediction}, probability {score.probabilities[score.prediction]:.3f}"
     doubts = ", ".join(reason.code for reason in result.reasons)
-    _write(draw, MARGIN, 12, result.slide, size=20)
-    _write(draw, MARGIN, 42, f"{call}  (review: {doubts})" if doubts else call, size=17)
+    write_line(draw, MARGIN, 12, result.slide, size=20)
+    write_line(draw, MARGIN, 42, f"{call}  (review: {doubts})" if doubts else call, size=17)
     _colour_bar(page, top, score.prediction, limit)
     _scale_bar(draw, page.width - MARGIN, top, view.scale * layout.mpp)
-    _write(
+    write_line(
         draw, MARGIN, page.height - 24, f"Research software, not a medical device. Model: {result.model.name}", size=13
     )
     return page
@@ -62,18 +62,18 @@ def _colours(strength: NDArray[np.floating]) -> Pixels:
 def _colour_bar(page: Image.Image, top: int, prediction: str, limit: float) -> None:
     page.paste(Image.fromarray(np.tile(_colours(np.linspace(-1, 1, BAR_WIDTH)), (BAR_HEIGHT, 1, 1))), (MARGIN, top))
     draw, below = ImageDraw.Draw(page), top + BAR_HEIGHT + 4
-    _write(draw, MARGIN, top - 22, f"A tile's share of the logit of {prediction:.40}")
-    _write(draw, MARGIN, below, f"{-limit:.2g} against")
-    _write(draw, MARGIN + BAR_WIDTH // 2, below, "0", anchor="ma")
-    _write(draw, MARGIN + BAR_WIDTH, below, f"for +{limit:.2g}", anchor="ra")
+    write_line(draw, MARGIN, top - 22, f"A tile's share of the logit of {prediction:.40}")
+    write_line(draw, MARGIN, below, f"{-limit:.2g} against")
+    write_line(draw, MARGIN + BAR_WIDTH // 2, below, "0", anchor="ma")
+    write_line(draw, MARGIN + BAR_WIDTH, below, f"for +{limit:.2g}", anchor="ra")
 
 
 def _scale_bar(draw: ImageDraw.ImageDraw, right: int, top: int, mpp: float) -> None:
     lengths = (step * 10**power for power in range(6) for step in (1, 2, 5))
     microns = max((length for length in lengths if length / mpp <= 260), default=1)
     draw.rectangle((right - round(microns / mpp) + 1, top + 4, right, top + 10), INK)
-    _write(draw, right, top + BAR_HEIGHT + 4, f"{microns / 1000:g} mm", anchor="ra")
+    write_line(draw, right, top + BAR_HEIGHT + 4, f"{microns / 1000:g} mm", anchor="ra")
 
 
-def _write(draw: ImageDraw.ImageDraw, x: int, y: int, text: str, size: int = 15, anchor: str = "la") -> None:
+def write_line(draw: ImageDraw.ImageDraw, x: int, y: int, text: str, size: int = 15, anchor: str = "la") -> None:
     draw.text((x, y), " ".join(text.split()), INK, ImageFont.load_default(size), anchor)

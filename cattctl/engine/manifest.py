@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from cattctl.engine.slides.base import MAX_SPAN
 from cattctl.version import VERSION
 
-FORMAT = 2
+FORMAT = 3
 
 Role = Literal["encoder", "head"]
 Precision = Literal["fp32", "fp16", "int8"]
@@ -69,6 +69,19 @@ class Fingerprint:
 
 
 @dataclass(frozen=True)
+class ImageRule:
+    """An image is stretched to a square of `resized` px, of which the model sees the middle `size`."""
+
+    size: int
+    resized: int
+    filter: Literal["bilinear", "bicubic"]
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.size <= self.resized <= MAX_SPAN:
+            raise ValueError(f"images cannot be {self.size} px out of {self.resized}")
+
+
+@dataclass(frozen=True)
 class Claim:
     """What another tool's file says of its features. It is only a name and a nominal tile width."""
 
@@ -84,22 +97,24 @@ class Claim:
 
 @dataclass(frozen=True)
 class Decision:
-    """The class whose probability is furthest above its threshold wins."""
+    """The class whose probability is furthest above its threshold wins, or `each` that is above it is predicted."""
 
     classes: tuple[str, ...]
     thresholds: tuple[float, ...]
     link: Literal["softmax", "sigmoid"] = "softmax"
-    rule: Literal["largest_margin"] = "largest_margin"
+    rule: Literal["largest_margin", "each"] = "largest_margin"
 
     def __post_init__(self) -> None:
-        if not 2 <= len(set(self.classes)) == len(self.classes) == len(self.thresholds):
+        if not 2 - (self.rule == "each") <= len(set(self.classes)) == len(self.classes) == len(self.thresholds):
             raise ValueError("a model needs two or more distinct classes, each with a threshold")
 
     def winner(self, probabilities: NDArray[np.floating]) -> int:
         return int(np.argmax(probabilities - np.array(self.thresholds)))
 
     def slack(self, probabilities: NDArray[np.floating]) -> float:
-        """How far each probability may move before the winner can change."""
+        """How far each probability may move before the prediction can change."""
+        if self.rule == "each":
+            return float(np.abs(probabilities - np.array(self.thresholds)).min())
         second, first = np.sort(probabilities - np.array(self.thresholds))[-2:]
         return float(first - second) / 2
 
@@ -120,7 +135,7 @@ class Graph:
 
 @dataclass(frozen=True)
 class Manifest:
-    kind: Literal["slide", "features", "encoder"]
+    kind: Literal["slide", "features", "encoder", "image"]
     name: str
     width: int
     graphs: tuple[Graph, ...]
@@ -134,6 +149,8 @@ class Manifest:
     imported: bool = False
     order: Order | None = None  # of the tiles, for a head that depends on it
     keeps_stored_order: bool = False  # such a head learned from another tool's files as they were stored
+    image: ImageRule | None = None
+    backbone: str | None = None  # an image model's
     licences: dict[str, str] = field(default_factory=dict)
     note: str | None = None
     members: dict[str, str] = field(default_factory=dict)
@@ -142,10 +159,19 @@ class Manifest:
 
     def __post_init__(self) -> None:
         exact = {graph.role for graph in self.graphs if graph.precision == "fp32"}
+        if self.kind == "image" or self.image:
+            decides = self.decision and self.decision.rule == "each" and not self.width % len(self.decision.classes)
+            if not (self.kind == "image" and self.image and decides and "encoder" in exact):
+                raise ValueError("an image bundle needs an image rule, a threshold for each label and an fp32 graph")
+            return
         if self.kind != "features" and not (self.fingerprint and "encoder" in exact):
             raise ValueError(f"a {self.kind} bundle needs a fingerprint and an fp32 encoder")
         if self.kind != "encoder" and not (self.decision and "head" in exact):
             raise ValueError(f"a {self.kind} bundle needs a decision rule and an fp32 head")
+
+    @property
+    def input_size(self) -> int:
+        return self.image.size if self.image else self.fingerprint.tiling.size if self.fingerprint else Tiling.size
 
     @property
     def first_role(self) -> Role:

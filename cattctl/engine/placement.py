@@ -57,8 +57,9 @@ class Placement:
             self.batch_size = self._graphs[0].batch_size
             self.precision = self._fastest() if wishes.precision == "auto" else self._load(wishes.precision)
             self.heads: list[Runner] = []
-            self._fused = bool(manifest.decision) and self._load_fused_heads()
-            if manifest.decision and not self._fused:
+            has_head = manifest.kind in ("slide", "features")
+            self._fused = has_head and self._load_fused_heads()
+            if has_head and not self._fused:
                 half = wishes.precision == "fp16" and self._graphs[0].find("head", "fp16")
                 self._load_heads(self._graphs, "fp16" if half else "fp32")
             self._cleanup = cleanup.pop_all()
@@ -80,7 +81,9 @@ class Placement:
 
     def _open(self, name: str, device: Device) -> Graphs:
         wishes = self._wishes
-        graphs = Graphs(self._bundle, open_backend(name, device, wishes.threads, wishes.handles), wishes.batch_size)
+        live = self._bundle.manifest.kind == "image" and wishes.batch_size == 1  # latency counts, not throughput
+        backend = open_backend(name, device, wishes.threads, wishes.handles, together=live)
+        graphs = Graphs(self._bundle, backend, wishes.batch_size)
         self._cleanup.callback(graphs.close)
         return graphs
 

@@ -11,7 +11,7 @@ Status = Literal["ok", "review", "rejected", "error"]
 
 @dataclass(frozen=True)
 class Request:
-    """A slide or feature file, with what only the caller knows about it."""
+    """A slide, feature file or image, with what only the caller knows about it."""
 
     path: str | os.PathLike[str]
     slide_mpp: float | None = field(default=None, kw_only=True)
@@ -59,8 +59,9 @@ class Result:
     slide: str
     status: Status
     reasons: list[Reason]
-    prediction: str | None = None
+    prediction: str | list[str] | None = None  # an image's is a list
     probabilities: dict[str, float] | None = None
+    uncertainty: dict[str, float] | None = None  # an image's
     tiles: int = 0
     top_tiles: list[TopTile] = field(default_factory=list)
     dictionary: list[float] | None = None

@@ -71,14 +71,14 @@ def encoder_doubts(manifest: Manifest) -> list[Reason]:
     return [] if manifest.verified else [Reason("unverified_model", message)]
 
 
-def precision_doubts(score: Score, graphs: Sequence[Graph]) -> list[Reason]:
+def precision_doubts(slack: float, graphs: Sequence[Graph]) -> list[Reason]:
     """`graphs` gave the score, the coarsest first."""
     for graph in graphs:
         if graph.doubt:
             return [
                 Reason("unverified_model", f"The {graph.precision} {graph.role} is in doubt: {graph.doubt}. Use fp32.")
             ]
-    if not is_close_call(score, graphs):
+    if not is_close_call(slack, graphs):
         return []
     message = (
         f"The score is within the error of {graphs[0].precision} of the threshold. Score it with --precision auto."
@@ -86,9 +86,9 @@ def precision_doubts(score: Score, graphs: Sequence[Graph]) -> list[Reason]:
     return [Reason("uncertain", message)]
 
 
-def is_close_call(score: Score, graphs: Sequence[Graph]) -> bool:
+def is_close_call(slack: float, graphs: Sequence[Graph]) -> bool:
     rounding = [graph.score_error for graph in graphs if graph.precision != "fp32"]
-    return bool(rounding) and score.slack <= sum(rounding)
+    return bool(rounding) and slack <= sum(rounding)
 
 
 def decision_doubts(score: Score, decision: Decision) -> list[Reason]:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from queue import SimpleQueue
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,7 @@ from cattctl.engine.backends import Array, Backend, Runner
 from cattctl.engine.bags import Bag
 from cattctl.engine.profile import Clock
 from cattctl.engine.slides.base import Pixels
-from cattctl.engine.tiles import Tiles
+from cattctl.engine.tiles import Layout
 from cattctl.errors import Cancelled, GpuError
 
 log = logging.getLogger(__name__)
@@ -34,13 +34,30 @@ Progress = Callable[[str, int, int], None]
 Checkpoint = Callable[[], None]
 
 
+class Squares(Protocol):
+    """A slide's tiles, or a run of images."""
+
+    size: int
+
+    @property
+    def layout(self) -> Layout | None: ...
+
+    def __len__(self) -> int: ...
+
+    def order(self) -> NDArray[np.intp]: ...
+
+    def read(self, numbers: NDArray[np.intp], into: Pixels) -> object: ...
+
+    def close(self) -> None: ...
+
+
 @dataclass
 class Job:
     """One input on its way through. It leaves with a `bag` or an `error`."""
 
     name: str
     # Gives tiles to encode, or features that need no encoding. Long work calls the checkpoint now and then.
-    open: Callable[[Checkpoint], Tiles | Bag]
+    open: Callable[[Checkpoint], Squares | Bag]
     bag: Bag | None = field(default=None, init=False)
     error: BaseException | None = field(default=None, init=False)
     device: int = field(default=0, init=False)  # which of the stream's backends holds the bag
@@ -222,7 +239,7 @@ class _Pass:
             finally:
                 counts.put(None)
 
-    def _submit_all(self, job: Job, tiles: Tiles, batches: deque[_Batch], counts: SimpleQueue[int | None]) -> None:
+    def _submit_all(self, job: Job, tiles: Squares, batches: deque[_Batch], counts: SimpleQueue[int | None]) -> None:
         stream, station, encoder = self._stream, self._stream.stations[job.device], self._encoders[job.device]
         station.recover()
         job.bag = bag = Bag(station.backend.bag(len(tiles), stream.width), tiles.layout)

@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,7 @@ from cattctl.export.winograd import with_winograd
 from cattctl.models import portable
 from cattctl.models.extractors import Extractor
 from cattctl.models.head import Head
+from cattctl.models.multilabel.model import ImageModel
 
 log = logging.getLogger(__name__)
 
@@ -89,30 +90,33 @@ class Contents:
 
 
 class Encoders:
-    """An extractor's graphs. Making this adds the CPU's float one; `real` are tiles of the user's slides."""
+    """The graphs that take pixels. Making this adds the CPU's float one; `real` are the user's tiles or images."""
 
-    def __init__(self, contents: Contents, extractor: Extractor, real: Pixels | None) -> None:
-        self._contents, self._extractor, self._real = contents, extractor, real
+    def __init__(self, contents: Contents, model: Extractor | ImageModel, real: Pixels | None) -> None:
+        self._contents, self._model, self._real = contents, model, real
+        folded = model.folded() if isinstance(model, ImageModel) else None
+        self._extractor = extractor = folded.backbone if folded else cast(Extractor, model)
+        self._tail = convert.image_head_graph(folded.head) if folded else None
         self._probes = probes = parity.probe_tiles(extractor.tile_size)
         self._tiles = probes if real is None else np.concatenate([probes[:2], real[:REAL_PARITY_TILES]])
-        self._expected = parity.reference_features(extractor, self._tiles)
+        self._expected = parity.reference_features(model, self._tiles)
         self._plain = plain = convert.encoder_graph(vit.lean(extractor))
         tuned = Onnx(with_winograd(plain.model)) if plain.weights is None else plain
         self._is_tuned = len(tuned.model.graph.node) != len(plain.model.graph.node)
-        self.exact = self._add_exact(for_cpu(tuned))
+        self.exact = self._add_exact(for_cpu(self._whole(tuned)))
 
     def add_exact(self, target: Target) -> None:
         if target == "torch":
-            self._weights = portable.pack_weights(self._extractor)
-            self._add_exact(for_torch(portable.describe(self._extractor), self._weights))
+            self._weights = portable.pack_weights(self._model)
+            self._add_exact(for_torch(portable.describe(self._model), self._weights))
         elif target == "tensorrt" and self._is_tuned:  # otherwise the CPU's serves
-            self._add_exact(for_tensorrt(self._plain))
+            self._add_exact(for_tensorrt(self._whole(self._plain)))
 
     def add_half(self, target: Target, named: bool) -> None:
         if target == "torch":
-            candidate = for_torch(portable.describe(self._extractor, half=True), self._weights)
+            candidate = for_torch(portable.describe(self._model, half=True), self._weights)
         else:
-            candidate = for_tensorrt(half.half_encoder(self._plain))
+            candidate = for_tensorrt(self._whole(half.half_encoder(self._plain)))
         figures = self._parity(candidate.runner, logits=True)
         if not np.isfinite(list(figures.values())).all():
             if named:
@@ -132,12 +136,15 @@ class Encoders:
             exported = Onnx(quantise(self._plain.model, self._real, symmetric))
         else:
             raise CattctlError("A convolutional encoder of over 1.5 GiB cannot be quantised. Give --precision fp32.")
-        return for_tensorrt(half.half_encoder(exported)) if symmetric else for_cpu(exported)
+        return for_tensorrt(self._whole(half.half_encoder(exported))) if symmetric else for_cpu(self._whole(exported))
 
     def add_int8(self, candidate: Candidate, check: ScoreCheck) -> None:
         figures = self._parity(candidate.runner) | check.figures
         graph = Graph("encoder", "int8", figures, score_error=check.score_error, doubt=check.doubt)
         self._contents.add(graph, candidate, self._probes)
+
+    def _whole(self, exported: Onnx) -> Onnx:
+        return convert.joined(exported, self._tail) if self._tail else exported
 
     def _add_exact(self, candidate: Candidate) -> Runner:
         parity.require_parity("fp32 encoder", figures := self._parity(candidate.runner))
@@ -146,7 +153,9 @@ class Encoders:
 
     def _parity(self, runner: Runner, logits: bool = False) -> dict[str, float]:
         figures = parity.feature_parity(found := parity.encode(runner, self._tiles), self._expected)
-        if self._contents.head:
+        if isinstance(self._model, ImageModel):
+            figures |= parity.label_parity(found, self._expected, self._model.spec.labels)
+        elif self._contents.head:
             graph, head = self._contents.head
             scores = parity.score_parity(graph, found, head, self._expected)
             figures |= {name: scores[name] for name in ("probability_error", "logit_move")[: 1 + logits]}

@@ -1,5 +1,6 @@
 """PyTorch modules as ONNX graphs whose first axis is dynamic."""
 
+import copy
 import logging
 import mmap
 import tempfile
@@ -21,6 +22,8 @@ from cattctl.engine.backends import WEIGHTS_FILE, Backend, Runner
 from cattctl.errors import CattctlError
 from cattctl.models.extractors import Extractor
 from cattctl.models.head import FoldedHead, Head
+from cattctl.models.multilabel.backbone import Backbone
+from cattctl.models.multilabel.parts import ImageHead
 
 OPSET = 20
 MAX_INLINE_BYTES = 3 << 29  # an ONNX file holds 2 GiB at most
@@ -66,7 +69,7 @@ class Onnx:
             return self.rebuilt(graph, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
-def encoder_graph(extractor: Extractor) -> Onnx:
+def encoder_graph(extractor: Extractor | Backbone) -> Onnx:
     example = torch.zeros(2, extractor.tile_size, extractor.tile_size, 3, dtype=torch.uint8)
     return _export(extractor, example, "tiles", "batch", ["features"])
 
@@ -74,6 +77,23 @@ def encoder_graph(extractor: Extractor) -> Onnx:
 def head_graph(head: Head) -> Onnx:
     folded, example = FoldedHead(head), torch.zeros(TRACED_TILES, head.spec.width)
     return _export(folded, example, "features", "tiles", list(folded(example)))
+
+
+def image_head_graph(head: ImageHead) -> Onnx:
+    levels, tokens, side, width = head.shape
+    return _export(head, torch.zeros(2, levels, tokens + side**2, width), "states", "batch", ["features"])
+
+
+def joined(backbone: Onnx, head: Onnx) -> Onnx:
+    """They are converted apart, so that only the backbone is ever narrowed or quantised."""
+    first = copy.deepcopy(backbone.model.graph)
+    second = onnx.compose.add_prefix_graph(head.model.graph, "head.", rename_inputs=False, rename_outputs=False)
+    for names in (names for node in first.node for names in (node.input, node.output)):
+        names[:] = ["states" if name == "features" else name for name in names]
+    nodes, tensors = [*first.node, *second.node], [*first.initializer, *second.initializer]
+    return backbone.rebuilt(
+        onnx.helper.make_graph(nodes, first.name, first.input, second.output, tensors), backbone.weights
+    )
 
 
 def _export(module: nn.Module, example: Tensor, source: str, axis: str, outputs: Sequence[str]) -> Onnx:

@@ -6,9 +6,9 @@ from numpy.typing import NDArray
 
 from cattctl.engine.backends import Runner
 from cattctl.engine.graphs import relative_error
+from cattctl.engine.images.rows import Row
 from cattctl.engine.slides.base import Pixels
 from cattctl.errors import CattctlError
-from cattctl.models.extractors import Extractor
 from cattctl.models.head import Head
 from cattctl.synthetic import draw_tissue
 
@@ -38,7 +38,7 @@ def encode(encoder: Runner, tiles: Pixels) -> Features:
 
 
 @torch.inference_mode()
-def reference_features(extractor: Extractor, tiles: Pixels) -> Features:
+def reference_features(extractor: torch.nn.Module, tiles: Pixels) -> Features:
     return torch.cat([extractor(batch) for batch in torch.from_numpy(tiles).split(BATCH)]).numpy()
 
 
@@ -56,6 +56,15 @@ def score_parity(graph: Runner, found: Features, head: Head, expected: Features)
         "logit_error": relative_error(outputs["logits"], logits),
         "logit_move": float(np.abs(outputs["logits"] - logits).max()),
         "probability_error": float(np.abs(outputs["probabilities"] - head(bag).numpy()).max()),
+    }
+
+
+def label_parity(found: Features, expected: Features, labels: int) -> dict[str, float]:
+    ours, theirs = (Row.unpacked(rows, labels) for rows in (found, expected))
+    return {
+        "logit_error": relative_error(ours.logits, theirs.logits),
+        "logit_move": float(np.abs(ours.logits - theirs.logits).max()),
+        "probability_error": float(np.abs(ours.probabilities - theirs.probabilities).max()),
     }
 
 

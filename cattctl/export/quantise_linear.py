@@ -12,22 +12,21 @@ from torch.onnx.ops import symbolic
 
 from cattctl.engine.slides.base import Pixels
 from cattctl.export.rounding import FULL_LIMIT, LIMIT, InputMoments, round_weights
-from cattctl.export.vit import lean
-from cattctl.models.extractors import Extractor
+from cattctl.export.vit import Encoder, lean
 
 BATCH = 8
 ROWS_A_TILE = 128  # for the moments
 MIGRATION = 0.7  # how much of a channel's range moves into the weights
 
 
-def is_transformer(extractor: Extractor) -> bool:
+def is_transformer(extractor: nn.Module) -> bool:
     """Whether most of its weights are in linear layers."""
     linear = sum(layer.weight.numel() for layer in extractor.modules() if isinstance(layer, nn.Linear))
     return 2 * linear > sum(weight.numel() for weight in extractor.parameters())
 
 
 @torch.no_grad()
-def with_int8_linears(extractor: Extractor, tiles: Pixels, symmetric: bool = False) -> Extractor:
+def with_int8_linears(extractor: Encoder, tiles: Pixels, symmetric: bool = False) -> Encoder:
     """A copy that can only be exported."""
     twin = lean(extractor)
     layers = {name: layer for name, layer in twin.named_modules() if type(layer) is nn.Linear}
@@ -39,7 +38,8 @@ def with_int8_linears(extractor: Extractor, tiles: Pixels, symmetric: bool = Fal
     for name, layer in layers.items():
         if (inputs := seen.pop(name)).moments.count:  # some networks use a layer's weight without calling it
             twin.set_submodule(name, _Int8Linear(layer, inputs, symmetric))
-    return twin.eval()
+    twin.eval()
+    return twin
 
 
 class _Inputs:

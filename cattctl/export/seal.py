@@ -60,7 +60,7 @@ def export_encoder(extractor: Extractor, path: Path, options: Options) -> Manife
     fingerprint, contents = runs.fingerprint_of(extractor), Contents()
     options.progress("Converting the encoder", 0, 1)
     real = _real_tiles(options.calibrate, fingerprint.tiling, TissueRule(), options)
-    _add_floats(encoders := Encoders(contents, extractor, real), options)
+    add_floats(encoders := Encoders(contents, extractor, real), options)
     for target in options.int8_targets if options.tries_int8 and real is not None else ():
         options.progress("Quantising the encoder", 0, 1)
         encoders.add_int8(encoders.quantised(target), NO_SLIDES)
@@ -74,7 +74,7 @@ def export_encoder(extractor: Extractor, path: Path, options: Options) -> Manife
         licences=licences,
         note=options.note,
     )
-    return _write(path, manifest, contents, options)
+    return seal(path, manifest, contents, options)
 
 
 def export_run(
@@ -99,7 +99,7 @@ def export_run(
         if references:
             checker = EncoderChecker(encoders.exact, fingerprint.tiling, head, run.decision)
             check = checker.check(references, options.progress)
-        _add_floats(encoders, options)
+        add_floats(encoders, options)
 
         def measure(quantised: Runner) -> ScoreCheck:
             checker = ScoreChecker(folder, run, fingerprint, contents.backend)
@@ -108,7 +108,7 @@ def export_run(
         if options.tries_int8 and real is None:
             log.warning("The bundle has no INT8 graph: there are no slides to calibrate and measure it on.")
         elif options.tries_int8:
-            _try_int8(encoders, measure, options)
+            try_int8(encoders, measure, options)
     own_features = run.fingerprint is not None and not run.imported
     manifest = Manifest(
         "slide" if extractor else "features",
@@ -128,7 +128,7 @@ def export_run(
         licences={"encoder": extractor.encoder.licence} if extractor else {},
         note=options.note,
     )
-    return _write(path, manifest, contents, options)
+    return seal(path, manifest, contents, options)
 
 
 def _real_tiles(slides: Sequence[Request], tiling: Tiling, rule: TissueRule, options: Options) -> Pixels | None:
@@ -138,14 +138,14 @@ def _real_tiles(slides: Sequence[Request], tiling: Tiling, rule: TissueRule, opt
     return tiles
 
 
-def _add_floats(encoders: Encoders, options: Options) -> None:
+def add_floats(encoders: Encoders, options: Options) -> None:
     for target in options.targets:
         encoders.add_exact(target)
     for target in options.half_targets:
         encoders.add_half(target, named="fp16" in options.precisions)
 
 
-def _try_int8(encoders: Encoders, measure: Callable[[Runner], ScoreCheck], options: Options) -> None:
+def try_int8(encoders: Encoders, measure: Callable[[Runner], ScoreCheck], options: Options) -> None:
     for target in options.int8_targets:
         options.progress("Quantising the encoder", 0, 1)
         check = measure((candidate := encoders.quantised(target)).runner)
@@ -153,7 +153,7 @@ def _try_int8(encoders: Encoders, measure: Callable[[Runner], ScoreCheck], optio
             encoders.add_int8(candidate, check)
 
 
-def _write(path: Path, manifest: Manifest, contents: Contents, options: Options) -> Manifest:
+def seal(path: Path, manifest: Manifest, contents: Contents, options: Options) -> Manifest:
     write_bundle(path, manifest, contents.members)
     if "tensorrt" in options.targets and options.builds_engines:
         build_engines(path, options.progress)

@@ -1,23 +1,27 @@
 """A ViT in the form that ONNX Runtime runs fastest. It gives the same features, as the parity check confirms."""
 
 import copy
-from typing import Any
+from typing import Any, TypeVar
 
 from timm.layers.attention import Attention
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 
 from cattctl.models.extractors import Extractor
+from cattctl.models.multilabel.backbone import Backbone
+
+Encoder = TypeVar("Encoder", bound=Extractor | Backbone)
 
 
-def lean(extractor: Extractor) -> Extractor:
+def lean(extractor: Encoder) -> Encoder:
     """A copy that shares the weights. Any other network keeps its form."""
-    twin = copy.deepcopy(extractor, {id(weight): weight for weight in extractor.parameters()})
+    twin: Any = copy.deepcopy(extractor, {id(weight): weight for weight in extractor.parameters()})
     network = twin.network
     if type(network) is VisionTransformer and all(map(_is_plain, network.blocks)):
         for number, block in enumerate(network.blocks, 1):
             network.blocks[number - 1] = _LeanBlock(block, number == len(network.blocks) and twin.pooling == "token")
-    return twin.eval()
+    leaner: Encoder = twin.eval()
+    return leaner
 
 
 def _is_plain(block: Any) -> bool:

@@ -50,13 +50,7 @@ class Extractor(nn.Module):
         return features
 
     def weights_sha256(self) -> str:
-        """Of the tensors, so that it does not depend on the file that they came in."""
-        digest = hashlib.sha256()
-        for name, tensor in sorted(self.network.state_dict().items()):
-            if tensor.is_floating_point():
-                digest.update(name.encode())
-                digest.update(tensor.float().contiguous().numpy().data)
-        return digest.hexdigest()
+        return weights_sha256(self.network)
 
     def _measure_width(self) -> int:
         try:
@@ -64,6 +58,16 @@ class Extractor(nn.Module):
         except (RuntimeError, AssertionError, ValueError) as error:
             raise CattctlError(f"{self.name} cannot make one vector of a {self.tile_size} px tile: {error}") from error
         return int(width)
+
+
+def weights_sha256(network: nn.Module) -> str:
+    """Of the tensors, so that it does not depend on the file that they came in."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(network.state_dict().items()):
+        if tensor.is_floating_point():
+            digest.update(name.encode())
+            digest.update(tensor.float().contiguous().numpy().data)
+    return digest.hexdigest()
 
 
 def _resizer(tile_size: int, input_size: int, method: str) -> Tensor | None:

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from cattctl.errors import CattctlError
 from cattctl.models.extractors import Extractor, restore_extractor
 from cattctl.models.head import Head, HeadSpec
+from cattctl.models.multilabel.model import ImageModel, restore_model
+from cattctl.models.multilabel.spec import ImageSpec
 from cattctl.records import parse_record
 
 
@@ -25,7 +27,7 @@ class EncoderSpec:
 class HalfEncoder(nn.Module):
     """Convolutions and matrix products in float16. Norms and softmax keep float32."""
 
-    def __init__(self, extractor: Extractor) -> None:
+    def __init__(self, extractor: nn.Module) -> None:
         super().__init__()
         self.extractor = extractor
         for layer in extractor.modules():
@@ -38,14 +40,16 @@ class HalfEncoder(nn.Module):
         return features.float()
 
 
-def describe(model: Head | Extractor, half: bool = False) -> bytes:
+def describe(model: Head | Extractor | ImageModel, half: bool = False) -> bytes:
+    if isinstance(model, ImageModel):
+        return json.dumps({"image": asdict(model.spec), "half": half}).encode()
     if isinstance(model, Head):
         return json.dumps({"head": asdict(model.spec)}).encode()
     return json.dumps({"encoder": asdict(EncoderSpec(model.name, model.tile_size, model.mpp, half))}).encode()
 
 
-def pack_weights(model: Head | Extractor) -> bytes:
-    state = (model if isinstance(model, Head) else model.network).state_dict()
+def pack_weights(model: Head | Extractor | ImageModel) -> bytes:
+    state = (model.network if isinstance(model, Extractor) else model).state_dict()
     return save({name: tensor.contiguous() for name, tensor in state.items()})
 
 
@@ -55,6 +59,9 @@ def unpack(description: bytes, weights: bytes) -> nn.Module:
             head = Head(parse_record(HeadSpec, described["head"]))
             head.load_state_dict(load(weights))
             return head
+        if "image" in described:
+            model = restore_model(parse_record(ImageSpec, described["image"]), load(weights)).folded()
+            return nn.Sequential(HalfEncoder(model.backbone) if described["half"] else model.backbone, model.head)
         spec = parse_record(EncoderSpec, described["encoder"])
         extractor = restore_extractor(spec.extractor, load(weights), spec.tile_size, spec.mpp)
     except (ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:

@@ -9,6 +9,7 @@ from pathlib import Path, PureWindowsPath
 
 from cattctl.engine import feature_files, slides
 from cattctl.engine.files import files_in
+from cattctl.engine.images import reading
 from cattctl.engine.result import Reason, Request
 from cattctl.errors import CattctlError, listed
 from cattctl.train.labels import Case
@@ -33,6 +34,10 @@ class Cohort:
 
 def find_slides(cases: Sequence[Case], folder: Path) -> Cohort:
     return _match(cases, folder, [(path.name, path, None) for path in files_in(folder, slides.SUFFIXES, "**/*")])
+
+
+def find_images(cases: Sequence[Case], folder: Path) -> Cohort:
+    return _match(cases, folder, [(path.name, path, None) for path in files_in(folder, reading.SUFFIXES, "**/*")])
 
 
 def find_features(cases: Sequence[Case], path: Path) -> Cohort:

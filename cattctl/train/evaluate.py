@@ -7,26 +7,19 @@ import numpy as np
 
 from cattctl import metrics
 from cattctl.engine.engine import Engine
+from cattctl.engine.result import Result
 from cattctl.engine.stream import Progress
 from cattctl.errors import CattctlError
 from cattctl.train.cohort import Cohort
-from cattctl.train.labels import class_numbers
+from cattctl.train.labels import Case, class_numbers
 
 SCHEMA = 1
 
 
 def evaluate(engine: Engine, cohort: Cohort, progress: Progress | None = None) -> dict[str, Any]:
-    results = engine.infer_many(list(cohort.sources.values()), progress=progress)
-    classes, cases = engine.classes, list(cohort.sources)
-    class_numbers(cases, classes)  # a wrong label stops the work before it starts
-    scored = {}
-    for case, result in zip(cases, results, strict=True):
-        if result.succeeded:
-            scored[case] = result
-        else:
-            cohort.leave_out(case, result.reasons[0])
-    if not scored:
-        raise CattctlError("No slide could be scored, so there is nothing to measure.")
+    if classes := engine.classes:
+        class_numbers(list(cohort.sources), classes)  # a wrong label stops the work before it starts
+    scored = scored_cases(engine, cohort, progress)
     labels = np.array(class_numbers(list(scored), classes))
     probabilities = np.array([list((result.probabilities or {}).values()) for result in scored.values()])
     calls = np.array([classes.index(result.prediction) for result in scored.values()])
@@ -43,3 +36,16 @@ def evaluate(engine: Engine, cohort: Cohort, progress: Progress | None = None) -
             {"slide_id": case.slide_id, "label": case.label, **result.to_dict()} for case, result in scored.items()
         ],
     }
+
+
+def scored_cases(engine: Engine, cohort: Cohort, progress: Progress | None) -> dict[Case, Result]:
+    """The others are left out of the cohort."""
+    scored, results = {}, engine.infer_many(list(cohort.sources.values()), progress=progress)
+    for case, result in zip(list(cohort.sources), results, strict=True):
+        if result.succeeded:
+            scored[case] = result
+        else:
+            cohort.leave_out(case, result.reasons[0])
+    if not scored:
+        raise CattctlError("Nothing could be scored, so there is nothing to measure.")
+    return scored

@@ -38,6 +38,11 @@ class HeldOut:
 
     def summary(self) -> Summary:
         """A fold with one class counts for neither AUC nor mAP."""
-        by_fold = [fold.figures() for fold in self.by_fold()]
-        values = {name: [found[name] for found in by_fold if name in found] for name in max(by_fold, key=len)}
-        return {name: {"mean": float(np.mean(found)), "std": float(np.std(found))} for name, found in values.items()}
+        return summarise([fold.figures() for fold in self.by_fold()])
+
+
+def summarise(by_fold: list[dict[str, float]]) -> Summary:
+    """Each figure's mean and deviation, over the folds that have it."""
+    names = dict.fromkeys(name for found in sorted(by_fold, key=len, reverse=True) for name in found)
+    values = {name: [found[name] for found in by_fold if name in found] for name in names}
+    return {name: {"mean": float(np.mean(found)), "std": float(np.std(found))} for name, found in values.items()}

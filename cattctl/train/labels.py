@@ -48,7 +48,7 @@ def read_labels(path: Path, group_by: str | None = None) -> list[Case]:
 
 def class_numbers(cases: Sequence[Case], classes: Sequence[str]) -> list[int]:
     """Letter case does not tell classes apart."""
-    number = {_plain(name).casefold(): index for index, name in enumerate(classes)}
+    number = {plain(name).casefold(): index for index, name in enumerate(classes)}
     if unknown := sorted({case.label for case in cases if case.label.casefold() not in number}):
         raise CattctlError(
             f"The table has labels that are not among the classes ({listed(classes)}): {listed(unknown)}."
@@ -57,7 +57,7 @@ def class_numbers(cases: Sequence[Case], classes: Sequence[str]) -> list[int]:
 
 
 def _case(row: Row, group_by: str | None) -> Case:
-    cells = {name: cell if name == "slide_id" else _plain(cell) for name, cell in row.cells.items()}
+    cells = {name: cell if name == "slide_id" else plain(cell) for name, cell in row.cells.items()}
     if empty := [
         name for name, cell in cells.items() if not cell and (name == group_by or name not in ("mpp", "site"))
     ]:
@@ -69,7 +69,7 @@ def _case(row: Row, group_by: str | None) -> Case:
     return Case(cells["slide_id"], cells["label"], patient, group, _mpp(cells.get("mpp", "")), site)
 
 
-def _plain(cell: str) -> str:
+def plain(cell: str) -> str:
     """Without what cannot be seen: two cells that look the same are the same class, patient or site."""
     spaced = " ".join(unicodedata.normalize("NFKC", cell).split())
     return "".join(letter for letter in spaced if unicodedata.category(letter) not in ("Cc", "Cf")).strip()

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from sklearn.metrics import roc_auc_score, roc_curve
 
 from cattctl import metrics
@@ -18,10 +18,14 @@ SIDE = 240  # of a plot
 CALIBRATION_BINS, SLIDES_A_BIN = 10, 10
 
 
-def render_report(run: Run, held_out: HeldOut | None, audit: Audit, entries: list[Entry]) -> str:
-    classes, balanced = run.decision.classes, run.training["recipe"]["balance"] or "site" in run.training["deconfound"]
+def template(name: str) -> Template:
     templates = Environment(loader=PackageLoader("cattctl.train", "."), autoescape=True, undefined=StrictUndefined)
     templates.filters["commonest"] = lambda values: Counter(filter(None, values)).most_common()
+    return templates.get_template(name)
+
+
+def render_report(run: Run, held_out: HeldOut | None, audit: Audit, entries: list[Entry]) -> str:
+    classes, balanced = run.decision.classes, run.training["recipe"]["balance"] or "site" in run.training["deconfound"]
     results: dict[str, Any] = {"summary": None}
     if held_out:
         present = np.unique(held_out.labels).tolist()
@@ -32,14 +36,14 @@ def render_report(run: Run, held_out: HeldOut | None, audit: Audit, entries: lis
             "curves": [_roc(held_out, number) | {"name": classes[number]} for number in drawn],
             "calibration": [_calibration(held_out, number, balanced) for number in drawn],
         }
-    return templates.get_template("report.html").render(
+    return template("report.html").render(
         run=run, classes=classes, audit=audit, entries=entries, balanced=balanced, **results
     )
 
 
 def _roc(held_out: HeldOut, number: int) -> dict[str, object]:
     positive, scores = held_out.labels == number, held_out.probabilities[:, number]
-    return {"auc": roc_auc_score(positive, scores), "points": _points(*roc_curve(positive, scores)[:2])}
+    return {"auc": roc_auc_score(positive, scores), "points": points(*roc_curve(positive, scores)[:2])}
 
 
 def _calibration(held_out: HeldOut, number: int, balanced: bool) -> list[tuple[float, float]]:
@@ -48,8 +52,8 @@ def _calibration(held_out: HeldOut, number: int, balanced: bool) -> list[tuple[f
     weights = 1 / np.bincount(labels)[labels] if balanced else np.ones(len(labels))
     groups = np.array_split(np.argsort(scores), np.clip(len(scores) // SLIDES_A_BIN, 2, CALIBRATION_BINS))
     said, was = ([np.average(values[g], weights=weights[g]) for g in groups] for values in (scores, labels == number))
-    return _points(said, was)
+    return points(said, was)
 
 
-def _points(xs: Iterable[Any], ys: Iterable[Any]) -> list[tuple[float, float]]:
+def points(xs: Iterable[Any], ys: Iterable[Any]) -> list[tuple[float, float]]:
     return [(round(SIDE * float(x), 1), round(SIDE * (1 - float(y)), 1)) for x, y in zip(xs, ys, strict=True)]

@@ -43,6 +43,9 @@ class Checkpoints:
         with whole_file(self._folder / (name + SUFFIX)) as partial, partial.open("wb") as file:
             torch.save(state, file)
 
+    def drop(self, name: str) -> None:
+        (self._folder / (name + SUFFIX)).unlink(missing_ok=True)
+
     def clear(self) -> None:
         for path in (*self._folder.glob(f"*{SUFFIX}"), *self._folder.glob(".*.partial")):
             path.unlink()

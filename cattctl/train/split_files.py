@@ -43,7 +43,9 @@ def _numbered(folder: Path) -> list[Path]:
 
 def _read_csv(path: Path) -> list[list[list[str]]]:
     try:
-        rows = [row.cells for row in read_table(path, ["slide_id", "fold"], aliases={"split": "fold"})]
+        rows = [
+            row.cells for row in read_table(path, ["slide_id", "fold"], aliases={"split": "fold", "file": "slide_id"})
+        ]
     except NoHeader:
         return [_read_clam(path)]
     folds = sorted({row["fold"] for row in rows}, key=lambda fold: (len(fold), fold))

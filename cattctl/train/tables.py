@@ -32,11 +32,16 @@ def column_key(header: str) -> str:
 
 
 def read_table(
-    path: Path, required: Sequence[str], optional: Sequence[str] = (), aliases: Mapping[str, str] | None = None
+    path: Path,
+    required: Sequence[str],
+    optional: Sequence[str] = (),
+    aliases: Mapping[str, str] | None = None,
+    others: bool = False,
 ) -> list[Row]:
     """The named columns of the rows under the header, which is the first row that has all of `required`.
 
     `aliases` maps other tools' names for a column to ours. They count if the header lacks ours.
+    With `others`, every other column that has a header comes too, under that header.
     """
     try:
         if path.stat().st_size > MAX_BYTES:
@@ -53,7 +58,10 @@ def read_table(
                 if ours not in keys and theirs in keys and theirs not in wanted:
                     keys[keys.index(theirs)] = ours
             if wanted <= set(keys):
-                return list(_records(path, keys, rows, [*required, *optional]))
+                names = [*required, *optional]
+                named = {"", *map(column_key, names)}
+                names += [cell for cell, key in zip(header, keys, strict=True) if others and key not in named]
+                return list(_records(path, keys, rows, names))
     first = text.strip().partition("\n")[0]
     raise NoHeader(f"{path} has no header with the columns {', '.join(required)}. It starts with {first!r:.100}.")
 

@@ -73,7 +73,10 @@ class Backend(ABC):
         """Its runners and arrays are of no use afterwards."""
 
 
-def open_backend(name: str, device: Device = CPU, threads: int = 1, handles: Handles | None = None) -> Backend:
+def open_backend(
+    name: str, device: Device = CPU, threads: int = 1, handles: Handles | None = None, together: bool = False
+) -> Backend:
+    """`together` has a CPU's threads share each batch."""
     if name != "torch" and (name == "cpu") != (device == CPU):
         raise CattctlError(f"The {name} backend cannot run on device {device}.")
     if package := missing_package(name):
@@ -92,7 +95,7 @@ def open_backend(name: str, device: Device = CPU, threads: int = 1, handles: Han
         return TorchBackend(device)
     from cattctl.engine.backends.cpu import CpuBackend
 
-    return CpuBackend(threads)
+    return CpuBackend(threads, together)
 
 
 def is_present(backend: str) -> bool:

@@ -17,20 +17,23 @@ class CpuBackend(Backend):
     name = "cpu"
     version = f"onnxruntime {onnxruntime.__version__}"
 
-    def __init__(self, threads: int) -> None:
-        self.lanes, self.runs = threads, {"int8": ("cpu",), "fp32": ("cpu",), "fp16": ("tensorrt",)}
+    def __init__(self, threads: int, together: bool = False) -> None:
+        self.lanes, self._threads_a_batch = (1, threads) if together else (threads, 1)
+        self.runs = {"int8": ("cpu",), "fp32": ("cpu",), "fp16": ("tensorrt",)}
 
     def batch_size(self, tile_size: int) -> int:
         return max(1, PIXELS_A_BATCH // tile_size**2)
 
     def load(self, graph: bytes, weights: Buffer | None = None, batch: int | None = None) -> Runner:
-        return runner_of(open_session(graph, weights, ["CPUExecutionProvider"]))
+        return runner_of(open_session(graph, weights, ["CPUExecutionProvider"], threads=self._threads_a_batch))
 
 
-def open_session(graph: bytes, weights: Buffer | None, providers: Sequence[object], as_written: bool = False) -> Any:
+def open_session(
+    graph: bytes, weights: Buffer | None, providers: Sequence[object], as_written: bool = False, threads: int = 1
+) -> Any:
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
+    options.intra_op_num_threads = threads
     options.log_severity_level = 4
     if as_written:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -20,6 +20,7 @@ from cattctl.engine.slides.base import Pixels
 from cattctl.errors import GpuError
 from cattctl.models import portable
 from cattctl.models.head import FoldedHead, Head
+from cattctl.models.multilabel.multilevel import Multilevel
 
 log = logging.getLogger(__name__)
 
@@ -74,9 +75,13 @@ class TorchBackend(Backend):
         with _translating_errors():
             if isinstance(module, Head):
                 return self._head(module)
+            for part in module.modules():
+                if isinstance(part, Multilevel) and self.has_kernels:
+                    part.fuse()
             encoder = module.to(self._place, memory_format=torch.channels_last)  # type: ignore[call-overload]
         encode = _Replayed(encoder, self._place) if self._is_gpu else encoder
-        widening = _WideProducts if isinstance(module, portable.HalfEncoder) and not self._is_gpu else nullcontext
+        is_half = any(isinstance(part, portable.HalfEncoder) for part in module.modules())
+        widening = _WideProducts if is_half and not self._is_gpu else nullcontext
 
         def run(tiles: Array) -> dict[str, Array]:
             with _translating_errors(), torch.no_grad(), widening():

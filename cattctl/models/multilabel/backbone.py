@@ -99,6 +99,10 @@ class Backbone(nn.Module):
         return features.flatten(1, 2) if getattr(self.network, "output_fmt", "") == "NHWC" else features.flatten(2).mT
 
 
+def default_backbone(architecture: str) -> str:
+    return {"multilevel": HYBRID, "ts-former": VIT_BASE}.get(architecture, RESNET)
+
+
 def find_backbone(name: str) -> tuple[str, Encoder]:
     if name.casefold() == VIT_BASE:
         return VIT_BASE, _VIT_BASE

@@ -44,11 +44,13 @@ class ImageModel(nn.Module):
             self.spec, self.backbone = spec, Backbone(network, spec.size, norm, levels, tokens, spec.frozen)
             self.head = kind(spec, self.backbone.shape())
         except (ValueError, RuntimeError, AssertionError) as error:
-            raise CattctlError(f"{spec.backbone} cannot carry {spec.architecture} at {spec.size} px: {error}.") from error
+            raise CattctlError(
+                f"{spec.backbone} cannot carry {spec.architecture} at {spec.size} px: {error}."
+            ) from error
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor:
-        rows: Tensor = self.head(self.backbone(images).float())
+        rows: Tensor = self.head(self.backbone(images))
         return rows
 
     def folded(self) -> "ImageModel":

@@ -25,6 +25,12 @@ class Multilevel(ImageHead):
     def levels(spec: ImageSpec, depth: int) -> int:
         return spec.levels or depth if spec.sample else 1
 
+    def fuse(self) -> None:
+        """For inference alone: the kernel has no gradient."""
+        from cattctl.kernels import variance_modulation
+
+        self.modulation = variance_modulation.fused
+
     def scores(self, states: Tensor) -> Scores:
         tokens = self.derive(states[:, -1, : self.shape.tokens])
         if not self.classifiers:

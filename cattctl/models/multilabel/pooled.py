@@ -5,7 +5,15 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from cattctl.models.multilabel.parts import Classifiers, ImageHead, Reweighting, Scores, Shape, binary_loss, sample_paths
+from cattctl.models.multilabel.parts import (
+    Classifiers,
+    ImageHead,
+    Reweighting,
+    Scores,
+    Shape,
+    binary_loss,
+    sample_paths,
+)
 from cattctl.models.multilabel.spec import ImageSpec
 
 GROUPS = 4

@@ -124,7 +124,11 @@ class Tadcl(_Queried):
         width, labels = shape.width, spec.labels
         self.class_maps, self.project = nn.Linear(width, labels), nn.Linear(width, width)
         self.describe = nn.Sequential(
-            nn.Linear(shape.side**2, width), nn.LayerNorm(width), nn.ReLU(), nn.Linear(width, width), nn.LayerNorm(width)
+            nn.Linear(shape.side**2, width),
+            nn.LayerNorm(width),
+            nn.ReLU(),
+            nn.Linear(width, width),
+            nn.LayerNorm(width),
         )
         self.gate = nn.Sequential(nn.Linear(labels, width), nn.ReLU(), nn.Linear(width, labels), nn.Sigmoid())
         self.encoder, self.decoder = layers(3, width, width), layers(3, width, width)
@@ -157,7 +161,9 @@ def contrast(embeddings: Tensor, negative: Tensor) -> Tensor:
     directions = nn.functional.normalize(embeddings, dim=-1)
     likeness = (1 + directions @ directions.T) / 2
     distinct, both = ~torch.eye(len(negative), dtype=torch.bool, device=negative.device), negative & negative[:, None]
-    within, others = ((likeness * pairs).sum() / pairs.sum().clamp(min=1) for pairs in (distinct & both, distinct & ~both))
+    within, others = (
+        (likeness * pairs).sum() / pairs.sum().clamp(min=1) for pairs in (distinct & both, distinct & ~both)
+    )
     return others / (within + others).clamp(min=1e-6)
 
 

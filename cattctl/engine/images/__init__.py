@@ -1,0 +1,1 @@
+"""Scoring single images with a multi-label bundle."""

@@ -1,0 +1,166 @@
+"""Images through the stream. A run of them stands where a slide does, and each stands where a tile does."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from cattctl.engine import outcomes, scoring
+from cattctl.engine.backends import on_host
+from cattctl.engine.files import Names
+from cattctl.engine.images import maps, reading
+from cattctl.engine.images.rows import Row
+from cattctl.engine.manifest import ImageRule, Manifest
+from cattctl.engine.placement import Placement
+from cattctl.engine.result import Model, Reason, Result, Runtime, Seconds
+from cattctl.engine.slides.base import Pixels
+from cattctl.engine.stream import Job, Progress, Stream
+
+BATCHES_A_LANE = 4  # in one run of images
+BLANK = Reason("blank", "The image is nearly all one colour. Check the light, and the bit depth that it was saved in.")
+
+
+@dataclass(eq=False)
+class Frame:
+    source: Path | NDArray[Any]
+    external_id: str | None = None
+    name: str = ""
+    pixels: Pixels | None = None
+    picture: Image.Image | None = None  # to draw maps on
+    row: Row | None = None
+    error: BaseException | None = None
+    precision: str = ""
+    rescored: bool = False
+
+
+class Frames:
+    """One that cannot be read is left black, and keeps its error."""
+
+    layout = None
+
+    def __init__(self, frames: list[Frame], rule: ImageRule, draws: bool = False) -> None:
+        self._frames, self._rule, self._draws, self.size = frames, rule, draws, rule.size
+
+    def __len__(self) -> int:
+        return len(self._frames)
+
+    def order(self) -> NDArray[np.intp]:
+        return np.arange(len(self))
+
+    def read(self, numbers: NDArray[np.intp], into: Pixels) -> None:
+        for frame, target in zip((self._frames[number] for number in numbers), into, strict=True):
+            try:
+                target[:] = self._decode(frame) if frame.pixels is None else frame.pixels
+            except Exception as error:
+                target[:], frame.error = 0, error
+
+    def close(self) -> None:
+        """No file stays open."""
+
+    def _decode(self, frame: Frame) -> Pixels:
+        source = frame.source
+        image = reading.read_image(source) if isinstance(source, Path) else reading.from_array(source)
+        frame.pixels, frame.picture = reading.fitted(image, self._rule), maps.shown(image) if self._draws else None
+        return frame.pixels
+
+
+class ImageScorer:
+    def __init__(self, manifest: Manifest, model: Model, placed: Placement, stream: Stream, auto: bool) -> None:
+        assert manifest.image and manifest.decision
+        self._rule, self._decision, self._model = manifest.image, manifest.decision, model
+        self._placed, self._stream, self._auto = placed, stream, auto
+        self._run_length = BATCHES_A_LANE * placed.batch_size * placed.backends[0].lanes
+
+    def score(
+        self, frames: Iterable[Frame], output: Path | None, progress: Progress | None, cancel: threading.Event | None
+    ) -> Generator[Result]:
+        names, waiting, runs, precision = Names(), iter(frames), deque[list[Frame]](), self._placed.precision
+
+        def jobs() -> Iterator[Job]:
+            while run := list(islice(waiting, self._run_length)):
+                for frame in run:
+                    frame.name = names.claim(frame.source.stem if isinstance(frame.source, Path) else "frame")
+                runs.append(run)
+                yield self._job(run, draws=output is not None)
+
+        with closing(self._stream.run(jobs(), self._placed.encoders(precision), progress, cancel)) as finished:
+            for job in finished:
+                self._take_rows(job, run := runs.popleft(), precision)
+                if self._auto and precision != "fp32" and (unsettled := list(filter(self._is_unsettled, run))):
+                    (again,) = self._stream.run([self._job(unsettled)], self._placed.encoders("fp32"), None, cancel)
+                    self._take_rows(again, unsettled, "fp32", rescored=True)
+                seconds = Seconds(round(time.perf_counter() - job.started, 4))
+                for frame in run:
+                    result = self._result(frame, job.device, seconds)
+                    yield self._save(result, frame, output) if output else result
+
+    def _job(self, run: list[Frame], draws: bool = False) -> Job:
+        return Job(run[0].name, lambda _: Frames(run, self._rule, draws))
+
+    def _take_rows(self, job: Job, run: list[Frame], precision: str, rescored: bool = False) -> None:
+        for frame in run:
+            frame.precision, frame.rescored = precision, rescored
+        try:
+            for frame, row in zip(run, on_host(job.outcome().features), strict=True):
+                frame.row = Row.unpacked(row, len(self._decision.classes))
+        except Exception as error:
+            job.bag = None
+            for frame in run:
+                frame.error = frame.error or error
+
+    def _is_unsettled(self, frame: Frame) -> bool:
+        """The call is close, or fewer bits overflowed."""
+        if frame.error or not frame.row:
+            return False
+        slack = self._decision.slack(frame.row.probabilities)
+        finite = all(np.isfinite(part).all() for part in frame.row)
+        return not finite or scoring.is_close_call(slack, [self._placed.encoder_graph(frame.precision)])
+
+    def _result(self, frame: Frame, device: int, seconds: Seconds) -> Result:
+        backend, labels = self._placed.backends[device], self._decision.classes
+        result = partial(
+            Result,
+            slide=frame.name,
+            model=self._model,
+            runtime=Runtime(backend=backend.name, precision=frame.precision, rescored=frame.rescored),
+            device=str(backend.device),
+            seconds=seconds,
+            external_id=frame.external_id,
+        )
+        try:
+            if frame.error:
+                raise frame.error
+            assert frame.row and frame.pixels is not None
+            for part in frame.row:
+                scoring.require_finite(part)
+        except Exception as error:
+            status, reason = outcomes.explain(error)
+            return result(status=status, reasons=[reason])
+        probabilities, graph = frame.row.probabilities, self._placed.encoder_graph(frame.precision)
+        reasons = scoring.precision_doubts(self._decision.slack(probabilities), [graph])
+        reasons += [BLANK] * reading.is_blank(frame.pixels)
+        return result(
+            status="review" if reasons else "ok",
+            reasons=reasons,
+            prediction=[labels[number] for number in np.flatnonzero(probabilities > self._decision.thresholds)],
+            probabilities=dict(zip(labels, map(scoring.rounded, probabilities), strict=True)),
+            uncertainty=dict(zip(labels, map(scoring.rounded, frame.row.uncertainty), strict=True)),
+        )
+
+    def _save(self, result: Result, frame: Frame, output: Path) -> Result:
+        def draw() -> dict[str, Image.Image]:
+            drawable = result.succeeded and frame.picture and frame.row
+            return maps.draw_maps(frame.picture, frame.row, self._rule, result) if drawable else {}  # type: ignore[arg-type]
+
+        with self._stream.clock.timing("write"):
+            return outcomes.save(result, draw, output / frame.name)

@@ -1,0 +1,1 @@
+"""Training a multi-label model on images."""

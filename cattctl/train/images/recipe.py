@@ -1,0 +1,43 @@
+"""How each architecture is trained: as its source says, or on a frozen backbone."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+DEFAULT_ARCHITECTURE = "multilevel"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    optimiser: Literal["adam", "adamw"] = "adam"
+    rate: float = 1e-4
+    decay: float = 0.0  # not of biases or norms
+    one_cycle: bool = False
+    batch: int = 24
+    epochs: int = 150
+    average: float = 0.0  # the decay of a running average of the weights, which is the model that is kept
+    summed: bool = False  # the loss, over the batch
+    flip: bool = False
+
+
+PAPER = Recipe()
+RELEASED = Recipe(decay=1e-4, one_cycle=True, batch=64, epochs=100, average=0.9997, summed=True, flip=True)
+FROZEN = Recipe("adamw", rate=2e-3, decay=1e-2, one_cycle=True, epochs=20)
+FROZEN_TRANSFORMER = replace(FROZEN, rate=3e-4)  # post-norm layers diverge at the higher rate
+
+# When the backbone learns too, and when it is frozen.
+RECIPES = {
+    "multilevel": (PAPER, FROZEN),
+    "plain": (PAPER, FROZEN),
+    "q2l": (replace(PAPER, optimiser="adamw", decay=1e-2), FROZEN_TRANSFORMER),
+    "c-tran": (replace(PAPER, rate=1e-5), FROZEN_TRANSFORMER),
+    "ida": (PAPER, FROZEN),
+    "ccd": (RELEASED, FROZEN),
+    "ts-former": (replace(PAPER, optimiser="adamw", rate=1e-5, decay=1e-2), FROZEN_TRANSFORMER),
+    "ta-dcl": (PAPER, FROZEN_TRANSFORMER),
+}
+ARCHITECTURES = tuple(RECIPES)
+
+
+def choose_recipe(architecture: str, mode: str, frozen: bool, **given: Any) -> Recipe:
+    recipe = RELEASED if mode == "released" and not frozen else RECIPES[architecture][frozen]
+    return replace(recipe, **{name: value for name, value in given.items() if value is not None})
