@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, TiffImagePlugin
+from PIL import Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from cattctl.engine import feature_files, slides
 from cattctl.engine.manifest import ImageRule
@@ -36,7 +36,7 @@ def read_image(path: Path) -> Image.Image:
             return _as_rgb(ImageOps.exif_transpose(image))
     except Image.DecompressionBombError as error:
         raise Rejected("too_large", f"It has over {MAX_PIXELS >> 20} megapixels. {SLIDE_ADVICE}") from error
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise unreadable("it is not a JPEG, PNG, BMP or TIFF image") from error
     except DAMAGE as error:
         raise unreadable(error) from error

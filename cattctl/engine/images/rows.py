@@ -22,4 +22,4 @@ class Row(NamedTuple):
 
     @property
     def probabilities(self) -> Values:
-        return (1 + np.tanh(self.logits / 2)) / 2
+        return np.exp(-np.logaddexp(0, -self.logits), dtype=np.float32)

@@ -31,7 +31,7 @@ class Plain(ImageHead):
 
 
 class Ida(ImageHead):
-    """Interventional dual attention (Liu and others, 2023): groups of channels stand where the multilevel has levels."""
+    """Interventional dual attention (Liu and others, 2023): groups of channels stand in for levels."""
 
     def __init__(self, spec: ImageSpec, shape: Shape) -> None:
         super().__init__(spec, shape)

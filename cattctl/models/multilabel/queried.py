@@ -117,7 +117,7 @@ class _CrossLayer(nn.Module):
 
 
 class Tadcl(_Queried):
-    """Triplet attention and dual-pool contrastive learning (Zhang and others, 2023), with the within-pool term alone."""
+    """Triplet attention and dual-pool contrastive learning (Zhang and others, 2023), with one pool alone."""
 
     def __init__(self, spec: ImageSpec, shape: Shape) -> None:
         super().__init__(spec, shape)

@@ -134,7 +134,7 @@ class Fitter:
 
 
 def choose_thresholds(targets: Targets, probabilities: Probabilities) -> list[float]:
-    """For each label, midway between the two scores at which F1 is highest. 0.5 if it has no positive or no negative."""
+    """For each label, midway between the scores at which F1 is highest. 0.5 if it has no positive, or no negative."""
 
     def threshold(truth: Targets, scores: Probabilities) -> float:
         if truth.all() or not truth.any():

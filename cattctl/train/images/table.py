@@ -34,7 +34,7 @@ class ImageTable:
 
 
 def read_image_table(path: Path, labels: Sequence[str] = (), group_by: str | None = None) -> ImageTable:
-    """Unless they are named, the labels are the columns that mostly hold 0 or 1. Every faulty row is reported at once."""
+    """Unless named, the labels are the columns that mostly hold 0 or 1. Every faulty row is reported at once."""
     required = [FILE, *labels, *filter(None, [group_by])]
     rows = read_table(path, required, [PATIENT, *NEVER_LABELS], ALIASES, others=not labels)
     if not rows:

@@ -73,14 +73,18 @@ class Trainer:
 
     def fit(self, fold: Fold) -> tuple[ImageModel, Fit]:
         spec, network, study = self._start.spec, self._start.backbone.network, self._study
-        if isinstance(self._feed, CachedFeed):
-            self._feed.fill(self._start.backbone, self.cache, self._progress)
+        feed = self.filled_feed()
         seed = [study.seed, int(fold.training.sum())]  # differs from fold to fold
         torch.manual_seed(np.random.default_rng(seed).integers(2**31))
         model = ImageModel(spec, network if spec.frozen else copy.deepcopy(network))
-        workshop = Workshop(self._feed.device, self.checkpoints, self._on_epochs)
-        fit = Fitter(model, self._feed, self._data.targets, study.recipe, workshop).fit(fold, seed, self._name(fold))
+        workshop = Workshop(feed.device, self.checkpoints, self._on_epochs)
+        fit = Fitter(model, feed, self._data.targets, study.recipe, workshop).fit(fold, seed, self._name(fold))
         return model, fit
+
+    def filled_feed(self) -> Feed:
+        if isinstance(self._feed, CachedFeed):
+            self._feed.fill(self._start.backbone, self.cache, self._progress)
+        return self._feed
 
     def _name(self, fold: Fold) -> str:
         parts = [part.tolist() for part in (fold.training, fold.validation, fold.test)]

@@ -1,0 +1,94 @@
+"""Five-fold mAP of each multi-label model on one frozen backbone, on the same folds and at the same budget.
+
+    python -m benchmarks.endoscopy LABELS IMAGES -o WORK/ [--epochs 10] [--only ROW ...]
+
+The row `fine-tuned` trains the backbone too, on the first fold alone. A run that was cut short goes on.
+"""
+
+import argparse
+import json
+import re
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from sklearn.linear_model import LogisticRegressionCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from cattctl.metrics import mean_average_precision
+from cattctl.models.multilabel.backbone import find_backbone, pretrained_network
+from cattctl.models.multilabel.model import ImageModel
+from cattctl.models.multilabel.spec import ImageSpec
+from cattctl.train.images.dataset import load_images
+from cattctl.train.images.recipe import ARCHITECTURES, choose_recipe
+from cattctl.train.images.table import read_image_table
+from cattctl.train.images.training import Study, Trainer
+
+ABLATIONS = {
+    "none": {"sample": False, "attention": False, "modulate": False},
+    "sample": {"attention": False, "modulate": False},
+    "sample, attention; single token": {"modulate": False, "class_tokens": "single"},
+    "sample, modulate": {"attention": False},
+    "sample, attention": {"modulate": False},
+    "released": {"mode": "released"},
+}
+GUESSES = ("label frequency", "file name prefix", "linear probe")
+ROWS = (*GUESSES, *ARCHITECTURES, *ABLATIONS, "fine-tuned")
+
+
+def guess(row, data, trainer, fold):
+    """Each learns from the validation images too."""
+    known = np.concatenate([fold.training, fold.validation])
+    targets = data.targets[known]
+    if row == "label frequency":
+        return np.tile(targets.mean(0), (len(fold.test), 1))
+    if row == "file name prefix":
+        prefixes = np.array([re.sub(r"\d+\.\w+$", "", case.slide_id) for case in data.cases])
+        return np.array(
+            [
+                targets[prefixes[known] == prefix].sum(0) / max(1, sum(prefixes[known] == prefix))
+                for prefix in prefixes[fold.test]
+            ]
+        )
+    batches = np.array_split(np.arange(len(data.cases)), len(data.cases) // 8)
+    tokens = np.concatenate([states[:, -1, 0].numpy().copy() for states in trainer.filled_feed().states(None, batches)])
+    search = LogisticRegressionCV(Cs=np.logspace(-4, 0, 5), scoring="average_precision", max_iter=1000)
+    probes = (make_pipeline(StandardScaler(), search).fit(tokens[known], truth) for truth in targets.T)
+    return np.stack([probe.decision_function(tokens[fold.test]) for probe in probes], 1)
+
+
+def measure(row, data, network, options):
+    architecture, frozen = row if row in ARCHITECTURES else "multilevel", row != "fine-tuned"
+    spec = ImageSpec(architecture, options.backbone, len(data.labels), frozen=frozen, **ABLATIONS.get(row, {}))
+    recipe = choose_recipe(architecture, spec.mode, frozen, epochs=options.epochs, rate=options.learning_rate)
+    study = Study(recipe, cache=options.cache or options.output)
+    trainer = Trainer(ImageModel(spec, network), study, data, options.output, torch.device("cpu"), lambda *_: None)
+    for fold in trainer.folds if frozen else trainer.folds[:1]:
+        scores = guess(row, data, trainer, fold) if row in GUESSES else np.array(trainer.test(fold).probabilities)
+        yield mean_average_precision(data.targets[fold.test], scores)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("labels", type=Path)
+    parser.add_argument("images", type=Path)
+    parser.add_argument("-o", "--output", type=Path, required=True)
+    parser.add_argument("--cache", type=Path)
+    parser.add_argument("--backbone", type=lambda name: find_backbone(name)[0], default="facebook/dinov2-small")
+    parser.add_argument("--epochs", type=int, default=10)
+    parser.add_argument("--learning-rate", type=float)
+    parser.add_argument("--only", nargs="+", choices=ROWS, default=ROWS, metavar="ROW")
+    options = parser.parse_args()
+    data = load_images(read_image_table(options.labels), options.images, lambda *_: None)
+    network = pretrained_network(options.backbone, 224, None)
+    for row in options.only:
+        started, maps = time.perf_counter(), list(measure(row, data, network, options))
+        figures = {"map": np.mean(maps), "deviation": np.std(maps), "folds": maps}
+        rounded = {name: np.round(value, 3).tolist() for name, value in figures.items()}
+        print(json.dumps({"row": row, **rounded, "seconds": round(time.perf_counter() - started)}), flush=True)
+
+
+if __name__ == "__main__":
+    main()
