@@ -119,3 +119,31 @@ def engine(bundle):
 def gpu_bundle(home, run):
     cattctl("export", run, "--target", "tensorrt", "--target", "torch", "-o", home / "gpu.catt")
     return home / "gpu.catt"
+
+
+@pytest.fixture(scope="session")
+def frames(home):
+    from tests import images
+
+    return images.write_frames(home / "frames")
+
+
+@pytest.fixture(scope="session")
+def train_frames(home, frames):
+    """The command, without its output."""
+    from tests import images
+
+    return "train", frames / "labels.csv", "--images", frames, *images.backbone_options(home)
+
+
+@pytest.fixture(scope="session")
+def image_run(home, train_frames):
+    cattctl(*train_frames, "--freeze-backbone", "--folds", 2, "--batch-size", 8, "-o", home / "image run")
+    return home / "image run"
+
+
+@pytest.fixture(scope="session")
+def image_bundle(home, image_run):
+    targets = "--target", "cpu", "--target", "tensorrt", "--target", "torch"
+    cattctl("export", image_run, *targets, "-o", home / "frames.catt")
+    return home / "frames.catt"
