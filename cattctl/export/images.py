@@ -18,13 +18,14 @@ from cattctl.engine.slides.base import Pixels
 from cattctl.errors import CattctlError, Rejected
 from cattctl.export import parity, seal
 from cattctl.export.contents import Contents, Encoders
-from cattctl.export.score_check import ScoreCheck, reach_of
+from cattctl.export.score_check import ScoreCheck
 from cattctl.image_runs import ImageRun, RunImage, load_image_run
 
 log = logging.getLogger(__name__)
 
 MAX_CALIBRATING, MAX_MEASURING, MIN_MEASURING = 96, 320, 16
 MAX_MAP_LOSS = 0.01
+MARGIN = 1.0
 
 
 def export_image_run(folder: Path, path: Path, options: seal.Options) -> Manifest:
@@ -74,7 +75,8 @@ class _Measurer:
         exact, rough = self._exact(), self._rows(quantised)
         if not np.isfinite(rough.logits).all():
             return ScoreCheck({}, doubt="it gave NaN or infinity")
-        error = reach_of(float(np.abs(exact.logits - rough.logits).max()), self._decision.thresholds)
+        shift = MARGIN * float(np.abs(exact.logits - rough.logits).max())
+        error = float(np.tanh(shift / 4))  # the most that it moves any probability
         before, after = (metrics.mean_average_precision(self._targets, rows.logits) for rows in (exact, rough))
         figures = {
             "images": len(self._pixels),

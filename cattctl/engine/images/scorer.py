@@ -26,7 +26,7 @@ from cattctl.engine.result import Model, Reason, Result, Runtime, Seconds
 from cattctl.engine.slides.base import Pixels
 from cattctl.engine.stream import Job, Progress, Stream
 
-BATCHES_A_LANE = 4  # in one run of images
+BATCHES_A_LANE, LONGEST_RUN = 4, 128  # in one run of images
 BLANK = Reason("blank", "The image is nearly all one colour. Check the light, and the bit depth that it was saved in.")
 
 
@@ -79,7 +79,9 @@ class ImageScorer:
         assert manifest.image and manifest.decision
         self._rule, self._decision, self._model = manifest.image, manifest.decision, model
         self._placed, self._stream, self._auto = placed, stream, auto
-        self._run_length = BATCHES_A_LANE * placed.batch_size * placed.backends[0].lanes
+        self._run_length = max(
+            placed.batch_size, min(LONGEST_RUN, BATCHES_A_LANE * placed.batch_size * placed.backends[0].lanes)
+        )
 
     def score(
         self, frames: Iterable[Frame], output: Path | None, progress: Progress | None, cancel: threading.Event | None

@@ -9,6 +9,7 @@ from cattctl.models.multilabel.parts import Classifiers, ImageHead, Reweighting,
 from cattctl.models.multilabel.spec import ImageSpec
 
 TOKEN_NOISE = 0.02
+FROZEN_GAIN = 8  # the paper's logit stays within about 1.4 of zero, so a short training never fits it
 
 
 class Multilevel(ImageHead):
@@ -19,6 +20,7 @@ class Multilevel(ImageHead):
         self.reweight = Reweighting(shape.width, self.released) if spec.attention else nn.Identity()
         derives = self.has_tokens and (spec.frozen or shape.tokens != spec.labels)
         self.derive = _DerivedTokens(spec.labels, shape.width) if derives else nn.Identity()
+        self.gain = FROZEN_GAIN if spec.frozen and not self.released else 1
         self.modulation: Callable[[Tensor, Tensor, bool], tuple[Tensor, Tensor]] = _modulated
 
     @staticmethod
@@ -35,14 +37,15 @@ class Multilevel(ImageHead):
         tokens = self.derive(states[:, -1, : self.shape.tokens])
         if not self.classifiers:
             likeness = tokens @ self.feature_map(states).mT * self.shape.width**-0.5
-            return Scores(tokens.mean(-1), likeness.softmax(-1))
+            return Scores(self.gain * tokens.mean(-1), likeness.softmax(-1))
         rows, maps = sample_paths(self.patches(states), weights := self.classifiers())
         rows = self.reweight(torch.cat([rows, tokens[:, :, None]], 2) if self.has_tokens else rows)
         if self.spec.modulate:
             logits, uncertainty = self.modulation(rows, weights, self.released)
-            return Scores(logits, maps, uncertainty)
+            return Scores(self.gain * logits, maps, uncertainty)
         by_patches = (rows[:, :, : self.shape.levels] * weights.transpose(0, 1)).sum(-1).mean(-1)
-        return Scores((rows[:, :, -1].mean(-1) + by_patches) / 2 if self.has_tokens else by_patches, maps)
+        logits = (self.gain * rows[:, :, -1].mean(-1) + by_patches) / 2 if self.has_tokens else by_patches
+        return Scores(logits, maps)
 
 
 class _DerivedTokens(nn.Module):

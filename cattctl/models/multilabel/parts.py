@@ -90,12 +90,14 @@ def sample_paths(patches: Tensor, classifiers: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Reweighting(nn.Module):
-    """One head of attention among a label's rows."""
+    """One head of attention among a label's rows. With no residual path, it starts by leaving each nearly as it is."""
 
     def __init__(self, width: int, residual: bool) -> None:
         super().__init__()
         self.query, self.key, self.value = (nn.Linear(width, width) for _ in range(3))
         self.out, self.scale = nn.Linear(width, width) if residual else None, width**-0.5
+        for layer, factor in () if residual else ((self.query, 0.5), (self.key, 0.5), (self.value, 1)):
+            layer.load_state_dict({"weight": factor * torch.eye(width), "bias": torch.zeros(width)})
 
     def forward(self, rows: Tensor) -> Tensor:
         mixed: Tensor = (self.query(rows) @ self.key(rows).mT * self.scale).softmax(-1) @ self.value(rows)

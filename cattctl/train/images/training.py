@@ -96,7 +96,7 @@ class Trainer:
 
 
 def image_rule(spec: ImageSpec) -> ImageRule:
-    if spec.mode == "released":
+    if spec.mode == "released" or spec.frozen:
         return ImageRule(spec.size, spec.size, "bicubic")
     return ImageRule(spec.size, round(spec.size / CROP), "bilinear")
 
