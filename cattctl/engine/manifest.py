@@ -95,6 +95,11 @@ class Claim:
         )
 
 
+def most_moved(shifts: NDArray[np.floating]) -> NDArray[np.floating]:
+    """The most that these shifts in log-odds can move a probability."""
+    return np.tanh(shifts / 4)
+
+
 @dataclass(frozen=True)
 class Decision:
     """The class whose probability is furthest above its threshold wins, or `each` that is above it is predicted."""
@@ -112,9 +117,13 @@ class Decision:
         return int(np.argmax(probabilities - np.array(self.thresholds)))
 
     def slack(self, probabilities: NDArray[np.floating]) -> float:
-        """How far each probability may move before the prediction can change."""
+        """How far each probability may move before the prediction can change.
+
+        With `each` it comes from log-odds, or under a low threshold even a clear negative would be close.
+        """
         if self.rule == "each":
-            return float(np.abs(probabilities - np.array(self.thresholds)).min())
+            both = np.array([probabilities, self.thresholds], float).clip(1e-7, 1 - 1e-7)
+            return float(most_moved(np.ptp(np.log(both / (1 - both)), axis=0)).min())
         second, first = np.sort(probabilities - np.array(self.thresholds))[-2:]
         return float(first - second) / 2
 

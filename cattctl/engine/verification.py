@@ -91,7 +91,7 @@ def _exact_scores(bundle: Bundle, inputs: Sequence[Request], progress: Progress)
 
 
 def _compare(bundle: Bundle, site: Site, graph: Graph, exact: dict[Request, Result], progress: Progress) -> Check:
-    """The largest move of a probability. INT8 must keep within the error that decides what is scored again."""
+    """The largest move of a probability. INT8 must keep within the error that export measured."""
     backend, device, moves = site[0], str(site[1]), []
     title = backend, device, graph.precision, f"scores of {len(exact)}"
     try:
@@ -102,4 +102,5 @@ def _compare(bundle: Bundle, site: Site, graph: Graph, exact: dict[Request, Resu
                 moves += [abs(p - expected.probabilities[name]) for name, p in found.probabilities.items()]
     except CattctlError as error:
         return Check(*title, problem=str(error))
-    return Check(*title, max(moves), graph.score_error if graph.precision == "int8" else TOLERANCE[graph.precision])
+    measured = graph.parity.get("move_limit", graph.score_error)
+    return Check(*title, max(moves), measured if graph.precision == "int8" else TOLERANCE[graph.precision])

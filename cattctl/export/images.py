@@ -13,7 +13,7 @@ from cattctl import metrics
 from cattctl.engine.backends import Runner, usable_cores
 from cattctl.engine.images.reading import fitted, read_image
 from cattctl.engine.images.rows import Row
-from cattctl.engine.manifest import ImageRule, Manifest
+from cattctl.engine.manifest import ImageRule, Manifest, most_moved
 from cattctl.engine.slides.base import Pixels
 from cattctl.errors import CattctlError, Rejected
 from cattctl.export import parity, seal
@@ -25,7 +25,8 @@ log = logging.getLogger(__name__)
 
 MAX_CALIBRATING, MAX_MEASURING, MIN_MEASURING = 96, 320, 16
 MAX_MAP_LOSS = 0.01
-MARGIN = 1.0
+VERIFY_MARGIN = 1.5  # on the worst move here, since a site may verify on more images
+COVERED = 0.995  # of the scores. The very worst of thousands would have `auto` score half of all images twice
 
 
 def export_image_run(folder: Path, path: Path, options: seal.Options) -> Manifest:
@@ -75,14 +76,15 @@ class _Measurer:
         exact, rough = self._exact(), self._rows(quantised)
         if not np.isfinite(rough.logits).all():
             return ScoreCheck({}, doubt="it gave NaN or infinity")
-        shift = MARGIN * float(np.abs(exact.logits - rough.logits).max())
-        error = float(np.tanh(shift / 4))  # the most that it moves any probability
+        shifts = np.quantile(np.abs(exact.logits - rough.logits), (COVERED, 1), method="higher")
+        error, worst = map(float, most_moved(shifts))
         before, after = (metrics.mean_average_precision(self._targets, rows.logits) for rows in (exact, rough))
         figures = {
             "images": len(self._pixels),
             "map_float": before,
             "map": after,
             "largest_move": float(np.abs(exact.probabilities - rough.probabilities).max()),
+            "move_limit": worst * VERIFY_MARGIN,
             "close_calls": float(np.mean([self._decision.slack(row) <= error for row in rough.probabilities])),
         }
         doubt = f"its mAP falls from {before:.3f} to {after:.3f}" if before - after > MAX_MAP_LOSS else None

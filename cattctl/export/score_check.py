@@ -115,7 +115,9 @@ def judge(
     if not np.isfinite(quantised).all():
         return ScoreCheck({}, doubt="it gave NaN or infinity")
     shift = np.abs(_log_odds(exact) - _log_odds(quantised)).max()
-    reach = reach_of(shift, run.decision.thresholds)
+    thresholds = np.array(run.decision.thresholds)
+    # How far from a threshold a probability can be, and still be carried over it by that shift.
+    reach = np.abs(1 / (1 + np.exp([[-shift], [shift]] - _log_odds(thresholds))) - thresholds).max()
     if run.head.outputs > (2 if run.head.link == "softmax" else 1):
         reach = np.tanh(shift / 4)  # two rivals can then meet at any probability, and this is the most that one moves
     calls = np.array([[run.decision.winner(row) for row in pair] for pair in held_out])
@@ -129,12 +131,6 @@ def judge(
     fell = figures["auc_float"] - figures["auc"] > MAX_AUC_LOSS
     doubt = f"its AUC falls from {figures['auc_float']:.3f} to {figures['auc']:.3f}" if fell else None
     return ScoreCheck(figures, max(float(reach), figures["largest_move"]), doubt)
-
-
-def reach_of(shift: float, thresholds: Sequence[float]) -> float:
-    """How far from a threshold a probability can be, and still be carried over it by this shift in log-odds."""
-    moved = 1 / (1 + np.exp([[-shift], [shift]] - _log_odds(np.array(thresholds))))
-    return float(np.abs(moved - thresholds).max())
 
 
 def _log_odds(probabilities: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -10,6 +10,7 @@ from cattctl.models.multilabel.spec import ImageSpec
 
 TOKEN_NOISE = 0.02
 FROZEN_GAIN = 8  # the paper's logit stays within about 1.4 of zero, so a short training never fits it
+FROZEN_PACE = 5  # how much faster than the rest of the head its classifiers learn
 
 
 class Multilevel(ImageHead):
@@ -20,7 +21,11 @@ class Multilevel(ImageHead):
         self.reweight = Reweighting(shape.width, self.released) if spec.attention else nn.Identity()
         derives = self.has_tokens and (spec.frozen or shape.tokens != spec.labels)
         self.derive = _DerivedTokens(spec.labels, shape.width) if derives else nn.Identity()
-        self.gain = FROZEN_GAIN if spec.frozen and not self.released else 1
+        self.adapted = spec.frozen and not self.released
+        self.gain = FROZEN_GAIN if self.adapted else 1
+        if self.adapted and self.classifiers:
+            nn.init.zeros_(self.classifiers.weight)  # or the maps would keep the noise
+            self.classifiers.scale = FROZEN_PACE
         self.modulation: Callable[[Tensor, Tensor, bool], tuple[Tensor, Tensor]] = _modulated
 
     @staticmethod
@@ -38,14 +43,16 @@ class Multilevel(ImageHead):
         if not self.classifiers:
             likeness = tokens @ self.feature_map(states).mT * self.shape.width**-0.5
             return Scores(self.gain * tokens.mean(-1), likeness.softmax(-1))
-        rows, maps = sample_paths(self.patches(states), weights := self.classifiers())
-        rows = self.reweight(torch.cat([rows, tokens[:, :, None]], 2) if self.has_tokens else rows)
-        if self.spec.modulate:
-            logits, uncertainty = self.modulation(rows, weights, self.released)
-            return Scores(self.gain * logits, maps, uncertainty)
-        by_patches = (rows[:, :, : self.shape.levels] * weights.transpose(0, 1)).sum(-1).mean(-1)
-        logits = (self.gain * rows[:, :, -1].mean(-1) + by_patches) / 2 if self.has_tokens else by_patches
-        return Scores(logits, maps)
+        sampled, maps = sample_paths(self.patches(states), weights := self.classifiers())
+        rows = self.reweight(torch.cat([sampled, tokens[:, :, None]], 2) if self.has_tokens else sampled)
+        if not self.spec.modulate:
+            by_patches = _patch_logits(rows[:, :, : self.shape.levels], weights)
+            logits = (rows[:, :, -1].mean(-1) + by_patches) / 2 if self.has_tokens else by_patches
+            return Scores(self.gain * logits, maps)
+        logits, uncertainty = self.modulation(rows, weights, self.released)
+        if self.adapted:  # a frozen token cannot learn to gather from the patches, so their own path counts too
+            logits = (logits + _patch_logits(sampled, weights)) / 2
+        return Scores(self.gain * logits, maps, uncertainty)
 
 
 class _DerivedTokens(nn.Module):
@@ -59,6 +66,10 @@ class _DerivedTokens(nn.Module):
 
     def forward(self, token: Tensor) -> Tensor:
         return token + torch.unflatten(self.change(token[:, 0]), 1, (self.labels, -1))
+
+
+def _patch_logits(rows: Tensor, weights: Tensor) -> Tensor:
+    return (rows * weights.transpose(0, 1)).sum(-1).mean(-1)
 
 
 def _modulated(rows: Tensor, weights: Tensor, released: bool) -> tuple[Tensor, Tensor]:

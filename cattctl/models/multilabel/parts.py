@@ -74,13 +74,14 @@ class Classifiers(nn.Module):
     def __init__(self, count: int, labels: int, width: int, normalised: bool) -> None:
         super().__init__()
         self.weight, self.normalised = nn.Parameter(torch.randn(count, labels, width) * width**-0.5), normalised
+        self.scale = 1
 
     def forward(self) -> Tensor:
-        weight: Tensor = self.weight
+        weight: Tensor = self.weight if self.scale == 1 else self.weight * self.scale
         return weight / (weight.norm(dim=-1, keepdim=True) + NORM_FLOOR) if self.normalised else weight
 
     def fold(self) -> None:
-        self.weight, self.normalised = nn.Parameter(self(), requires_grad=False), False
+        self.weight, self.normalised, self.scale = nn.Parameter(self(), requires_grad=False), False, 1
 
 
 def sample_paths(patches: Tensor, classifiers: Tensor) -> tuple[Tensor, Tensor]:

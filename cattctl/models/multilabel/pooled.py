@@ -68,6 +68,7 @@ class Ccd(ImageHead):
         super().__init__(spec, shape)
         self.first, self.second = (Classifiers(GROUPS, spec.labels, shape.width // GROUPS, True) for _ in range(2))
         self.gate = nn.Linear(shape.width, shape.width)
+        nn.init.zeros_(self.gate.weight)  # the second stage starts where the first ended
         self.register_buffer("memory", torch.zeros(spec.labels, shape.width))
 
     def scores(self, states: Tensor) -> Scores:
@@ -88,6 +89,7 @@ class Ccd(ImageHead):
         pairs = [(self.feature_map(states).mean(1), targets) for states, targets in batches]
         means, targets = map(torch.cat, zip(*pairs, strict=True))
         self.memory.copy_(targets.T @ means / targets.sum(0).clamp(min=1)[:, None])
+        self.second.load_state_dict(self.first.state_dict())
 
 
 def _cosines(features: Tensor, classifiers: Classifiers) -> Tensor:
