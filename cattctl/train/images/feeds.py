@@ -88,8 +88,9 @@ class CachedFeed(Feed):
         self._states = torch.from_numpy(np.memmap(path, np.float16, "c", shape=shape))
 
     def states(self, backbone: Backbone, batches: Sequence[Labels], seed: Seed = None) -> Iterator[Tensor]:
+        """Each batch overwrites the last: fresh memory for each would take a quarter of the time."""
+        buffer = torch.empty((max(map(len, batches)), *self._states.shape[1:]), device=self.device)
         for batch in batches:
-            states = torch.empty((len(batch), *self._states.shape[1:]), device=self.device)
-            for row, number in zip(states, batch.tolist(), strict=True):
+            for row, number in zip(states := buffer[: len(batch)], batch.tolist(), strict=True):
                 row.copy_(self._states[number])
             yield states
