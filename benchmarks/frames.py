@@ -106,14 +106,18 @@ def report(rounds, tested, targets, thresholds):
         probabilities = np.array(found[0]["probabilities"])
         calls = probabilities > thresholds
         figures = {
-            **{name: np.median([each[name] for each in found]) for name in ("frames_per_second", "frame_ms", "peak_mb")},
+            **{
+                name: np.median([each[name] for each in found]) for name in ("frames_per_second", "frame_ms", "peak_mb")
+            },
             "ratios": rates[side] / baseline,
             "changed_calls": (calls != exact_calls).sum(),
             "map": mean_average_precision(targets, probabilities[tested]),
         }
         if "close" in found[0]:
             wrong, doubt = calls[tested] != targets, np.array(found[0]["uncertainty"])[tested]
-            figures["close_share"], figures["close_share_tested"] = (np.mean(np.array(found[0]["close"])[part]) for part in (..., tested))
+            figures["close_share"], figures["close_share_tested"] = (
+                np.mean(np.array(found[0]["close"])[part]) for part in (..., tested)
+            )
             figures["uncertainty_auc"] = roc_auc_score(wrong.ravel(), doubt.ravel())
         print(json.dumps({"side": side} | {name: np.round(value, 3).tolist() for name, value in figures.items()}))
 

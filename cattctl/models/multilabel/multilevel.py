@@ -45,13 +45,16 @@ class Multilevel(ImageHead):
             return Scores(self.gain * tokens.mean(-1), likeness.softmax(-1))
         sampled, maps = sample_paths(self.patches(states), weights := self.classifiers())
         rows = self.reweight(torch.cat([sampled, tokens[:, :, None]], 2) if self.has_tokens else sampled)
-        if not self.spec.modulate:
-            by_patches = _patch_logits(rows[:, :, : self.shape.levels], weights)
-            logits = (rows[:, :, -1].mean(-1) + by_patches) / 2 if self.has_tokens else by_patches
-            return Scores(self.gain * logits, maps)
-        logits, uncertainty = self.modulation(rows, weights, self.released)
+        if not self.has_tokens:
+            return Scores(self.gain * _patch_logits(rows, weights), maps)
+        modulate = self.spec.modulate
+        logits, uncertainty = (
+            self.modulation(rows, weights, self.released) if modulate else (rows[:, :, -1].mean(-1), None)
+        )
         if self.adapted:  # a frozen token cannot learn to gather from the patches, so their own path counts too
             logits = (logits + _patch_logits(sampled, weights)) / 2
+        elif not modulate:
+            logits = (logits + _patch_logits(rows[:, :, :-1], weights)) / 2
         return Scores(self.gain * logits, maps, uncertainty)
 
 
