@@ -9,6 +9,7 @@ import argparse
 import json
 import re
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -56,7 +57,8 @@ def guess(row, data, trainer, fold):
     tokens = np.concatenate([states[:, -1, 0].numpy().copy() for states in trainer.filled_feed().states(None, batches)])
     search = LogisticRegressionCV(Cs=np.logspace(-4, 0, 5), scoring="average_precision", max_iter=1000)
     probes = (make_pipeline(StandardScaler(), search).fit(tokens[known], truth) for truth in targets.T)
-    return np.stack([probe.decision_function(tokens[fold.test]) for probe in probes], 1)
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        return np.stack([probe.decision_function(tokens[fold.test]) for probe in probes], 1)
 
 
 def measure(row, data, network, options):

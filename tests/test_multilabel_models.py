@@ -72,6 +72,20 @@ def test_the_reduced_forms_are_as_specified():
     torch.testing.assert_close(bare.scores(states).logits, tokens.mean(-1))
 
 
+@pytest.mark.parametrize("switches", [{}, {"modulate": False}, {"attention": False}])
+def test_a_frozen_head_starts_with_even_maps_and_counts_its_patches_whatever_the_switches(switches):
+    head, states = small_head("multilevel", frozen=True, **switches)
+    torch.testing.assert_close(head.scores(states).maps, torch.full((5, 3, 4), 1 / 4))
+    head.classifiers.weight.detach().normal_()
+    head.derive.change.bias.detach().zero_()
+    states[:, :, :3] = 0  # so that the tokens say nothing
+    if switches.get("attention", True):
+        head.reweight.value.weight.detach().zero_()
+    likeness = torch.einsum("blpd,lcd->blcp", states[:, :, 3:], head.classifiers())
+    by_patches = (likeness.softmax(-1) * likeness).sum(-1).mean(1)
+    torch.testing.assert_close(head.scores(states).logits, 8 * by_patches / 2)
+
+
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_each_map_sums_to_one_and_images_do_not_see_each_other(architecture):
     head, states = small_head(architecture)

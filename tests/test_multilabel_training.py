@@ -49,7 +49,10 @@ def assert_learned_and_exported(command, tmp_path):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_architecture_learns_exports_with_parity_and_builds_in_tensorrt(architecture, train_frames, tmp_path):
     own = {"ts-former": ["--start-depth", 0], "ida": ["--heavy"]}.get(architecture, [])
-    command = *train_frames, "--arch", architecture, *own, "--freeze-backbone", "--learning-rate", 0.01
+    recipe = "--freeze-backbone", "--learning-rate", 0.01
+    if architecture == "ccd":  # it pools by maxima, which in a random backbone say little
+        recipe = "--epochs", 20, "--learning-rate", 0.003
+    command = *train_frames, "--arch", architecture, *own, *recipe
     assert_learned_and_exported(command, tmp_path)
 
 

@@ -31,7 +31,7 @@ class Plain(ImageHead):
 
 
 class Ida(ImageHead):
-    """Interventional dual attention (Liu and others, 2023): groups of channels stand in for levels."""
+    """Interventional dual attention: groups of channels stand in for levels."""
 
     def __init__(self, spec: ImageSpec, shape: Shape) -> None:
         super().__init__(spec, shape)
@@ -60,7 +60,7 @@ class _HeavyLayer(nn.Module):
 
 
 class Ccd(ImageHead):
-    """Causal context debiasing (Liu and others, 2022): a remembered context is taken out of the pooled features."""
+    """Causal context debiasing: a remembered context is taken out of the pooled features."""
 
     memory: Tensor
 

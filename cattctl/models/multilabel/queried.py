@@ -29,7 +29,7 @@ class _Queried(ImageHead):
 
 
 class Q2l(_Queried):
-    """Query2Label (Liu and others, 2021)."""
+    """Query2Label."""
 
     positions: Tensor
 
@@ -52,7 +52,7 @@ class Q2l(_Queried):
 
 
 class Ctran(_Queried):
-    """The Classification Transformer (Lanchantin and others, 2021)."""
+    """The Classification Transformer."""
 
     def __init__(self, spec: ImageSpec, shape: Shape) -> None:
         super().__init__(spec, shape)
@@ -75,7 +75,7 @@ class Ctran(_Queried):
 
 
 class Tsformer(ImageHead):
-    """The two-stream transformer (Zhu and others, 2022), with learned label embeddings."""
+    """The two-stream transformer, with learned label embeddings."""
 
     def __init__(self, spec: ImageSpec, shape: Shape) -> None:
         super().__init__(spec, shape)
@@ -117,7 +117,7 @@ class _CrossLayer(nn.Module):
 
 
 class Tadcl(_Queried):
-    """Triplet attention and dual-pool contrastive learning (Zhang and others, 2023), with one pool alone."""
+    """Triplet attention and dual-pool contrastive learning, with one pool alone."""
 
     def __init__(self, spec: ImageSpec, shape: Shape) -> None:
         super().__init__(spec, shape)
