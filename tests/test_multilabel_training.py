@@ -202,6 +202,7 @@ def test_duplicates_that_cross_a_split_are_named_and_bad_images_are_left_out(fra
     "text",
     [
         "\ufeffStudy 7\n\nFILE ;BE; polyp\n\na.jpg;1;0\nb.jpg;0;1\n",
+        "file;BE;polyp\na.jpg;1,00E+00;0,00E+00\nb.jpg;0,0;+1\n",
         "Image\tBE\tpolyp\tnotes\na.jpg\tTRUE\tfalse\tok\nb.jpg\tNo\tYes\t\n",
         ",file,BE,polyp,fold,age\n0,a.jpg,1.0,0.0,0,61\n1,b.jpg,0.0,1.0,1,58\n1,b.jpg,0.0,1.0,1,58\n",
     ],

@@ -1,7 +1,6 @@
 """The multi-label table: a row an image, and a 0/1 column a label."""
 
 import logging
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +20,7 @@ ALIASES = dict.fromkeys(("filename", "image", "image_id", "path"), FILE) | dict.
 )
 NEVER_LABELS = ("fold", "split")
 MAX_LABELS = 256
-ANSWERS = {True: r"\+?0*1([.,]0+)?|true|yes|y", False: r"-?0+([.,]0+)?|false|no|n"}
+ANSWERS = dict.fromkeys((1, "true", "yes", "y"), True) | dict.fromkeys((0, "false", "no", "n"), False)
 
 
 @dataclass(frozen=True)
@@ -83,4 +82,7 @@ def _entry(row: Row, labels: Sequence[str], group_by: str | None) -> tuple[Case,
 
 
 def _answer(cell: str) -> bool | None:
-    return next((answer for answer, form in ANSWERS.items() if re.fullmatch(form, plain(cell), re.IGNORECASE)), None)
+    try:
+        return ANSWERS.get(float(plain(cell).replace(",", ".")))
+    except ValueError:
+        return ANSWERS.get(plain(cell).casefold())
