@@ -35,8 +35,14 @@ ABLATIONS = {
     "sample, attention": {"modulate": False},
     "released": {"mode": "released"},
 }
-GUESSES = ("label frequency", "file name prefix", "linear probe")
+GUESSES = ("label frequency", "file name prefix", "linear probe", "linear probe on every block")
 ROWS = (*GUESSES, *ARCHITECTURES, *ABLATIONS, "fine-tuned")
+
+
+def probed(states, row):
+    """The class token, and perhaps the mean patch of each block."""
+    means = states[:, :, 1:].mean(2).unbind(1) if row.endswith("block") else ()
+    return torch.cat([states[:, -1, 0], *means], 1).numpy()
 
 
 def guess(row, data, trainer, fold):
@@ -54,7 +60,7 @@ def guess(row, data, trainer, fold):
             ]
         )
     batches = np.array_split(np.arange(len(data.cases)), len(data.cases) // 8)
-    tokens = np.concatenate([states[:, -1, 0].numpy().copy() for states in trainer.filled_feed().states(None, batches)])
+    tokens = np.concatenate([probed(states, row) for states in trainer.filled_feed().states(None, batches)])
     search = LogisticRegressionCV(Cs=np.logspace(-4, 0, 5), scoring="average_precision", max_iter=1000)
     probes = (make_pipeline(StandardScaler(), search).fit(tokens[known], truth) for truth in targets.T)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):

@@ -7,10 +7,13 @@ from pathlib import Path
 import pytest
 import timm.models
 
+import tests.images  # noqa: F401  It registers the backbone of the stored runs on images.
 from tests.helpers import cattctl, json_lines
 
 # A later folder holds only the files whose format changed.
-STORED = sorted((Path(__file__).parent / "stored").iterdir())
+FOLDERS = sorted((Path(__file__).parent / "stored").iterdir())
+STORED = [folder for folder in FOLDERS if (folder / "model.catt").exists()]
+OF_IMAGES = [folder / "images" for folder in FOLDERS if (folder / "images").exists()]
 default_cfgs = timm.models.generate_default_cfgs({"smallest_resnet": {}})  # timm looks for this name
 
 
@@ -58,3 +61,14 @@ def test_a_stored_bundle_scores_on_its_other_targets(stored, backend, precision,
 def test_a_stored_run_exports(stored):
     cattctl("export", stored / "run", "--precision", "fp32", "-o", stored / "again.catt")
     assert_scores_as_it_did(stored, stored / "slide.svs", stored / "again.catt")
+
+
+@pytest.mark.parametrize("folder", OF_IMAGES, ids=lambda folder: folder.parent.name)
+def test_a_stored_image_bundle_scores_as_it_did_and_so_does_its_run(folder, tmp_path):
+    cattctl("export", folder / "run", "-o", tmp_path / "again.catt")
+    then, bundle = json.loads((folder / "result.json").read_text()), folder / "model.catt"
+    for model, backend in ((bundle, "cpu"), (bundle, "torch"), (tmp_path / "again.catt", "cpu")):
+        options = "--model", model, "--backend", backend, "--precision", "fp32", "--json"
+        (now,) = json_lines(cattctl("infer", folder / "frame.png", *options))
+        assert now.keys() >= then.keys() and (now["status"], now["prediction"]) == ("ok", then["prediction"])
+        assert all(now[name] == pytest.approx(then[name], abs=1e-4) for name in ("probabilities", "uncertainty"))
