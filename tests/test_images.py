@@ -26,6 +26,7 @@ from tests.images import frame
 
 RED = frame(np.random.default_rng(5), ["red"], corner=1)
 GREY = RED.convert("L")
+DEEP = np.asarray(GREY.convert("RGB")).astype(np.uint16) * 257
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +61,7 @@ def test_the_engine_gives_the_trained_model_s_scores(scorer, image_run):
         ("grey.png", GREY.save, GREY),
         ("deep.png", Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257).save, GREY),
         ("deep.tif", Image.fromarray((np.asarray(GREY).astype(np.uint16) * 257).astype(">u2")).save, GREY),
+        ("white.tif", lambda path: tifffile.imwrite(path, ~(DEEP[..., 0]), photometric="miniswhite"), GREY),
         ("colour.tif", lambda path: tifffile.imwrite(path, np.asarray(RED).astype(np.uint16) * 257), RED),
         ("misnamed.jpg", lambda path: RED.save(path, "PNG"), RED),
     ],
@@ -67,6 +69,17 @@ def test_the_engine_gives_the_trained_model_s_scores(scorer, image_run):
 def test_images_as_they_come_give_the_same_pixels(tmp_path, name, save, expected):
     save(tmp_path / name)
     assert np.array_equal(reading.read_image(tmp_path / name), expected.convert("RGB"))
+
+
+def test_planes_of_16_bits_are_refused_since_pillow_would_scramble_them(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", DEEP.transpose(2, 0, 1), photometric="rgb", planarconfig="separate")
+    with pytest.raises(Rejected, match="separate planes"):
+        reading.read_image(tmp_path / "a.tif")
+
+
+def test_a_red_out_inside_a_black_surround_is_blank(scorer):
+    disc = np.hypot(*np.mgrid[-50:50, -50:50]) < 50
+    assert codes(scorer.infer(disc[..., None] * np.array([200, 30, 30], np.uint8))) == ["blank"]
 
 
 def test_a_rotated_jpeg_is_set_upright(tmp_path):

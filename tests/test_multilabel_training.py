@@ -12,10 +12,12 @@ from sklearn.metrics import average_precision_score, precision_recall_fscore_sup
 
 from cattctl import CattctlError, Engine, metrics
 from cattctl.engine.bundle import Bundle
+from cattctl.train.cohort import find_images
 from cattctl.train.images import feeds, fit, folds
 from cattctl.train.images.dataset import load_images
 from cattctl.train.images.recipe import ARCHITECTURES, RELEASED, choose_recipe
 from cattctl.train.images.table import read_image_table
+from cattctl.train.labels import Case
 from tests.helpers import cattctl, figures, json_lines, predictions
 from tests.images import COLOURS, frame
 from tests.test_tensorrt_builds import build
@@ -108,8 +110,8 @@ def test_the_metrics_are_scikit_learn_s(seed, images, labels):
 
 
 def test_a_threshold_parts_the_validation_scores_where_f1_is_highest():
-    targets = np.array([[0, 0, 1], [0, 0, 1], [1, 0, 1], [1, 0, 1]], bool)
-    assert fit.choose_thresholds(targets, np.tile([[0.1], [0.2], [0.3], [0.9]], 3)) == [0.25, 0.5, 0.5]
+    targets = np.array([[0, 0, 1, 1], [0, 0, 1, 1], [1, 0, 1, 0], [1, 0, 1, 0]], bool)
+    assert fit.choose_thresholds(targets, np.tile([[0.1], [0.2], [0.3], [0.9]], 4)) == [0.25, 0.5, 0.5, 0.5]
 
 
 def test_the_best_epoch_is_the_one_that_is_kept(train_frames, tmp_path, monkeypatch):
@@ -176,6 +178,20 @@ def test_recipes_follow_the_mode_and_the_options():
     assert choose_recipe("multilevel", "released", False, epochs=3, rate=None) == replace(RELEASED, epochs=3)
     paper, frozen = (choose_recipe("multilevel", "paper", frozen) for frozen in (False, True))
     assert (paper.rate, paper.batch, paper.epochs, frozen.rate, frozen.epochs) == (1e-4, 24, 150, 2e-3, 20)
+
+
+def test_an_image_is_never_taken_from_another_patient_s_folder(tmp_path):
+    for name in ("p0/images/a.png", "p1/images/a.png", "other/b.png", "c.png"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True), (tmp_path / name).touch()
+    ids = "p1/images/a.png", r"D:\study\p0\images\a.png", "p0/b.png", "old/c.png"
+    cohort = find_images([Case(name, "") for name in ids], tmp_path)
+    found = [str(request.path.relative_to(tmp_path)) for request in cohort.sources.values()]
+    assert (found, list(cohort.left_out)) == (["p1/images/a.png", "p0/images/a.png", "c.png"], ["p0/b.png"])
+
+
+def test_a_label_s_only_positive_is_learned_from(frames):
+    (data := dataset(frames)).targets[:, 0] = np.arange(96) == 7
+    assert 7 in folds.make_folds(data, 0, (), seed=0)[1].training
 
 
 def test_no_patient_is_on_two_sides_of_any_fit(frames):

@@ -89,7 +89,7 @@ def float_unless_named(runtime: dict[str, Any]) -> dict[str, Any]:
 
 def require_one_input(slides: Path | None, features: Path | None) -> None:
     if (slides is None) == (features is None):
-        raise click.UsageError("Give one of --slides, --features and --images.")
+        raise click.UsageError("Give one kind of input, such as --slides or --features.")
 
 
 def refuse(when: str, **given: object) -> None:

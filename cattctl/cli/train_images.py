@@ -7,6 +7,7 @@ import click
 
 from cattctl.cli import options
 from cattctl.cli.console import ProgressBar, print_fields
+from cattctl.errors import listed
 from cattctl.train.images.recipe import ARCHITECTURES, DEFAULT_ARCHITECTURE, choose_recipe
 
 # The options that belong to one architecture.
@@ -68,6 +69,9 @@ def train_images(given: dict[str, Any]) -> None:
         torch.set_num_threads(given["threads"])
     named = [name.strip() for name in given["classes"].split(",")] if given["classes"] else []
     table = read_image_table(given["labels"], named, given["group_by"])
+    click.echo(f"The labels are {listed(table.labels)}.", err=True)
+    if table.states_split and not given["splits"]:
+        click.echo("The table's own split is not used. To use it, give the table to --splits as well.", err=True)
     backbone = find_backbone(given["backbone"] or default_backbone(architecture))[0]
     try:
         spec = ImageSpec(architecture, backbone, len(table.labels), given["image_size"] or 224, frozen, **switches)
@@ -108,5 +112,6 @@ def _switches(architecture: str, given: dict[str, Any]) -> dict[str, Any]:
         raise click.UsageError("--folds must be 0, or at least 2.")
     chosen = {name: given[name] for name in SWITCHES.get(architecture, ()) if given[name] is not None}
     if chosen.get("sample") is False:
+        options.refuse("with --no-sample", levels=given["levels"])
         return {"attention": False, "modulate": False} | chosen
     return {"modulate": False} | chosen if chosen.get("class_tokens") == "single" else chosen

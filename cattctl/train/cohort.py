@@ -1,6 +1,7 @@
 """Finding each case's slide or features."""
 
 import logging
+import os
 import zipfile
 from collections import defaultdict
 from collections.abc import Sequence
@@ -37,7 +38,9 @@ def find_slides(cases: Sequence[Case], folder: Path) -> Cohort:
 
 
 def find_images(cases: Sequence[Case], folder: Path) -> Cohort:
-    return _match(cases, folder, [(path.name, path, None) for path in files_in(folder, reading.SUFFIXES, "**/*")])
+    """Cameras give every patient the same file names, so an image in another folder is another image."""
+    entries: list[Entry] = [(path.name, path, None) for path in files_in(folder, reading.SUFFIXES, "**/*")]
+    return _match(cases, folder, entries, folders_count=True)
 
 
 def find_features(cases: Sequence[Case], path: Path) -> Cohort:
@@ -55,9 +58,9 @@ def locate(ids: Sequence[str], where: Path, files: Sequence[Path]) -> dict[str, 
     return {name: path for name, (_, path, _) in _pair(ids, where, [(file.name, file, None) for file in files]).items()}
 
 
-def _match(cases: Sequence[Case], where: Path, entries: list[Entry]) -> Cohort:
+def _match(cases: Sequence[Case], where: Path, entries: list[Entry], folders_count: bool = False) -> Cohort:
     ids, cohort = [case.slide_id for case in cases], Cohort()
-    if not (found := _pair(ids, where, entries)):
+    if not (found := _pair(ids, where, entries, folders_count)):
         there = f"it holds {listed([name for name, *_ in entries], most=3) or 'no such files'}"
         raise CattctlError(f"No id ({listed(ids, most=3)}) matches a file in {where}: {there}.")
     for case in cases:
@@ -70,7 +73,7 @@ def _match(cases: Sequence[Case], where: Path, entries: list[Entry]) -> Cohort:
     return cohort
 
 
-def _pair(ids: Sequence[str], where: Path, entries: list[Entry]) -> dict[str, Entry]:
+def _pair(ids: Sequence[str], where: Path, entries: list[Entry], folders_count: bool = False) -> dict[str, Entry]:
     """An id is a file's name, with or without its extension and folders, or else that name's start, up to a dot."""
     exact, starts = (defaultdict[str, list[Entry]](list) for _ in range(2))
     for entry in entries:
@@ -82,9 +85,18 @@ def _pair(ids: Sequence[str], where: Path, entries: list[Entry]) -> dict[str, En
     owners: dict[Entry, str] = {}
     for slide_id in ids:
         named = PureWindowsPath(slide_id)  # which knows both kinds of slash
-        stem = named.stem if named.suffix.lower() in slides.SUFFIXES | feature_files.SUFFIXES else named.name
+        stem = (
+            named.stem
+            if named.suffix.lower() in slides.SUFFIXES | feature_files.SUFFIXES | reading.SUFFIXES
+            else named.name
+        )
         found = exact[slide_id] or exact[stem] or starts[slide_id]
-        match [entry for entry in found if named.parent.name and entry[1].parent.name == named.parent.name] or found:
+        shared = {entry: _shared_folders(named, entry[1]) for entry in found}
+        if folders_count:
+            depths = {entry: min(len(named.parts), len(entry[1].relative_to(where).parts)) - 1 for entry in found}
+            found = [entry for entry in found if shared[entry] >= depths[entry]]
+        most = max(map(shared.__getitem__, found), default=0)
+        match [entry for entry in found if shared[entry] == most]:
             case [entry]:
                 if (owner := owners.setdefault(entry, slide_id)) != slide_id:
                     clashes.append(f"{owner} and {slide_id} both match {entry[0]}")
@@ -95,3 +107,8 @@ def _pair(ids: Sequence[str], where: Path, entries: list[Entry]) -> dict[str, En
     if clashes:
         raise CattctlError(f"Each id needs one file of its own in {where}: {listed(clashes, '; ')}.")
     return paired
+
+
+def _shared_folders(named: PureWindowsPath, path: Path) -> int:
+    """Counted outwards from the file."""
+    return len(os.path.commonprefix([named.parent.parts[::-1], path.parent.parts[::-1]]))  # noqa: RUF071

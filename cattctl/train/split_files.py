@@ -15,6 +15,7 @@ from cattctl.train.tables import NoHeader, read_table
 log = logging.getLogger(__name__)
 
 PARTS = ("train", "val", "test")
+ALIASES = {"split": "fold"} | dict.fromkeys(("file", "filename", "image", "image_id", "path"), "slide_id")
 FIRST_COLUMN = ""  # pandas gives its index no name
 
 
@@ -43,9 +44,7 @@ def _numbered(folder: Path) -> list[Path]:
 
 def _read_csv(path: Path) -> list[list[list[str]]]:
     try:
-        rows = [
-            row.cells for row in read_table(path, ["slide_id", "fold"], aliases={"split": "fold", "file": "slide_id"})
-        ]
+        rows = [row.cells for row in read_table(path, ["slide_id", "fold"], aliases=ALIASES)]
     except NoHeader:
         return [_read_clam(path)]
     folds = sorted({row["fold"] for row in rows}, key=lambda fold: (len(fold), fold))

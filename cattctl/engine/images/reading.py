@@ -31,9 +31,11 @@ def read_image(path: Path) -> Image.Image:
             if _is_tiled(image):
                 raise Rejected("wrong_input", SLIDE_ADVICE)
             _require_size(*image.size)
-            if image.format != "JPEG" and image.format != "MPO" and getattr(image, "is_animated", False):
+            if image.format != "MPO" and getattr(image, "is_animated", False):  # MPO is a JPEG with a preview
                 raise Rejected("wrong_input", "The file holds several images. Save each frame on its own.")
-            return _as_rgb(ImageOps.exif_transpose(image))
+            inverted = _is_deep_and_inverted(image)
+            pixels = _as_rgb(ImageOps.exif_transpose(image))
+            return ImageOps.invert(pixels) if inverted else pixels
     except Image.DecompressionBombError as error:
         raise Rejected("too_large", f"It has over {MAX_PIXELS >> 20} megapixels. {SLIDE_ADVICE}") from error
     except UnidentifiedImageError as error:
@@ -66,12 +68,23 @@ def fitted(image: Image.Image, rule: ImageRule) -> Pixels:
 
 
 def is_blank(pixels: Pixels) -> bool:
-    low, high = np.percentile(pixels[::4, ::4], (1, 99), (0, 1))
+    """Judged in the middle: an endoscope's black surround would give any frame contrast."""
+    middle = slice(len(pixels) // 5, len(pixels) * 4 // 5, 2)
+    low, high = np.percentile(pixels[middle, middle], (1, 99), (0, 1))
     return bool((high - low).max() < MIN_CONTRAST)
 
 
 def _is_tiled(image: Image.Image) -> bool:
     return TiffImagePlugin.TILEWIDTH in getattr(image, "tag_v2", ())
+
+
+def _is_deep_and_inverted(image: Image.Image) -> bool:
+    """Pillow misreads two kinds of 16-bit TIFF. One can be mended."""
+    tags = getattr(image, "tag_v2", {})
+    bits = tags.get(TiffImagePlugin.BITSPERSAMPLE, ())
+    if 16 in bits and len(bits) > 1 and tags.get(TiffImagePlugin.PLANAR_CONFIGURATION) == 2:
+        raise Rejected("wrong_input", "Its 16-bit colours are stored in separate planes. Save it as PNG.")
+    return 16 in bits and tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0
 
 
 def _require_size(width: int, height: int) -> None:

@@ -71,6 +71,7 @@ class Frames:
         source = frame.source
         image = reading.read_image(source) if isinstance(source, Path) else reading.from_array(source)
         frame.pixels, frame.picture = reading.fitted(image, self._rule), maps.shown(image) if self._draws else None
+        frame.source = frame.pixels  # a feed's full-size copy can go
         return frame.pixels
 
 
@@ -79,9 +80,8 @@ class ImageScorer:
         assert manifest.image and manifest.decision
         self._rule, self._decision, self._model = manifest.image, manifest.decision, model
         self._placed, self._stream, self._auto = placed, stream, auto
-        self._run_length = max(
-            placed.batch_size, min(LONGEST_RUN, BATCHES_A_LANE * placed.batch_size * placed.backends[0].lanes)
-        )
+        batch, lanes = placed.batch_size, placed.backends[0].lanes
+        self._run_length = 1 if batch == 1 else max(batch, min(LONGEST_RUN, BATCHES_A_LANE * batch * lanes))
 
     def score(
         self, frames: Iterable[Frame], output: Path | None, progress: Progress | None, cancel: threading.Event | None

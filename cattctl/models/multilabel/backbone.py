@@ -127,7 +127,10 @@ def empty_network(name: str, size: int, pretrained: bool = False) -> Any:
     if not name.startswith("timm:"):
         return build_network(replace(encoder, input_size=size))
     sized: dict[str, Any] = {"img_size": size} if encoder.input_size else {}
-    return timm.create_model(name.removeprefix("timm:"), pretrained, num_classes=0, **sized)
+    try:
+        return timm.create_model(name.removeprefix("timm:"), pretrained, num_classes=0, **sized)
+    except AssertionError as error:
+        raise CattctlError(f"{name} cannot take {size} px. Give a multiple of its patch size.") from error
 
 
 def pretrained_network(name: str, size: int, weights: Path | None) -> Any:
@@ -136,6 +139,8 @@ def pretrained_network(name: str, size: int, weights: Path | None) -> Any:
     if name.startswith("timm:") and not weights:
         try:
             return empty_network(name, size, pretrained=True)
+        except CattctlError:
+            raise
         except Exception as error:  # the hub's client, the network and timm each have their own
             raise CattctlError(
                 f"Cannot get the weights of {name} ({error!s:.150}). Give them with --weights FILE, or choose another "

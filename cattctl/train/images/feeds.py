@@ -85,6 +85,7 @@ class CachedFeed(Feed):
                 for batch, states in zip(batches, super().states(backbone.to(self.device), batches), strict=True):
                     states.half().cpu().numpy().tofile(file)
                     progress("Running the backbone", batch[-1] + 1, shape[0])
+            backbone.cpu()  # every fit shares it, and builds its model there
         self._states = torch.from_numpy(np.memmap(path, np.float16, "c", shape=shape))
 
     def states(self, backbone: Backbone, batches: Sequence[Labels], seed: Seed = None) -> Iterator[Tensor]:

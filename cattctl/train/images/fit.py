@@ -36,8 +36,8 @@ class Fitter:
     """It leaves the model with its best epoch's weights."""
 
     def __init__(self, model: ImageModel, feed: Feed, targets: Targets, recipe: Recipe, workshop: Workshop) -> None:
-        self._model, self._feed, self._targets, self._recipe = model.to(feed.device), feed, targets, recipe
-        self._workshop, self._learner = workshop, model.head if model.spec.frozen else model
+        self._model, self._feed, self._targets, self._recipe = model, feed, targets, recipe
+        self._workshop, self._learner = workshop, (model.head if model.spec.frozen else model).to(feed.device)
         self._optimiser = _optimiser(self._learner, recipe)
         self._scaler = torch.GradScaler(feed.device.type, enabled=feed.mixes_precision)
         self._state: dict[str, Any] = {"epoch": 0, "steps": 0, "maps": [], "best": None, "kept": 0, "average": None}
@@ -134,14 +134,14 @@ class Fitter:
 
 
 def choose_thresholds(targets: Targets, probabilities: Probabilities) -> list[float]:
-    """For each label, midway between the scores at which F1 is highest. 0.5 if it has no positive, or no negative."""
+    """For each label, midway between the scores at which F1 is highest. 0.5 if that would not part the images."""
 
     def threshold(truth: Targets, scores: Probabilities) -> float:
         if truth.all() or not truth.any():
             return 0.5
         precision, recall, cuts = precision_recall_curve(truth, scores)
         best = np.argmax((precision * recall / np.maximum(precision + recall, 1e-9))[:-1])
-        return float(cuts[best] + (cuts[best - 1] if best else 0)) / 2
+        return float(cuts[best] + cuts[best - 1]) / 2 if best else 0.5
 
     return list(map(threshold, targets.T, probabilities.T))
 

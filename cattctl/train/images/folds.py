@@ -36,8 +36,9 @@ def make_folds(data: ImageSet, count: int, splits: Sequence[Split], seed: int) -
         most = min(len(set(groups[fold.training])), np.unique(strata[fold.training], return_counts=True)[1].max())
         if most < 2:
             raise CattctlError("There are too few images or patients to set some aside for validation.")
-        inner = max(
-            parts(fold.training, min(VALIDATION_PARTS, most)), key=lambda part: data.targets[part.test].any(0).sum()
+        inner = max(  # a rare label goes to training first
+            parts(fold.training, min(VALIDATION_PARTS, most)),
+            key=lambda part: [data.targets[side].any(0).sum() for side in (part.training, part.test)],
         )
         return replace(fold, training=inner.training, validation=inner.test)
 

@@ -27,6 +27,7 @@ ANSWERS = dict.fromkeys((1, "true", "yes", "y"), True) | dict.fromkeys((0, "fals
 class ImageTable:
     labels: tuple[str, ...]
     rows: dict[Case, tuple[bool, ...]]  # a case's id is its file
+    states_split: bool
 
     def targets(self, cases: Sequence[Case]) -> Targets:
         return np.array([self.rows[case] for case in cases], bool).reshape(-1, len(self.labels))
@@ -54,7 +55,8 @@ def read_image_table(path: Path, labels: Sequence[str] = (), group_by: str | Non
             problems.append(f"line {row.line}: {row.cells[FILE]} is also on line {line}, with other values")
     if problems:
         raise CattctlError(f"{path}: {listed(problems, '; ')}.")
-    return ImageTable(tuple(map(plain, columns)), {case: answers for _, case, answers in found.values()})
+    answers = {case: answers for _, case, answers in found.values()}
+    return ImageTable(tuple(map(plain, columns)), answers, any(name in rows[0].cells for name in NEVER_LABELS))
 
 
 def _label_columns(path: Path, rows: list[Row], reserved: set[str | None]) -> list[str]:
