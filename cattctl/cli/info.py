@@ -81,8 +81,8 @@ def _describe_graph(graph: Graph) -> str:
         )
     if {"images", "map", "map_float", "close_calls"} <= parity.keys():
         return (
-            f"mAP {parity['map']:.3f} (fp32 {parity['map_float']:.3f}) on {parity['images']:.0f} images, mostly learned; "
-            f"{parity['close_calls']:.0%} were close calls, which `auto` scores again"
+            f"mAP {parity['map']:.3f} (fp32 {parity['map_float']:.3f}) on {parity['images']:.0f} images, "
+            f"mostly learned; {parity['close_calls']:.0%} were close calls, which `auto` scores again"
         )
     errors = (f"{name.removesuffix('_error')} {value:.1e}" for name, value in parity.items() if name.endswith("_error"))
     return f"error against PyTorch: {', '.join(errors)}"
