@@ -27,7 +27,6 @@ TRAIN_EXTRA = {
     "onnxscript",
     "safetensors",
     "jinja2",
-    "imagecodecs",
     "huggingface_hub",
 }
 

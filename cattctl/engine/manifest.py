@@ -35,7 +35,7 @@ class Tiling:
 class TissueRule:
     """A model keeps the rule that it was trained with, so a new method gets a new name."""
 
-    method: Literal["chroma"] = "chroma"
+    method: Literal["chroma", "stain"] = "stain"
     mpp: float = 16.0
     min_chroma: float = 0.03
     min_cover: float = 0.25

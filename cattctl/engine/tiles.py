@@ -14,7 +14,7 @@ from cattctl.engine.manifest import Tiling, TissueRule
 from cattctl.engine.overview import Overview, read_overview
 from cattctl.engine.slides import open_slide
 from cattctl.engine.slides.base import Pixels, Points, reading_order
-from cattctl.engine.tissue import tissue_tiles
+from cattctl.engine.survey import tissue_tiles
 
 THUMBNAIL = 1200  # pixels along the longer side
 

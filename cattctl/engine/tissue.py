@@ -5,13 +5,12 @@ whatever has colour once the glass is made white. The threshold is fixed: one fi
 would split bare glass in two, and lose pale tissue beside dark.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
-from cattctl.engine.grid import Grid
 from cattctl.engine.manifest import TissueRule
-from cattctl.engine.overview import Overview
 from cattctl.engine.slides.base import Pixels
 from cattctl.errors import Rejected
 
@@ -21,19 +20,14 @@ SAMPLE = 1 << 18  # pixels that judge the glass and the lighting
 STRIP = 64  # rows held as floats at a time
 
 
-def tissue_tiles(overview: Overview, mpp: float, grid: Grid, rule: TissueRule) -> NDArray[np.bool_]:
-    """A (rows, columns) mask over the grid."""
-    view = overview.rescaled(rule.mpp / mpp)
-    mask = Image.fromarray(tissue_mask(np.asarray(view.image), rule).view(np.uint8) * 255)
-    x, y = (grid.x * grid.downsample - view.x) / view.scale, (grid.y * grid.downsample - view.y) / view.scale
-    step = grid.span * grid.downsample / view.scale
-    box = (x, y, x + grid.columns * step, y + grid.rows * step)
-    padded = mask.crop((0, 0, int(box[2]) + 1, int(box[3]) + 1))
-    cover = np.asarray(padded.resize((grid.columns, grid.rows), Image.Resampling.BOX, box))
-    keep: NDArray[np.bool_] = cover >= 255 * rule.min_cover
-    if not keep.any():
-        raise Rejected("no_tissue", "No stained tissue was found. Check that the scan covers the section.")
-    return keep
+class Masks(NamedTuple):
+    tissue: NDArray[np.bool_]
+    ink: NDArray[np.bool_]
+
+
+def find_masks(pixels: Pixels, rule: TissueRule) -> Masks:
+    """`pixels` are at the rule's mpp."""
+    return Masks(tissue := tissue_mask(pixels, rule), np.zeros_like(tissue))
 
 
 def tissue_mask(pixels: Pixels, rule: TissueRule) -> NDArray[np.bool_]:
