@@ -1,7 +1,9 @@
 """What every slide reader offers."""
 
+import errno
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -16,6 +18,7 @@ Points = NDArray[np.int64]
 Fill = Callable[[Points, Pixels], None]
 
 MAX_SPAN = 4096
+BLANK = 255  # what lies outside the image, and where the scanner stored no tile
 # Squares are read row by row within upright bands this many pixels wide, so a cache of
 # fixed size sees each stored tile about once however wide the slide is.
 BAND = 8192
@@ -40,6 +43,9 @@ class Slide(ABC):
     levels: list[Level]  # finest first
     bounds: Box  # the scanned area, in level-0 pixels
     stated_mpp: tuple[float, float] | None  # along x and y, credible or not
+    magnification: float | None = None  # only where it is nominal, so that 20x means about 0.5 mpp
+    icc_profile: bytes | None = None
+    band = BAND
 
     @abstractmethod
     def filler(self, level: int, span: int, at_once: int = 1) -> Fill:
@@ -68,17 +74,22 @@ class Slide(ABC):
         return max((i for i, level in enumerate(self.levels) if level.downsample <= downsample), default=0)
 
 
-def reading_order(origins: Points) -> NDArray[np.intp]:
+def reading_order(origins: Points, band: int = BAND) -> NDArray[np.intp]:
     x, y = origins.T
-    return np.lexsort((x, y, (x - x.min()) // BAND))
+    return np.lexsort((x, y, (x - x.min()) // band))
+
+
+def parse_number(text: str | None) -> float | None:
+    """Some scanners write a decimal comma."""
+    try:
+        return float((text or "").replace(",", "."))
+    except ValueError:
+        return None
 
 
 def parse_mpp(x: str | None, y: str | None) -> tuple[float, float] | None:
-    """Some scanners write a decimal comma."""
-    try:
-        return (float(x.replace(",", ".")), float(y.replace(",", "."))) if x and y else None
-    except ValueError:
-        return None
+    across, down = parse_number(x), parse_number(y)
+    return None if across is None or down is None else (across, down)
 
 
 def resolution_mpp(unit: str | None, x: float, y: float) -> tuple[float, float] | None:
@@ -89,3 +100,19 @@ def resolution_mpp(unit: str | None, x: float, y: float) -> tuple[float, float] 
 
 def unreadable(cause: object) -> Rejected:
     return Rejected("unreadable", f"Cannot read it: {str(cause).rstrip('.')}. Check the path, or copy the file again.")
+
+
+def not_rgb(found: str) -> Rejected:
+    return Rejected("not_brightfield", f"The image is not in RGB: it has {found}. Give a brightfield scan in colour.")
+
+
+@contextmanager
+def parsing(kind: str) -> Iterator[None]:
+    try:
+        yield
+    except (Rejected, MemoryError):
+        raise
+    except Exception as error:  # a damaged header can make a parser raise anything
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise
+        raise unreadable(f"the {kind} is damaged or cut short ({error})") from error

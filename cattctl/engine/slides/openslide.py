@@ -1,36 +1,36 @@
-"""Every format that the C core does not read."""
+"""The formats with a vendor's own layout, such as NDPI, MRXS, SCN, Philips, BIF and CZI."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
-import numpy as np
 import openslide
-from PIL import Image
 
 from cattctl.engine.slides.base import (
+    BAND,
     Box,
     Fill,
     Level,
     Pixels,
-    Points,
     Slide,
     parse_mpp,
+    parse_number,
     resolution_mpp,
     unreadable,
 )
-from cattctl.engine.slides.resample import resample
+from cattctl.engine.slides.codecs import flattened
+from cattctl.engine.slides.mosaic import blocks_to_keep, mosaic
+
+BLOCK = 512  # a row of these across a band fits OpenSlide's own cache of 32 MiB, so it too decodes a tile once
+NOMINAL_POWER = ("aperio", "hamamatsu")  # others state the objective, whatever lens follows it
 
 
 class OpenSlideSlide(Slide):
     reader = "openslide"
 
     def __init__(self, path: Path) -> None:
-        try:
-            self._slide = slide = openslide.OpenSlide(path)
-        except openslide.OpenSlideUnsupportedFormatError as error:
-            raise unreadable("it is cut short, or not in a slide format that OpenSlide knows") from error
-        except openslide.OpenSlideError as error:
-            raise unreadable(error) from error
+        self._path = path
+        self._slide = slide = self._open()
         self.levels = [
             Level(*size, downsample)
             for size, downsample in zip(slide.level_dimensions, slide.level_downsamples, strict=True)
@@ -39,29 +39,42 @@ class OpenSlideSlide(Slide):
         whole = Box(0, 0, *slide.dimensions)._asdict()
         self.bounds = Box(*(int(properties.get(f"openslide.bounds-{name}", whole[name])) for name in whole))
         self.stated_mpp = _stated_mpp(properties)
+        if properties.get("openslide.vendor") in NOMINAL_POWER:
+            self.magnification = parse_number(properties.get("openslide.objective-power"))
+        self.icc_profile = slide.read_region((0, 0), 0, (0, 0)).info.get("icc_profile")
         self._background = "#" + properties.get("openslide.background-color", "FFFFFF")
 
     def filler(self, level: int, span: int, at_once: int = 1) -> Fill:
-        def fill(origins: Points, batch: Pixels) -> None:
-            # OpenSlide takes whole level-0 pixels, and interpolates if they fall between the level's own.
-            corners = np.rint(origins * self.levels[level].downsample).astype(int).tolist()
-            for (x, y), target in zip(corners, batch, strict=True):
-                resample(self._region(x, y, level, span), target)
-
-        return fill
-
-    def _region(self, x: int, y: int, level: int, span: int) -> Pixels:
-        try:
-            region = self._slide.read_region((x, y), level, (span, span))
-        except openslide.OpenSlideError as error:
-            raise unreadable(error) from error
-        # What was never scanned is transparent, and would turn black if alpha were dropped.
-        square = Image.new("RGB", region.size, self._background)
-        square.paste(region, mask=region)
-        return np.asarray(square)
+        size, block = (self.levels[level].width, self.levels[level].height), (BLOCK, BLOCK)
+        kept = blocks_to_keep(size[0], block, span, at_once, BAND)
+        return mosaic(size, block, partial(self._load, level), span, kept)
 
     def close(self) -> None:
         self._slide.close()
+
+    def _open(self) -> openslide.OpenSlide:
+        try:
+            return openslide.OpenSlide(self._path)
+        except openslide.OpenSlideUnsupportedFormatError as error:
+            mirax = self._path.suffix.lower() == ".mrxs"
+            cause = "its folder of data is not beside it" if mirax else "it is cut short, or in no known slide format"
+            raise unreadable(cause) from error
+        except openslide.OpenSlideError as error:
+            raise unreadable(error) from error
+
+    def _load(self, level: int, column: int, row: int) -> Pixels:
+        # OpenSlide takes whole level-0 pixels, and interpolates if they fall between the level's own.
+        x, y = (round(cell * BLOCK * self.levels[level].downsample) for cell in (column, row))
+        request = (x, y), level, (BLOCK, BLOCK)
+        try:
+            region = self._slide.read_region(*request)
+        except openslide.OpenSlideError:  # any thread's error ends the handle, so only a new one shows whose it was
+            try:
+                region = (fresh := self._open()).read_region(*request)
+            except openslide.OpenSlideError as error:
+                raise unreadable(error) from error
+            self._slide = fresh
+        return flattened(region, self._background)
 
 
 def _stated_mpp(properties: Mapping[str, str]) -> tuple[float, float] | None:
