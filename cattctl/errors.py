@@ -30,6 +30,10 @@ class Rejected(CattctlError):
         return self.message
 
 
+class DecoderFailed(CattctlError):
+    """The process that read a slide crashed or hung."""
+
+
 def listed(items: Sequence[str], separator: str = ", ", most: int = 10) -> str:
     """A list short enough for a message."""
     return separator.join([*items[:most], *([f"and {len(items) - most} more"] if len(items) > most else [])])

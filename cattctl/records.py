@@ -1,6 +1,7 @@
 """Plain dataclasses from JSON, with every type checked."""
 
 import math
+from contextlib import suppress
 from dataclasses import MISSING, fields, is_dataclass
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
@@ -19,10 +20,14 @@ def _parse(kind: Any, value: Any, name: str) -> Any:
         return value
     if origin in (Union, UnionType) and arguments[1:] == (NoneType,):
         return None if value is None else _parse(arguments[0], value, name)
+    if origin in (Union, UnionType):
+        for choice in arguments:
+            with suppress(ValueError):
+                return _parse(choice, value, name)
     if origin is Literal and value in arguments:
         return value
-    if origin is tuple and isinstance(value, list):
-        return tuple(_parse(arguments[0], item, name) for item in value)
+    if origin in (tuple, list) and isinstance(value, list):
+        return origin(_parse(arguments[0], item, name) for item in value)
     if origin is dict and isinstance(value, dict):
         return {key: _parse(arguments[1], item, f"{name}.{key}") for key, item in value.items()}
     if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):

@@ -14,13 +14,16 @@ from numpy.typing import NDArray
 from cattctl.engine.backends import Array
 from cattctl.engine.files import whole_file
 from cattctl.engine.manifest import Claim, Fingerprint, Order, TissueRule
+from cattctl.engine.result import Quality
 from cattctl.engine.slides import require_file
+from cattctl.engine.slides.parts import files_of
 from cattctl.engine.slides.base import unreadable
-from cattctl.engine.tiles import Layout
+from cattctl.engine.layout import Layout
 from cattctl.errors import Rejected
 from cattctl.records import parse_record
 
-FORMAT = 1
+FORMAT = 2
+MAX_TILES, MAX_NUMBERS = 1 << 21, 1 << 31  # in a bag; a whole glass slide has 150,000 tiles of 112 microns
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Origin:
     fingerprint: Fingerprint
     tissue: TissueRule
     precision: str
-    # The slide's size and time, the mpp override, and the graph's hash unless it is fp32.
+    # The slide's size and time, the mpp override, the graph's hash unless it is fp32, and any region's hash.
     # Features are made again when this changes.
     stamp: str
 
@@ -62,13 +65,15 @@ class Bag:
 def write_bag(path: Path, bag: Bag) -> None:
     import h5py
 
-    assert bag.layout and bag.origin
-    with whole_file(path) as partial, h5py.File(partial, "w") as file:
-        file["features"], file["coords"] = bag.features, bag.layout.coords
-        file["coords"].attrs["patch_size_level0"] = bag.layout.span
-        file.attrs.update(
-            cattctl_format=FORMAT, origin=json.dumps(asdict(bag.origin)), mpp=bag.layout.mpp, reader=bag.layout.reader
-        )
+    layout = bag.layout
+    assert layout and bag.origin
+    # Through Python's own file, so that a full disk is a plain OSError.
+    with whole_file(path) as partial, partial.open("w+b") as output, h5py.File(output, "w") as file:
+        file["features"], file["coords"] = bag.features, layout.coords
+        file["coords"].attrs["patch_size_level0"] = layout.span
+        file.attrs.update(cattctl_format=FORMAT, mpp=layout.mpp, reader=layout.reader, corner=layout.corner)
+        file.attrs["origin"] = json.dumps(asdict(bag.origin))
+        file.attrs["quality"] = json.dumps(layout.quality and asdict(layout.quality))
 
 
 def read_own(file: Any) -> Bag:
@@ -76,10 +81,13 @@ def read_own(file: Any) -> Bag:
     attributes = file.attrs
     if attributes["cattctl_format"] > FORMAT:
         raise Rejected("unreadable", "A newer release wrote this feature file. Upgrade cattctl.")
-    features, coords = checked(file["features"][()]), file["coords"]
+    features, coords = checked(file["features"]), file["coords"]
     if coords.shape != (len(features), 2):
         raise ValueError("its coords do not match its features")
     layout = Layout(coords[()], int(coords.attrs["patch_size_level0"]), float(attributes["mpp"]), attributes["reader"])
+    if quality := json.loads(attributes.get("quality", "null")):
+        x, y = map(int, attributes["corner"])
+        layout = replace(layout, quality=parse_record(Quality, quality), corner=(x, y))
     return Bag(features, layout, parse_record(Origin, json.loads(attributes["origin"])))
 
 
@@ -104,10 +112,18 @@ def require_replaceable(path: Path) -> None:
             raise Rejected("output_exists", f"{path} is another tool's file. Give another folder for the features.")
 
 
-def slide_stamp(path: Path, slide_mpp: float | None, graph_sha256: str = "") -> str:
-    require_file(path)
-    stat = path.stat()
-    return f"{stat.st_size} {stat.st_mtime_ns} {slide_mpp and float(slide_mpp)} {graph_sha256}".strip()
+def slide_stamp(path: Path, slide_mpp: float | None, more: str = "") -> str:
+    if not path.is_dir():
+        require_file(path)
+    stats = [file.stat() for file in files_of(path)]
+    size, time = sum(stat.st_size for stat in stats), sum(stat.st_mtime_ns for stat in stats)
+    return f"{size} {time} {slide_mpp and float(slide_mpp)} {more}".strip()
+
+
+def require_room(tiles: int, numbers: int = 0) -> None:
+    if tiles > MAX_TILES or numbers > MAX_NUMBERS:
+        limit = f"{MAX_TILES:,} tiles" if tiles > MAX_TILES else f"{MAX_NUMBERS:,} numbers"
+        raise Rejected("too_large", f"Its bag would hold over {limit}. Check the mpp, or score a part with --roi.")
 
 
 @contextmanager
@@ -119,12 +135,15 @@ def reporting_damage() -> Iterator[None]:
 
 
 def checked(array: NDArray[Any]) -> NDArray[np.float32]:
+    """An HDF5 dataset is read only once its shape has passed."""
     if array.size == 0:
         raise Rejected("no_tissue", "The feature file holds no tiles. Check that the slide has tissue.")
     if array.ndim == 1:
         raise Rejected("wrong_input", "The file holds one vector for the slide. Give features with a row a tile.")
     if array.ndim != 2 or array.dtype.kind != "f":
         raise ValueError(f"expected floats with a row a tile, found {array.dtype} of shape {array.shape}")
+    require_room(len(array), array.size)
+    array = array if isinstance(array, np.ndarray) else array[()]
     with np.errstate(over="ignore"):
         features = array.astype(np.float32, order="C", subok=False, copy=not array.flags.owndata)
     if not np.isfinite(features).all():

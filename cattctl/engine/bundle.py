@@ -92,7 +92,7 @@ class Bundle:
                     f"{self.path} is a newer bundle (format {version}) than this release reads ({FORMAT}). "
                     "Upgrade cattctl."
                 )
-            case {"format": 1 | 2 | 3}:
+            case {"format": int(version)} if version >= 1:
                 return parse_record(Manifest, data)
         raise ValueError("its manifest states no format version")
 
@@ -120,11 +120,7 @@ class Bundle:
 
 def write_bundle(path: Path, manifest: Manifest, members: Mapping[str, Buffer]) -> None:
     digests = {name: hashlib.sha256(data).hexdigest() for name, data in members.items()}
-    # In the oldest format that can hold it, and so without the later fields.
-    version = 3 if manifest.image else 1 if all(graph.target == "cpu" for graph in manifest.graphs) else 2
-    fields = asdict(replace(manifest, members=digests, format=version))
-    kept = {name: value for name, value in fields.items() if manifest.image or name not in ("image", "backbone")}
-    text = json.dumps(kept, indent=1, allow_nan=False)
+    text = json.dumps(asdict(replace(manifest, members=digests, format=FORMAT)), indent=1, allow_nan=False)
     with whole_file(path) as partial, zipfile.ZipFile(partial, "w") as bundle:
         # Weights hardly compress, and a bare ZipInfo carries no clock time.
         for name, data in {MANIFEST: text.encode(), **members}.items():

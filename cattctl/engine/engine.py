@@ -1,7 +1,11 @@
 """The public face of the engine."""
 
 import logging
+import math
 import os
+from cattctl.engine.inputs import Opener, is_array
+from cattctl.engine.slide_scorer import SlideScorer
+from cattctl.engine.slides.isolated import TIME_LIMIT, Decoders
 import threading
 import time
 from collections import deque
@@ -38,14 +42,13 @@ log = logging.getLogger(__name__)
 PathLike = str | os.PathLike[str]
 Input = PathLike | Request | NDArray[np.uint8]
 
-NOT_A_SLIDE = "It is a single image, and this bundle scores whole slides. An image needs one trained with --images."
-
 
 class Engine:
     """A bundle, loaded once. Threads may share it.
 
     A bundle or setting that cannot be used raises `CattctlError`. A bad input never raises: its result says why.
     `cuda_context` and `cuda_stream` lend the tensorrt backend the caller's own, as integers or pycuda's objects.
+    With `isolate`, slides are decoded in other processes, and one that is silent for `time_limit` seconds is stopped.
     """
 
     def __init__(
@@ -59,17 +62,23 @@ class Engine:
         threads: int | None = None,
         cuda_context: object = None,
         cuda_stream: object = None,
+        isolate: bool = False,
+        time_limit: float = TIME_LIMIT,
     ) -> None:
+        if not 0 < time_limit < math.inf:
+            raise CattctlError(f"The time limit must be a number of seconds above 0, not {time_limit}.")
         threads, handles = usable_cores() if threads is None else threads, handles_of(cuda_context, cuda_stream)
         wishes = Wishes(backend, device, precision, batch_size, threads, handles)
-        self._auto, self._said_anonymous = precision == "auto", False
+        self._auto = precision == "auto"
         with ExitStack() as cleanup:
             bundle = cleanup.enter_context(Bundle(Path(model)))
             self._manifest = manifest = bundle.manifest
             self._model = Model(manifest.name, bundle.sha256)
             self._placed = placed = cleanup.enter_context(closing(place(bundle, wishes)))
+            decoders = cleanup.enter_context(closing(Decoders(time_limit))) if isolate else None
             self._stream = Stream(threads, placed.backends, placed.batch_size, manifest.width)
             cleanup.callback(self._stream.close)
+            self._opener = Opener(manifest, self._stream.read_at_once, decoders)
             self._images = (
                 ImageScorer(manifest, self._model, placed, self._stream, self._auto) if manifest.image else None
             )
@@ -93,13 +102,14 @@ class Engine:
         source: Input,
         *,
         slide_mpp: float | None = None,
+        roi: PathLike | None = None,
         external_id: str | None = None,
         output: PathLike | None = None,
         progress: Progress | None = None,
         cancel: threading.Event | None = None,
     ) -> Result:
         """Score one slide, feature file or image. An image may be an RGB array. See `infer_many`."""
-        request = _request(source, slide_mpp)
+        request = _request(source, slide_mpp, roi)
         if external_id is not None:
             request = replace(request, external_id=external_id)
         (result,) = self.infer_many([request], output=output, progress=progress, cancel=cancel)
@@ -110,39 +120,24 @@ class Engine:
         sources: Iterable[Input],
         *,
         slide_mpp: float | None = None,
+        roi: PathLike | None = None,
         output: PathLike | None = None,
+        resume: bool = False,
         progress: Progress | None = None,
         cancel: threading.Event | None = None,
     ) -> Generator[Result]:
         """A result for each source, in order. The next slide is read while this one is encoded.
 
-        `output` is a folder that gets `<slide>/result.json` and `heatmap.png`. `progress` is called on the
-        caller's thread with a slide's name, its tiles done and its tiles in all. Setting `cancel` raises `Cancelled`.
+        `roi` is a GeoJSON file, or a folder of `<slide>.geojson`. `output` gets a folder for each source; with `resume`,
+        a score that is there for the same slide, bundle and settings is kept. `progress` is called on the caller's
+        thread with a slide's name, its tiles done and its tiles in all. Setting `cancel` raises `Cancelled`.
         """
         if not self.classes:
             raise CattctlError(f"{self._model.name} only makes features. Use `extract`, or export a trained run.")
+        requests, folder = self._requests(sources, slide_mpp, roi), None if output is None else Path(output)
         if self._images:
-            self._require_open(sources)
-            frames = (_frame(_request(source, None)) for source in sources)
-            return self._images.score(frames, None if output is None else Path(output), progress, cancel)
-
-        def finish(job: Job, request: Request) -> Result:
-            result, score = self._score(job, request, progress, cancel)
-            if output is None:
-                return result
-            layout = job.bag.layout if job.bag else None
-
-            def draw() -> dict[str, Image.Image]:
-                return (
-                    {"heatmap.png": draw_heatmap(layout, score, result)}
-                    if score and layout and layout.thumbnail
-                    else {}
-                )
-
-            with self._stream.clock.timing("write"):
-                return outcomes.save(result, draw, Path(output) / job.name)
-
-        return self._run(sources, slide_mpp, self._placed.precision, self._open_to_score, finish, progress, cancel)
+            return self._images.score(map(_frame, requests), folder, progress, cancel)
+        return self._slides(progress, cancel).score(requests, folder, resume)
 
     def extract_many(
         self,
@@ -150,6 +145,7 @@ class Engine:
         output: PathLike,
         *,
         slide_mpp: float | None = None,
+        roi: PathLike | None = None,
         progress: Progress | None = None,
         cancel: threading.Event | None = None,
     ) -> Generator[Result]:
@@ -159,26 +155,7 @@ class Engine:
         """
         if self._images:
             raise CattctlError(f"{self._model.name} scores images, and makes no features. Use `infer`.")
-        precision = "fp32" if self._auto else self._placed.precision
-
-        def stored_or_tiles(name: str, request: Request, checkpoint: Checkpoint) -> Tiles | Bag:
-            bags.require_replaceable(path := Path(output) / f"{name}.h5")
-            stored = bags.read_current(path, self._origin(request, precision))
-            return stored or self._open_slide(request, checkpoint)
-
-        def finish(job: Job, request: Request) -> Result:
-            try:
-                bag = job.outcome()
-                if bag.origin is None:
-                    with self._stream.clock.timing("write"):
-                        bag = replace(bag, features=on_host(bag.features), origin=self._origin(request, precision))
-                        scoring.require_finite(bag.features)
-                        bags.write_bag(Path(output) / f"{job.name}.h5", bag)
-            except Exception as error:
-                return self._failure(job, request, precision, error)
-            return self._result(job, request, precision, "ok", [])
-
-        return self._run(sources, slide_mpp, precision, stored_or_tiles, finish, progress, cancel)
+        return self._slides(progress, cancel).extract(self._requests(sources, slide_mpp, roi), Path(output))
 
     def profile(self) -> dict[str, Stage]:
         """The time so far in `open`, `read`, `encode`, `score` and `write`. The busiest stage is the bottleneck."""
@@ -195,160 +172,26 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _require_open(self, sources: Iterable[Input]) -> None:
+    def _requests(self, sources: Iterable[Input], slide_mpp: float | None, roi: PathLike | None) -> Iterator[Request]:
         if isinstance(sources, str):
             raise TypeError("Give a list of paths, not one path.")
         if not self._cleanup:
             raise CattctlError("The engine is closed.")
+        return (_request(source, slide_mpp, roi) for source in sources)
 
-    def _run(
-        self,
-        sources: Iterable[Input],
-        slide_mpp: float | None,
-        precision: str,
-        open_input: Callable[[str, Request, Checkpoint], Tiles | Bag],
-        finish: Callable[[Job, Request], Result],
-        progress: Progress | None,
-        cancel: threading.Event | None,
-    ) -> Generator[Result]:
-        self._require_open(sources)
-        names, requests = Names(), deque[Request]()
-
-        def jobs() -> Iterator[Job]:
-            for source in sources:
-                requests.append(request := _request(source, slide_mpp))
-                name = names.claim(request.key or ("frame" if _is_array(request) else Path(request.path).stem))
-                yield Job(name, partial(open_input, name, request))
-
-        with closing(self._stream.run(jobs(), self._placed.encoders(precision), progress, cancel)) as finished:
-            for job in finished:
-                yield finish(job, requests.popleft())
-
-    def _open_to_score(self, _name: str, request: Request, checkpoint: Checkpoint) -> Tiles | Bag:
-        if not _is_stored(request):
-            return self._open_slide(request, checkpoint)
-        bag = feature_files.read_bag(Path(request.path), request.key, request.slide_mpp)
-        provenance.require_match(bag, self._manifest)
-        if provenance.is_taken_on_trust(bag, self._manifest) and not self._said_anonymous:
-            self._said_anonymous = True
-            log.warning("These features do not say which encoder made them, so only their width could be checked.")
-        return bag
-
-    def _open_slide(self, request: Request, checkpoint: Checkpoint) -> Tiles:
-        manifest = self._manifest
-        if _is_array(request):
-            raise Rejected("wrong_input", NOT_A_SLIDE)
-        if manifest.kind == "features" or not manifest.fingerprint:
-            raise Rejected("wrong_input", "This bundle scores feature files only. Export its run with --extractor.")
-        tiling, at_once = manifest.fingerprint.tiling, self._stream.read_at_once
-        try:
-            return Tiles(Path(request.path), request.slide_mpp, tiling, manifest.tissue, checkpoint, at_once)
-        except Rejected as error:
-            if error.code == "unreadable" and is_plain_image(Path(request.path)):
-                raise Rejected("wrong_input", NOT_A_SLIDE) from error
-            raise
-
-    def _origin(self, request: Request, precision: str) -> Origin:
-        manifest = self._manifest
-        if manifest.kind == "features" or not manifest.fingerprint:
-            raise Rejected("wrong_input", "This bundle has no encoder. Export one with --extractor.")
-        graph = self._placed.encoder_graph(precision)
-        graph_sha256 = "" if precision == "fp32" else manifest.members[graph_member(graph)]
-        stamp = bags.slide_stamp(Path(request.path), request.slide_mpp, graph_sha256)
-        return Origin(manifest.fingerprint, manifest.tissue, precision, stamp)
-
-    def _score(
-        self, job: Job, request: Request, progress: Progress | None, cancel: threading.Event | None
-    ) -> tuple[Result, Score | None]:
-        manifest, placed = self._manifest, self._placed
-        precision, rescored = placed.precision, False
-        assert manifest.decision
-        try:
-            if _is_stored(request):
-                (bag, score), graphs = self._run_head(job), [placed.head_graph]
-                precision = bag.origin.precision if bag.origin else "fp32"
-                precision = placed.head_graph.precision if precision == "fp32" else precision
-                reasons = provenance.doubts(bag, manifest)
-            else:
-                if not (scored := self._settled(job)):
-                    precision, rescored, again = "fp32", True, Job(job.name, job.open)
-                    (again,) = self._stream.run([again], placed.encoders(precision), progress, cancel)
-                    job.bag, job.error, job.device = again.bag, again.error, again.device
-                (bag, score), graphs = (
-                    scored or self._run_head(job),
-                    [placed.encoder_graph(precision), placed.head_graph],
-                )
-                reasons = scoring.encoder_doubts(manifest)
-            reasons += scoring.precision_doubts(score.slack, graphs)
-        except Exception as error:
-            return self._failure(job, request, precision, error), None
-        reasons += scoring.decision_doubts(score, manifest.decision) + scoring.tissue_doubts(bag, manifest)
-        result = self._result(job, request, precision, "review" if reasons else "ok", reasons)
-        return replace(
-            result,
-            prediction=score.prediction,
-            probabilities=score.probabilities,
-            top_tiles=score.top_tiles(bag.layout) if bag.layout and bag.layout.span else [],
-            dictionary=score.dictionary,
-            runtime=replace(result.runtime, rescored=rescored),
-        ), score
-
-    def _settled(self, job: Job) -> tuple[Bag, Score] | None:
-        """None if `auto` should encode it again in fp32: the call is close, or fewer bits overflowed."""
-        if not self._auto or self._placed.precision == "fp32":
-            return self._run_head(job)
-        with suppress(scoring.NotFinite):
-            bag, score = self._run_head(job)
-            return (
-                None
-                if scoring.is_close_call(score.slack, [self._placed.encoder_graph(self._placed.precision)])
-                else (bag, score)
-            )
-        return None
-
-    def _run_head(self, job: Job) -> tuple[Bag, Score]:
-        assert self._manifest.decision
-        with self._stream.clock.timing("score"):
-            job.bag = bag = scoring.ordered(job.outcome(), self._manifest)
-            return bag, scoring.score_bag(self._placed.heads[job.device], self._manifest.decision, bag)
-
-    def _result(self, job: Job, request: Request, precision: str, status: Status, reasons: list[Reason]) -> Result:
-        layout = job.bag.layout if job.bag else None
-        read, backend = layout if not _is_stored(request) else None, self._placed.backends[job.device]
-        return Result(
-            slide=job.name,
-            status=status,
-            reasons=reasons,
-            tiles=len(job.bag.features) if job.bag else 0,
-            mpp=layout.mpp if layout else None,
-            mpp_source=None if not read else "file" if request.slide_mpp is None else "override",
-            model=self._model,
-            runtime=Runtime(backend=backend.name, precision=precision, reader=read.reader if read else None),
-            device=str(backend.device),
-            seconds=Seconds(round(time.perf_counter() - job.started, 3)),
-            external_id=request.external_id,
-        )
-
-    def _failure(self, job: Job, request: Request, precision: str, error: Exception) -> Result:
-        status, reason = outcomes.explain(error)
-        result, job.bag = self._result(job, request, precision, status, [reason]), None
-        return result
+    def _slides(self, progress: Progress | None, cancel: threading.Event | None) -> SlideScorer:
+        parts = self._manifest, self._model, self._placed, self._stream, self._opener
+        return SlideScorer(*parts, self._auto, progress, cancel)
 
 
-def _request(source: Input, slide_mpp: float | None) -> Request:
+def _request(source: Input, slide_mpp: float | None, roi: PathLike | None) -> Request:
+    """A request's own settings come first."""
     request = source if isinstance(source, Request) else Request(source)  # type: ignore[arg-type]
-    return request if request.slide_mpp is not None else replace(request, slide_mpp=slide_mpp)
-
-
-def _is_stored(request: Request) -> bool:
-    suffix = "" if _is_array(request) else Path(request.path).suffix.lower()
-    return request.key is not None or suffix in feature_files.SUFFIXES
-
-
-def _is_array(request: Request) -> bool:
-    return isinstance(request.path, np.ndarray)
+    return replace(request, slide_mpp=slide_mpp if request.slide_mpp is None else request.slide_mpp, roi=request.roi or roi)
 
 
 def _frame(request: Request) -> Frame:
     """An array is copied at once, since a video feed will write its next frame there."""
-    return Frame(np.array(request.path) if _is_array(request) else Path(request.path), request.external_id)
+    if request.roi is not None:
+        raise CattctlError("A region of interest applies to slides, and this bundle scores images.")
+    return Frame(np.array(request.path) if is_array(request) else Path(request.path), request.external_id)

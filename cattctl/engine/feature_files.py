@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cattctl.engine.bags import Bag, checked, read_own, reporting_damage
+from cattctl.engine.bags import Bag, checked, read_own, reporting_damage, require_room
 from cattctl.engine.files import files_in
 from cattctl.engine.manifest import Claim
+from cattctl.engine.quality import MICRONS_AT_1X
 from cattctl.engine.slides import require_file
-from cattctl.engine.tiles import Layout
+from cattctl.engine.layout import Layout
 from cattctl.errors import Rejected
 
 SUFFIXES = frozenset({".h5", ".npy", ".pt", ".csv"})
-MICRONS_AT_1X = 10  # a pixel's nominal width
 STAMP_MICRONS, STAMP_OLD_STRIDE = 256, 224
 
 
@@ -36,7 +36,9 @@ def read_bag(path: Path, key: str | None = None, slide_mpp: float | None = None)
     with reporting_damage():
         if key is not None:
             stat = path.stat()
-            with _open_archive(path.resolve(), stat.st_size, stat.st_mtime_ns).open(f"{key}.npy") as member:
+            archive = _open_archive(path.resolve(), stat.st_size, stat.st_mtime_ns)
+            require_room(0, archive.getinfo(f"{key}.npy").file_size // 8)
+            with archive.open(f"{key}.npy") as member:
                 return Bag(checked(np.lib.format.read_array(member, allow_pickle=False)))
         match path.suffix.lower():
             case ".npy":
@@ -83,7 +85,7 @@ def _read_h5(path: Path, slide_mpp: float | None) -> Bag:
             return _read_stamp(file, slide_mpp)
         if "features" not in file:
             raise Rejected("wrong_input", "The file holds no features. Give those that were extracted from it.")
-        features, coords, claim = checked(file["features"][()]), file.get("coords"), None
+        features, coords, claim = checked(file["features"]), file.get("coords"), None
         if encoder := _attribute(file["features"], "encoder"):
             size, power = (_attribute(coords, name) for name in ("patch_size", "target_magnification"))
             claim = Claim(
@@ -113,7 +115,7 @@ def _clam_patches(path: Path) -> Layout | None:
 def _read_stamp(file: Any, slide_mpp: float | None) -> Bag:
     if (kind := _attribute(file, "feat_type") or "tile") != "tile":
         raise Rejected("wrong_input", f"The file holds {kind} features. Give features with a row a tile.")
-    features, corners = checked(file["feats"][()]), _corners(file["coords"])
+    features, corners = checked(file["feats"]), _corners(file["coords"])
     size = _attribute(file, "tile_size_um") or (_attribute(file, "unit") == "um" and _attribute(file, "tile_size"))
     if not size:
         if _stride(corners) not in (0, STAMP_OLD_STRIDE):
@@ -163,6 +165,7 @@ def _placed(features: NDArray[np.float32], layout: Layout | None, claim: Claim |
 
 
 def _corners(dataset: Any) -> NDArray[np.float64]:
+    require_room(len(dataset), dataset.size)
     corners = np.asarray(dataset[()], float)
     if corners.shape[1:] != (2,) or not np.isfinite(corners).all():
         raise ValueError("its coords are not an x and a y for each tile")

@@ -1,18 +1,28 @@
 """Naming files, and writing them whole or not at all."""
 
+import hashlib
 import os
 import re
 import secrets
+import socket
+import time
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
+
+HOST = f"{zlib.crc32(socket.gethostname().encode()):08x}"
+LAUNCH = secrets.token_hex(4)  # a container's next process may get the same id
+DAY = 24 * 3600
 
 
 @contextmanager
 def whole_file(path: Path) -> Iterator[Path]:
     """A temporary name to write to. It becomes `path` only if the block ends well."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+    _sweep(path.parent.absolute())
+    partial = path.with_name(f".{HOST}-{os.getpid()}-{LAUNCH}-{secrets.token_hex(4)}.partial")
     try:
         yield partial
         with partial.open("rb+") as file:
@@ -20,6 +30,29 @@ def whole_file(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@lru_cache(1024)  # or filling a folder would take the square of its size
+def _sweep(folder: Path) -> None:
+    """Remove what a killed process left. Whether another machine's is alive cannot be asked, so it gets a day."""
+    for partial in folder.glob(".*.partial"):
+        writer = re.fullmatch(rf"\.{HOST}-(\d{{1,9}})-(\w+)-\w+\.partial", partial.name)
+        with suppress(OSError):
+            if (writer and not _is_running(int(writer[1]), writer[2])) or partial.stat().st_mtime < time.time() - DAY:
+                partial.unlink()
+
+
+def _is_running(process: int, launch: str) -> bool:
+    try:
+        os.kill(process, 0)
+    except ProcessLookupError:
+        return False
+    return process != os.getpid() or launch == LAUNCH
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_text(path: Path, text: str) -> None:

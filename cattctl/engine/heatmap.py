@@ -8,7 +8,7 @@ from cattctl.engine.overview import Overview
 from cattctl.engine.result import Result
 from cattctl.engine.scoring import Score
 from cattctl.engine.slides.base import Pixels
-from cattctl.engine.tiles import Layout
+from cattctl.engine.layout import Layout
 
 AGAINST, NEUTRAL, FOR = (20, 90, 220), (250, 245, 200), (225, 25, 10)
 INK = (30, 30, 30)

@@ -6,10 +6,10 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from cattctl.engine.slides.base import MAX_SPAN
+from cattctl.engine.slides.base import MAX_SPAN, Icc
 from cattctl.version import VERSION
 
-FORMAT = 3
+FORMAT = 4
 
 Role = Literal["encoder", "head"]
 Precision = Literal["fp32", "fp16", "int8"]
@@ -21,14 +21,14 @@ Order = Literal["yx", "xy"]
 class Tiling:
     size: int = 224
     mpp: float = 0.5
-    icc: Literal["ignore"] = "ignore"
+    icc: Icc = "ignore"
 
     def __post_init__(self) -> None:
         if not (1 <= self.size <= MAX_SPAN and self.mpp > 0):
             raise ValueError(f"tiles cannot be {self}")
 
     def __str__(self) -> str:
-        return f"{self.size} px at {self.mpp:g} mpp"
+        return f"{self.size} px at {self.mpp:g} mpp" + " in sRGB" * (self.icc == "srgb")
 
 
 @dataclass(frozen=True)
@@ -164,7 +164,7 @@ class Manifest:
     note: str | None = None
     members: dict[str, str] = field(default_factory=dict)
     producer: str = f"cattctl {VERSION}"
-    format: int = 1
+    format: int = FORMAT
 
     def __post_init__(self) -> None:
         exact = {graph.role for graph in self.graphs if graph.precision == "fp32"}

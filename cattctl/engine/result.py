@@ -17,6 +17,7 @@ class Request:
     slide_mpp: float | None = field(default=None, kw_only=True)
     external_id: str | None = field(default=None, kw_only=True)
     key: str | None = field(default=None, kw_only=True)  # which array of an .npz
+    roi: str | os.PathLike[str] | None = field(default=None, kw_only=True)  # a GeoJSON file of what to score
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,19 @@ class TopTile:
     y: int
     size: int
     score: float
+
+
+@dataclass(frozen=True)
+class Quality:
+    """What was seen of the slide itself. docs/tissue.md defines each figure."""
+
+    tissue_mm2: float
+    ink_mm2: float
+    ink_share: float
+    blurred_share: float = 0.0
+    damaged_tiles: int = 0
+    stated_magnification: float | None = None
+    in_roi: bool = False
 
 
 @dataclass(frozen=True)
@@ -67,6 +81,7 @@ class Result:
     dictionary: list[float] | None = None
     mpp: float | None = None
     mpp_source: Literal["file", "override"] | None = None
+    quality: Quality | None = None
     model: Model
     runtime: Runtime
     device: str = "cpu"

@@ -10,7 +10,7 @@ from cattctl.engine.backends import Runner, on_host
 from cattctl.engine.bags import Bag
 from cattctl.engine.manifest import Decision, Graph, Manifest
 from cattctl.engine.result import Reason, TopTile
-from cattctl.engine.tiles import Layout
+from cattctl.engine.layout import Layout
 from cattctl.errors import CattctlError
 
 TOP_TILES = 10
@@ -100,12 +100,3 @@ def decision_doubts(score: Score, decision: Decision) -> list[Reason]:
         return []
     found = "No class passes its threshold" if not passing else f"{passing} classes pass their thresholds"
     return [Reason("uncertain", f"{found}, so the call is only the likeliest. Have a person look at the slide.")]
-
-
-def tissue_doubts(bag: Bag, manifest: Manifest) -> list[Reason]:
-    # Another tool's rows may be whole regions, so their number says nothing.
-    if bag.layout and bag.layout.reader and len(bag.features) < manifest.tissue.min_tiles:
-        return [
-            Reason("little_tissue", f"Tiles with tissue: only {len(bag.features)}. Check that the sample is adequate.")
-        ]
-    return []

@@ -18,10 +18,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cattctl.engine.backends import Array, Backend, Runner
-from cattctl.engine.bags import Bag
+from cattctl.engine.bags import Bag, require_room
 from cattctl.engine.profile import Clock
 from cattctl.engine.slides.base import Pixels
-from cattctl.engine.tiles import Layout
 from cattctl.errors import Cancelled, GpuError
 
 log = logging.getLogger(__name__)
@@ -39,14 +38,13 @@ class Squares(Protocol):
 
     size: int
 
-    @property
-    def layout(self) -> Layout | None: ...
-
     def __len__(self) -> int: ...
 
     def order(self) -> NDArray[np.intp]: ...
 
-    def read(self, numbers: NDArray[np.intp], into: Pixels) -> object: ...
+    def fill(self, numbers: NDArray[np.intp], into: Pixels) -> object: ...
+
+    def finish(self, features: Array) -> Bag: ...
 
     def close(self) -> None: ...
 
@@ -60,6 +58,7 @@ class Job:
     open: Callable[[Checkpoint], Squares | Bag]
     bag: Bag | None = field(default=None, init=False)
     error: BaseException | None = field(default=None, init=False)
+    squares: int = field(default=0, init=False)  # to encode
     device: int = field(default=0, init=False)  # which of the stream's backends holds the bag
     started: float = field(default=0, init=False)  # moved on by the time that it waited for a device
 
@@ -178,8 +177,8 @@ class _Pass:
         (job, counts), done = self.pending.popleft(), 0
         while (count := counts.get()) is not None:
             done += count
-            if self._progress and job.bag:
-                self._progress(job.name, done, len(job.bag.features))
+            if self._progress:
+                self._progress(job.name, done, job.squares)
             self._checkpoint()
         self._checkpoint()
         return job
@@ -224,6 +223,8 @@ class _Pass:
                 self._free.put(job.device)
             while batches:
                 self._collect(batches, counts)
+            if tiles is not None:
+                job.bag = tiles.finish(job.outcome().features)
         except BaseException as error:
             job.error = error
             if isinstance(error, GpuError) and not isinstance(error, MemoryError):
@@ -242,11 +243,12 @@ class _Pass:
     def _submit_all(self, job: Job, tiles: Squares, batches: deque[_Batch], counts: SimpleQueue[int | None]) -> None:
         stream, station, encoder = self._stream, self._stream.stations[job.device], self._encoders[job.device]
         station.recover()
-        job.bag = bag = Bag(station.backend.bag(len(tiles), stream.width), tiles.layout)
+        require_room(len(tiles), len(tiles) * stream.width)
+        job.bag, job.squares = (bag := Bag(station.backend.bag(len(tiles), stream.width))), len(tiles)
 
         def read(numbers: NDArray[np.intp], pixels: Pixels) -> None:
             with stream.clock.timing("read"):
-                tiles.read(numbers, pixels)
+                tiles.fill(numbers, pixels)
 
         def encode(numbers: NDArray[np.intp], pixels: Pixels, reading: list[Future[None]]) -> int:
             for piece in reading:

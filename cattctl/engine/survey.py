@@ -1,26 +1,81 @@
-"""Which cells of the grid hold tissue."""
+"""Where a slide's tissue is, and which cells of the grid hold it."""
+
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from cattctl.engine.grid import Grid
-from cattctl.engine.manifest import TissueRule
-from cattctl.engine.overview import Overview
+from cattctl.engine.grid import lay_grid, resolve_mpp
+from cattctl.engine.manifest import Tiling, TissueRule
+from cattctl.engine.overview import read_overview
+from cattctl.engine.regions import Region
+from cattctl.engine.result import Quality
+from cattctl.engine.slides.base import Slide
 from cattctl.engine.tissue import find_masks
 from cattctl.errors import Rejected
 
+THUMBNAIL = 1200  # pixels along the longer side
 
-def tissue_tiles(overview: Overview, mpp: float, grid: Grid, rule: TissueRule) -> NDArray[np.bool_]:
-    """A (rows, columns) mask over the grid."""
-    view = overview.rescaled(rule.mpp / mpp)
-    mask = Image.fromarray(find_masks(np.asarray(view.image), rule).tissue.view(np.uint8) * 255)
-    x, y = (grid.x * grid.downsample - view.x) / view.scale, (grid.y * grid.downsample - view.y) / view.scale
-    step = grid.span * grid.downsample / view.scale
-    box = (x, y, x + grid.columns * step, y + grid.rows * step)
-    padded = mask.crop((0, 0, int(box[2]) + 1, int(box[3]) + 1))
-    cover = np.asarray(padded.resize((grid.columns, grid.rows), Image.Resampling.BOX, box))
-    keep: NDArray[np.bool_] = cover >= 255 * rule.min_cover
-    if not keep.any():
+
+class Survey:
+    """`tissue` and `ink` are masks over `view`, and `keep` is a (rows, columns) mask over the grid."""
+
+    def __init__(
+        self,
+        slide: Slide,
+        slide_mpp: float | None,
+        tiling: Tiling,
+        rule: TissueRule,
+        region: Region | None = None,
+        checkpoint: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.mpp = mpp = resolve_mpp(slide, slide_mpp)
+        self.grid = lay_grid(slide, mpp, tiling)
+        thumbnail_scale = max(1, max(slide.bounds.width, slide.bounds.height) / THUMBNAIL)
+        overview = read_overview(slide, min(rule.mpp / mpp, 1.5 * thumbnail_scale), checkpoint)
+        self.thumbnail = overview.rescaled(max(thumbnail_scale, overview.scale))
+        self.view = overview = overview.rescaled(rule.mpp / mpp)
+        self.tissue, self.ink = find_masks(np.asarray(overview.image), rule)
+        self.inside = region.mask(overview, slide.bounds) if region else None
+        if self.inside is not None:
+            self.tissue, self.ink = self.tissue & self.inside, self.ink & self.inside
+        lost = self._cells_with_holes()
+        self.keep = (self._cover(self.tissue) >= 255 * rule.min_cover) & ~lost
+        tissue, ink, either = map(np.count_nonzero, (self.tissue, self.ink, self.tissue | self.ink))
+        self.quality = Quality(
+            tissue_mm2=round(float(tissue) * rule.mpp**2 / 1e6, 3),
+            ink_mm2=round(float(ink) * rule.mpp**2 / 1e6, 3),
+            ink_share=round(float(ink / max(either, 1)), 4),
+            damaged_tiles=int(lost.sum()),
+            stated_magnification=slide.magnification if slide_mpp is None else None,
+            in_roi=region is not None,
+        )
+
+    def require_tissue(self) -> None:
+        if self.keep.any():
+            return
+        if self.quality.in_roi:
+            raise Rejected("no_tissue", "No tissue lies in the region of interest. Check that it is this slide's.")
+        if self.quality.ink_share > 0.5:
+            raise Rejected("no_tissue", "No tissue is left once pen ink is left out. Clean the slide and scan it again.")
         raise Rejected("no_tissue", "No stained tissue was found. Check that the scan covers the section.")
-    return keep
+
+    def _cover(self, mask: NDArray[np.bool_]) -> NDArray[np.uint8]:
+        """Of each cell, from 0 to 255."""
+        grid, view = self.grid, self.view
+        x, y = (grid.x * grid.downsample - view.x) / view.scale, (grid.y * grid.downsample - view.y) / view.scale
+        step = grid.span * grid.downsample / view.scale
+        box = (x, y, x + grid.columns * step, y + grid.rows * step)
+        padded = Image.fromarray(mask).convert("L").crop((0, 0, int(box[2]) + 1, int(box[3]) + 1))
+        return np.asarray(padded.resize((grid.columns, grid.rows), Image.Resampling.BOX, box))
+
+    def _cells_with_holes(self) -> NDArray[np.bool_]:
+        """They count as damaged, since nothing shows that they held no tissue."""
+        grid = self.grid
+        lost = np.zeros((grid.rows, grid.columns), bool)
+        for x, y, width, height in self.view.holes:
+            cells = (np.array([[x, y], [x + width - 1, y + height - 1]]) / grid.downsample - (grid.x, grid.y)) // grid.span
+            (left, top), (right, bottom) = (cells + [[0], [1]]).clip(0).astype(int)
+            lost[top:bottom, left:right] = True
+        return lost

@@ -1,33 +1,29 @@
 """An open slide with its tissue found: the one road from a file to the pixels that an encoder sees."""
 
+import itertools
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cattctl.engine.grid import lay_grid, resolve_mpp
+from cattctl.engine.backends import Array
+from cattctl.engine.bags import Bag, require_room
+from cattctl.engine.focus import is_blurred
+from cattctl.engine.layout import Layout
 from cattctl.engine.manifest import Tiling, TissueRule
-from cattctl.engine.overview import Overview, read_overview
+from cattctl.engine.quality import require_intact, require_sharp
+from cattctl.engine.regions import Region
 from cattctl.engine.slides import open_slide
 from cattctl.engine.slides.base import Pixels, Points, reading_order
-from cattctl.engine.survey import tissue_tiles
+from cattctl.engine.slides.isolated import Decoders
+from cattctl.engine.survey import Survey
+from cattctl.errors import Rejected
 
-THUMBNAIL = 1200  # pixels along the longer side
-
-
-@dataclass(frozen=True)
-class Layout:
-    """What stays known of a slide after it is closed. `coords` and `span` are in level-0 pixels."""
-
-    coords: Points
-    span: int
-    mpp: float | None = None
-    reader: str | None = None
-    thumbnail: Overview | None = None
+FOCUS_SAMPLE = 256  # tiles, at most
 
 
 class Tiles:
@@ -41,17 +37,22 @@ class Tiles:
         rule: TissueRule,
         checkpoint: Callable[[], None] = lambda: None,
         read_at_once: int = 1,
+        region: Region | None = None,
+        decoders: Decoders | None = None,
     ) -> None:
         with ExitStack() as cleanup:
-            slide = cleanup.enter_context(open_slide(path))
-            mpp = resolve_mpp(slide, slide_mpp)
-            self.grid = grid = lay_grid(slide, mpp, tiling)
-            thumbnail_scale = max(1, max(slide.bounds.width, slide.bounds.height) / THUMBNAIL)
-            overview = read_overview(slide, min(rule.mpp / mpp, 1.5 * thumbnail_scale), checkpoint)
-            self.origins = grid.origins(tissue_tiles(overview, mpp, grid, rule))
-            thumbnail = overview.rescaled(max(thumbnail_scale, overview.scale))
-            self.layout = Layout(grid.to_level0(self.origins), grid.level0_span, mpp, slide.reader, thumbnail)
-            self.size, self._fill = tiling.size, slide.filler(grid.level, grid.span, read_at_once)
+            slide = cleanup.enter_context(decoders.open(path, checkpoint) if decoders else open_slide(path))
+            survey = Survey(slide, slide_mpp, tiling, rule, region, checkpoint)
+            self.grid, self._quality = grid, quality = survey.grid, survey.quality
+            require_intact(quality.damaged_tiles, quality.damaged_tiles + int(survey.keep.sum()))
+            survey.require_tissue()
+            self.origins, corner = grid.origins(survey.keep), (slide.bounds.x, slide.bounds.y)
+            require_room(len(self))
+            coords = grid.to_level0(self.origins)
+            self.layout = Layout(coords, grid.level0_span, survey.mpp, slide.reader, survey.thumbnail, quality, corner)
+            self.size, self._mpp, self._band = tiling.size, tiling.mpp, slide.band
+            self._fill = slide.tile_filler(grid.level, grid.span, read_at_once, tiling.icc)
+            self._damaged, self._blurred, self._in_all = set[int](), dict[int, bool](), len(self) + quality.damaged_tiles
             self._cleanup = cleanup.pop_all()
 
     def __len__(self) -> int:
@@ -59,17 +60,54 @@ class Tiles:
 
     def order(self) -> NDArray[np.intp]:
         """Tile numbers, in the order that decodes least."""
-        return reading_order(self.origins)
+        return reading_order(self.origins, self._band)
 
     def keep(self, numbers: NDArray[np.intp]) -> None:
         """Forget every other tile."""
         self.origins = self.origins[numbers]
         self.layout = replace(self.layout, coords=self.layout.coords[numbers])
 
+    def keep_at(self, coords: Points) -> None:
+        """Number the tiles as the rows of stored features, which lack those that were damaged."""
+        numbers = dict(zip(map(tuple, self.layout.coords.tolist()), itertools.count()))
+        try:
+            self.keep(np.array([numbers[x, y] for x, y in coords.tolist()]))
+        except KeyError:
+            raise Rejected("unreadable", "The slide has changed since its features were made. Run again.") from None
+
     def read(self, numbers: NDArray[np.intp], into: Pixels | None = None) -> Pixels:
+        """A damaged tile raises."""
         batch = np.empty((len(numbers), self.size, self.size, 3), np.uint8) if into is None else into
         self._fill(self.origins[numbers], batch)
         return batch
+
+    def fill(self, numbers: NDArray[np.intp], into: Pixels) -> None:
+        """A damaged tile is noted, for `finish` to drop."""
+        try:
+            self.read(numbers, into)
+        except Rejected as error:
+            if len(numbers) == 1:
+                self._damaged.add(int(numbers[0]))
+                return require_intact(self._quality.damaged_tiles + len(self._damaged), self._in_all, error)
+            for at in range(len(numbers)):
+                self.fill(numbers[at : at + 1], into[at : at + 1])
+        else:
+            if (judged := numbers % -(-len(self) // FOCUS_SAMPLE) == 0).any():
+                verdicts = is_blurred(into[judged], self._mpp)
+                self._blurred.update(zip(numbers[judged].tolist(), verdicts.tolist(), strict=True))
+
+    def finish(self, features: Array) -> Bag:
+        """With a row for each tile that was filled."""
+        quality = replace(
+            self._quality,
+            damaged_tiles=self._quality.damaged_tiles + len(self._damaged),
+            blurred_share=round(sum(self._blurred.values()) / max(1, len(self._blurred)), 4),
+        )
+        require_sharp(quality)
+        if self._damaged:
+            self.keep(intact := np.delete(np.arange(len(self)), list(self._damaged)))
+            features = features[intact]
+        return Bag(features, replace(self.layout, quality=quality))
 
     def close(self) -> None:
         self._cleanup.close()

@@ -19,7 +19,7 @@ from cattctl.engine.manifest import Claim, Decision, Order, Tiling
 from cattctl.engine.slides.base import MAX_SPAN, Points, Slide
 from cattctl.engine.slides.openslide import OpenSlideSlide
 from cattctl.engine.stream import Progress
-from cattctl.engine.tiles import Layout
+from cattctl.engine.layout import Layout
 from cattctl.errors import CattctlError, Rejected
 from cattctl.export.parity import BATCH, Features
 from cattctl.models.head import Head

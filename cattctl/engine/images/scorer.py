@@ -15,8 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from cattctl.engine import outcomes, scoring
-from cattctl.engine.backends import on_host
+from cattctl.engine import folders, outcomes, scoring
+from cattctl.engine.backends import Array, on_host
+from cattctl.engine.bags import Bag
 from cattctl.engine.files import Names
 from cattctl.engine.images import maps, reading
 from cattctl.engine.images.rows import Row
@@ -46,8 +47,6 @@ class Frame:
 class Frames:
     """One that cannot be read is left black, and keeps its error."""
 
-    layout = None
-
     def __init__(self, frames: list[Frame], rule: ImageRule, draws: bool = False) -> None:
         self._frames, self._rule, self._draws, self.size = frames, rule, draws, rule.size
 
@@ -57,12 +56,15 @@ class Frames:
     def order(self) -> NDArray[np.intp]:
         return np.arange(len(self))
 
-    def read(self, numbers: NDArray[np.intp], into: Pixels) -> None:
+    def fill(self, numbers: NDArray[np.intp], into: Pixels) -> None:
         for frame, target in zip((self._frames[number] for number in numbers), into, strict=True):
             try:
                 target[:] = self._decode(frame) if frame.pixels is None else frame.pixels
             except Exception as error:
                 target[:], frame.error = 0, error
+
+    def finish(self, features: Array) -> Bag:
+        return Bag(features)
 
     def close(self) -> None:
         """No file stays open."""
@@ -160,9 +162,10 @@ class ImageScorer:
         )
 
     def _save(self, result: Result, frame: Frame, output: Path) -> Result:
-        def draw() -> dict[str, Image.Image]:
-            drawable = result.succeeded and frame.picture and frame.row
-            return maps.draw_maps(frame.picture, frame.row, self._rule, result) if drawable else {}  # type: ignore[arg-type]
+        def files() -> Iterator[tuple[str, folders.Writer]]:
+            if result.succeeded and frame.picture and frame.row:
+                for name, picture in maps.draw_maps(frame.picture, frame.row, self._rule, result).items():
+                    yield name, folders.png(picture)
 
         with self._stream.clock.timing("write"):
-            return outcomes.save(result, draw, output / frame.name)
+            return folders.save(result, files(), output / frame.name)

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,8 @@ Pixels = NDArray[np.uint8]
 Points = NDArray[np.int64]
 # Fills an RGB batch with the squares at these (x, y) corners, in pixels of one level. Any thread may call it.
 Fill = Callable[[Points, Pixels], None]
+
+Icc = Literal["ignore", "srgb"]
 
 MAX_SPAN = 4096
 BLANK = 255  # what lies outside the image, and where the scanner stored no tile
@@ -50,6 +52,15 @@ class Slide(ABC):
     @abstractmethod
     def filler(self, level: int, span: int, at_once: int = 1) -> Fill:
         """Of squares `span` whole pixels wide, area-resampled to the batch's size. Threads read `at_once` of them."""
+
+    def tile_filler(self, level: int, span: int, at_once: int, icc: Icc) -> Fill:
+        """As an encoder sees them. A slide with no profile is taken to be in sRGB."""
+        fill = self.filler(level, span, at_once)
+        if icc == "ignore" or not self.icc_profile:
+            return fill
+        from cattctl.engine.slides.colour import in_srgb
+
+        return in_srgb(fill, self.icc_profile)
 
     def squares(self, level: int, span: int, size: int) -> Callable[[Points], Pixels]:
         fill = self.filler(level, span)

@@ -1,0 +1,88 @@
+"""From a request to the tiles or the stored features that it stands for."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+
+from cattctl.engine import bags, feature_files, provenance
+from cattctl.engine.bags import Bag, Origin
+from cattctl.engine.bundle import graph_member
+from cattctl.engine.files import sha256_of
+from cattctl.engine.grid import STATE_MPP
+from cattctl.engine.images.reading import is_plain_image
+from cattctl.engine.manifest import Fingerprint, Graph, Manifest
+from cattctl.engine.regions import read_region, region_file
+from cattctl.engine.result import Request
+from cattctl.engine.slides.isolated import Decoders
+from cattctl.engine.slides.parts import name_of
+from cattctl.engine.stream import Checkpoint
+from cattctl.engine.tiles import Tiles
+from cattctl.errors import Rejected
+
+log = logging.getLogger(__name__)
+
+IMAGES = "An endoscopy image needs a bundle trained with --images."
+
+
+def is_array(request: Request) -> bool:
+    return isinstance(request.path, np.ndarray)
+
+
+def is_stored(request: Request) -> bool:
+    suffix = "" if is_array(request) else Path(request.path).suffix.lower()
+    return request.key is not None or suffix in feature_files.SUFFIXES
+
+
+def wanted_name(request: Request) -> str:
+    return request.key or ("frame" if is_array(request) else name_of(Path(request.path)))
+
+
+def roi_file(request: Request) -> Path | None:
+    return None if request.roi is None else region_file(Path(request.roi), wanted_name(request))
+
+
+def roi_hash(request: Request) -> str:
+    return sha256_of(path) if (path := roi_file(request)) and path.is_file() else "" if path is None else "none"
+
+
+class Opener:
+    def __init__(self, manifest: Manifest, read_at_once: int, decoders: Decoders | None) -> None:
+        self._manifest, self._read_at_once, self._decoders = manifest, read_at_once, decoders
+        self._said_anonymous = False
+
+    def stored(self, request: Request) -> Bag:
+        if request.roi is not None:
+            raise Rejected("bad_roi", "A region applies to a slide, not to its features. Give --roi to `extract`.")
+        bag = feature_files.read_bag(Path(request.path), request.key, request.slide_mpp)
+        provenance.require_match(bag, self._manifest)
+        if provenance.is_taken_on_trust(bag, self._manifest) and not self._said_anonymous:
+            self._said_anonymous = True
+            log.warning("These features do not say which encoder made them, so only their width could be checked.")
+        return bag
+
+    def slide(self, request: Request, checkpoint: Checkpoint) -> Tiles:
+        tiling, rule, path = self._fingerprint(request).tiling, self._manifest.tissue, Path(request.path)
+        region = read_region(file) if (file := roi_file(request)) else None
+        try:
+            return Tiles(path, request.slide_mpp, tiling, rule, checkpoint, self._read_at_once, region, self._decoders)
+        except Rejected as error:
+            if error.code == "no_mpp" and request.slide_mpp is None and is_plain_image(path):
+                message = f"A plain image does not state its microns per pixel (mpp). {STATE_MPP} {IMAGES}"
+                raise Rejected("no_mpp", message) from error
+            raise
+
+    def origin(self, request: Request, graph: Graph | None) -> Origin:
+        """Of the features that this graph would make of the slide as it is now."""
+        fingerprint = self._fingerprint(request)
+        assert graph
+        graph_hash = "" if graph.precision == "fp32" else self._manifest.members[graph_member(graph)]
+        stamp = bags.slide_stamp(Path(request.path), request.slide_mpp, graph_hash + roi_hash(request))
+        return Origin(fingerprint, self._manifest.tissue, graph.precision, stamp)
+
+    def _fingerprint(self, request: Request) -> Fingerprint:
+        if is_array(request):
+            raise Rejected("wrong_input", f"It is a single image, and this bundle scores whole slides. {IMAGES}")
+        if self._manifest.kind == "features" or not self._manifest.fingerprint:
+            raise Rejected("wrong_input", "This bundle scores feature files only. Export its run with --extractor.")
+        return self._manifest.fingerprint

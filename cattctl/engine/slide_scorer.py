@@ -1,0 +1,209 @@
+"""Slides and feature files through the stream, to a score or to stored features."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from cattctl.engine import bags, folders, inputs, outcomes, provenance, scoring
+from cattctl.engine.backends import on_host
+from cattctl.engine.bags import Bag, Origin
+from cattctl.engine.files import Names
+from cattctl.engine.geojson import write_tiles
+from cattctl.engine.heatmap import draw_heatmap
+from cattctl.engine.layout import Layout
+from cattctl.engine.manifest import Manifest
+from cattctl.engine.placement import Placement
+from cattctl.engine.quality import slide_doubts
+from cattctl.engine.result import Model, Reason, Request, Result, Runtime, Seconds, Status
+from cattctl.engine.scoring import Score
+from cattctl.engine.stream import Checkpoint, Job, Progress, Stream
+from cattctl.engine.tiles import Tiles
+from cattctl.version import VERSION
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Input:
+    """What is noted before its file is opened, so that a change during the work shows in the next run."""
+
+    request: Request
+    name: str
+    key: str | None = None
+    earlier: Result | None = None
+    origin: Origin | None = None
+
+
+@dataclass(frozen=True)
+class SlideScorer:
+    """Made for one call."""
+
+    manifest: Manifest
+    model: Model
+    placed: Placement
+    stream: Stream
+    opener: inputs.Opener
+    auto: bool
+    progress: Progress | None
+    cancel: threading.Event | None
+
+    def score(self, requests: Iterable[Request], output: Path | None, resume: bool) -> Generator[Result]:
+        def open_input(given: _Input, checkpoint: Checkpoint) -> Tiles | Bag:
+            request = given.request
+            if output and not given.key:
+                given.key = self._key(request)
+                if resume and given.key and (earlier := folders.completed(output / given.name, given.key)):
+                    given.earlier = earlier
+                    return Bag(np.empty((0, 0), np.float32))
+            return self.opener.stored(request) if inputs.is_stored(request) else self.opener.slide(request, checkpoint)
+
+        def finish(job: Job, given: _Input) -> Result:
+            if given.earlier:
+                log.info("Keeping the result of %s: its slide, bundle and settings have not changed.", given.name)
+                return given.earlier
+            result, score = self._score(job, given.request)
+            if output is None:
+                return result
+            files = _files(job.bag.layout, score, result) if score and job.bag and job.bag.layout else ()
+            with self.stream.clock.timing("write"):
+                return folders.save(result, files, output / job.name, given.key)
+
+        return self._run(requests, self.placed.precision, open_input, finish)
+
+    def extract(self, requests: Iterable[Request], output: Path) -> Generator[Result]:
+        precision = "fp32" if self.auto else self.placed.precision
+        graph = None if self.manifest.kind == "features" else self.placed.encoder_graph(precision)
+
+        def open_input(given: _Input, checkpoint: Checkpoint) -> Tiles | Bag:
+            bags.require_replaceable(path := output / f"{given.name}.h5")
+            given.origin = self.opener.origin(given.request, graph)
+            return bags.read_current(path, given.origin) or self.opener.slide(given.request, checkpoint)
+
+        def finish(job: Job, given: _Input) -> Result:
+            try:
+                if (bag := job.outcome()).origin is None:
+                    with self.stream.clock.timing("write"):
+                        bag = replace(bag, features=on_host(bag.features), origin=given.origin)
+                        scoring.require_finite(bag.features)
+                        bags.write_bag(output / f"{job.name}.h5", bag)
+            except Exception as error:
+                return self._failure(job, given.request, precision, error)
+            return self._result(job, given.request, precision, "ok", [])
+
+        return self._run(requests, precision, open_input, finish)
+
+    def _run(
+        self,
+        requests: Iterable[Request],
+        precision: str,
+        open_input: Callable[[_Input, Checkpoint], Tiles | Bag],
+        finish: Callable[[Job, _Input], Result],
+    ) -> Generator[Result]:
+        names, started = Names(), deque[_Input]()
+
+        def jobs() -> Iterator[Job]:
+            for request in requests:
+                started.append(given := _Input(request, names.claim(inputs.wanted_name(request))))
+                yield Job(given.name, partial(open_input, given))
+
+        with closing(self.stream.run(jobs(), self.placed.encoders(precision), self.progress, self.cancel)) as finished:
+            for job in finished:
+                yield finish(job, started.popleft())
+
+    def _key(self, request: Request) -> str | None:
+        engine = VERSION, self.model.sha256, self.placed.backends[0].name, self.placed.precision, self.auto
+        settings = request.slide_mpp, request.key, request.external_id
+        with suppress(OSError, TypeError):  # opening it will say what is wrong
+            return folders.work_key(Path(request.path), *engine, *settings, inputs.roi_hash(request))
+        return None
+
+    def _score(self, job: Job, request: Request) -> tuple[Result, Score | None]:
+        manifest, placed = self.manifest, self.placed
+        precision, rescored = placed.precision, False
+        assert manifest.decision
+        try:
+            if inputs.is_stored(request):
+                (bag, score), graphs = self._run_head(job), [placed.head_graph]
+                precision = bag.origin.precision if bag.origin else "fp32"
+                precision = placed.head_graph.precision if precision == "fp32" else precision
+                reasons = provenance.doubts(bag, manifest)
+            else:
+                if not (scored := self._settled(job)):
+                    precision, rescored, again = "fp32", True, Job(job.name, job.open)
+                    (again,) = self.stream.run([again], placed.encoders(precision), self.progress, self.cancel)
+                    job.bag, job.error, job.device = again.bag, again.error, again.device
+                (bag, score), graphs = (
+                    scored or self._run_head(job),
+                    [placed.encoder_graph(precision), placed.head_graph],
+                )
+                reasons = scoring.encoder_doubts(manifest)
+            reasons += scoring.precision_doubts(score.slack, graphs)
+        except Exception as error:
+            return self._failure(job, request, precision, error), None
+        reasons += scoring.decision_doubts(score, manifest.decision) + slide_doubts(bag.layout, manifest.tissue)
+        result = self._result(job, request, precision, "review" if reasons else "ok", reasons)
+        return replace(
+            result,
+            prediction=score.prediction,
+            probabilities=score.probabilities,
+            top_tiles=score.top_tiles(bag.layout) if bag.layout and bag.layout.span else [],
+            dictionary=score.dictionary,
+            runtime=replace(result.runtime, rescored=rescored),
+        ), score
+
+    def _settled(self, job: Job) -> tuple[Bag, Score] | None:
+        """None if `auto` should encode it again in fp32: the call is close, or fewer bits overflowed."""
+        if not self.auto or self.placed.precision == "fp32":
+            return self._run_head(job)
+        with suppress(scoring.NotFinite):
+            bag, score = self._run_head(job)
+            return (
+                None
+                if scoring.is_close_call(score.slack, [self.placed.encoder_graph(self.placed.precision)])
+                else (bag, score)
+            )
+        return None
+
+    def _run_head(self, job: Job) -> tuple[Bag, Score]:
+        assert self.manifest.decision
+        with self.stream.clock.timing("score"):
+            job.bag = bag = scoring.ordered(job.outcome(), self.manifest)
+            return bag, scoring.score_bag(self.placed.heads[job.device], self.manifest.decision, bag)
+
+    def _result(self, job: Job, request: Request, precision: str, status: Status, reasons: list[Reason]) -> Result:
+        layout = job.bag.layout if job.bag else None
+        read, backend = layout if not inputs.is_stored(request) else None, self.placed.backends[job.device]
+        return Result(
+            slide=job.name,
+            status=status,
+            reasons=reasons,
+            tiles=len(job.bag.features) if job.bag else 0,
+            mpp=layout.mpp if layout else None,
+            mpp_source=None if not read else "file" if request.slide_mpp is None else "override",
+            quality=layout.quality if layout else None,
+            model=self.model,
+            runtime=Runtime(backend=backend.name, precision=precision, reader=read.reader if read else None),
+            device=str(backend.device),
+            seconds=Seconds(round(time.perf_counter() - job.started, 3)),
+            external_id=request.external_id,
+        )
+
+    def _failure(self, job: Job, request: Request, precision: str, error: Exception) -> Result:
+        status, reason = outcomes.explain(error)
+        result, job.bag = self._result(job, request, precision, status, [reason]), None
+        return result
+
+
+def _files(layout: Layout, score: Score, result: Result) -> Iterator[tuple[str, folders.Writer]]:
+    if layout.thumbnail:
+        yield "heatmap.png", folders.png(draw_heatmap(layout, score, result))
+    if layout.span:
+        yield "tiles.geojson", partial(write_tiles, layout, score)
