@@ -1,47 +1,125 @@
-"""Which tiles hold tissue.
+"""Which pixels of an overview are tissue.
 
 Stain absorbs some colours more than others; glass, shadow and dust absorb all alike. So tissue is
 whatever has colour once the glass is made white. The threshold is fixed: one fitted to the slide
 would split bare glass in two, and lose pale tissue beside dark.
 """
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
+from cattctl.engine.ink import (
+    Colours,
+    Mask,
+    enlarged,
+    foreign_ink,
+    red_ink,
+    sort_colours,
+    widened,
+    without_gaps,
+    without_specks,
+)
 from cattctl.engine.manifest import TissueRule
 from cattctl.engine.slides.base import Pixels
 from cattctl.errors import Rejected
 
+Planes = NDArray[np.float32]
+
 BLACK = 40  # no channel above this: fill or a shadow, whose colour is noise
+FILL = 8  # no channel above this: darker than stray light in a scanner lets ink be
 GLASS_DARKEST, GLASS_MOST_TINT = 190, 16
+LEAST_SATURATION = 0.12  # half that of the greyest mixture of haematoxylin and DAB
+WALL_CONTRAST = 5  # grey levels by which a fat cell's wall is darker than its inside
 SAMPLE = 1 << 18  # pixels that judge the glass and the lighting
-STRIP = 64  # rows held as floats at a time
+STRIP = 32  # rows held as floats at a time
+
+# In microns.
+FAT_CELL = 112  # a round cell up to 158 wide holds no square of this side
+SPECK = 64
+NEIGHBOURHOOD = 128
 
 
 class Masks(NamedTuple):
-    tissue: NDArray[np.bool_]
-    ink: NDArray[np.bool_]
+    tissue: Mask
+    ink: Mask
 
 
 def find_masks(pixels: Pixels, rule: TissueRule) -> Masks:
-    """`pixels` are at the rule's mpp."""
-    return Masks(tissue := tissue_mask(pixels, rule), np.zeros_like(tissue))
-
-
-def tissue_mask(pixels: Pixels, rule: TissueRule) -> NDArray[np.bool_]:
+    """`pixels` are at the rule's mpp. The masks can overlap only with the method `chroma`."""
     flat = pixels.reshape(-1, 3)
     sample = flat[:: len(flat) // SAMPLE + 1]
     _require_brightfield(sample)
-    glass = _glass_colour(sample)
-    mask = np.empty(pixels.shape[:2], bool)
+    glass, fill = _glass_colour(sample), _black_fill(pixels)
+    if rule.method == "chroma":
+        (tissue,) = _where(pixels, glass, lambda light: [_chroma(light) >= rule.min_chroma])
+        return Masks(tissue & (_brightest(pixels) > BLACK), _ink(pixels, glass, fill, rule))
+    stained, ink = _stained(pixels, glass, rule), _ink(pixels, glass, fill, rule)
+    clear = ~(ink | fill)
+    return Masks(without_specks(without_gaps(stained & clear, FAT_CELL / rule.mpp) & clear, SPECK / rule.mpp), ink)
+
+
+def _stained(pixels: Pixels, glass: Planes, rule: TissueRule) -> Mask:
+    def by_pixel(light: Planes) -> list[Mask]:
+        chroma, (red, green, blue) = _chroma(light), light
+        return [_has_stain(light, rule.min_chroma), (chroma >= rule.min_chroma / 2) & (green < np.minimum(red, blue))]
+
+    side = max(1, round(NEIGHBOURHOOD / rule.mpp))
+    neighbourhoods = np.asarray(Image.fromarray(pixels).reduce(side))
+    _require_glass_or_stain(neighbourhoods)
+    # Noise has colour pixel by pixel, but none on average.
+    (tinted,) = _where(neighbourhoods, glass, lambda light: [_chroma(light) >= rule.min_chroma / 4])
+    stained, faint_pink = _where(pixels, glass, by_pixel)
+    # Fat is too faint to tell from tinted glass by colour, but it is made of thin lines.
+    green = np.ascontiguousarray(pixels[..., 1])
+    stained |= faint_pink & (widened(green, 1) - green >= WALL_CONTRAST)
+    return stained & enlarged(tinted, side, stained.shape)
+
+
+def _has_stain(light: Planes, min_chroma: float) -> Mask:
+    """The deeper a shadow, the more tint it needs."""
+    least, most = light.min(0), light.max(0)
+    return (most - least >= min_chroma) & (np.log(most) > (1 - LEAST_SATURATION) * np.log(least))
+
+
+def _ink(pixels: Pixels, glass: Planes, fill: Mask, rule: TissueRule) -> Mask:
+    masks = _where(pixels, glass, lambda light: sort_colours(-np.log10(light)))
+    masks &= ~fill
+    colours = Colours(*masks)
+    ink = foreign_ink(colours, rule.mpp)
+    return ink if rule.method == "chroma" else ink | red_ink(colours, rule.mpp)
+
+
+def _where(pixels: Pixels, glass: Planes, tests: Callable[[Planes], Sequence[Mask]]) -> Mask:
+    """One mask for each test of the share of light that passes, which is given as three planes."""
+    strips = []
     for top in range(0, len(pixels), STRIP):
         planes = np.moveaxis(pixels[top : top + STRIP], 2, 0).astype(np.float32, order="C")
-        transmitted = np.minimum(planes / glass[:, None, None], 1)
-        chroma = transmitted.max(0) - transmitted.min(0)
-        mask[top : top + STRIP] = (chroma >= rule.min_chroma) & (planes.max(0) > BLACK)
-    return mask
+        strips.append(np.packbits(tests(np.clip(planes / glass[:, None, None], 1e-3, 1)), axis=2))
+    return np.unpackbits(np.concatenate(strips, axis=1), axis=2, count=pixels.shape[1]).view(bool)
+
+
+def _chroma(light: Planes) -> Planes:
+    chroma: Planes = light.max(0) - light.min(0)
+    return chroma
+
+
+def _brightest(pixels: Pixels) -> Pixels:
+    """Many times faster than `max` along the last axis."""
+    return np.maximum(np.maximum(pixels[..., 0], pixels[..., 1]), pixels[..., 2])
+
+
+def _black_fill(pixels: Pixels) -> Mask:
+    """Pure black that runs straight to an edge."""
+    black = _brightest(pixels) <= FILL
+    fill = np.zeros_like(black)
+    for turns in range(4):
+        if (turned := np.rot90(black, turns))[0].any():
+            np.rot90(fill, turns)[:] |= np.logical_and.accumulate(turned)
+    return fill
 
 
 def _glass_colour(sample: Pixels) -> NDArray[np.float32]:
@@ -60,3 +138,14 @@ def _require_brightfield(sample: Pixels) -> None:
     dark, lit = (sample.min(1) < BLACK).mean(), (sample.min(1) > 150).mean()
     if dark > 0.5 and lit < 0.1 * (1 - dark) + 0.001:
         raise Rejected("not_brightfield", "The image is dark, like a fluorescence scan. Give a brightfield scan.")
+
+
+def _require_glass_or_stain(neighbourhoods: Pixels) -> None:
+    """Part of any slide is glass, or has haematoxylin or eosin, which pass more blue than green."""
+    colours = neighbourhoods[_brightest(neighbourhoods) > BLACK].astype(np.int16)
+    glassy = (colours.min(1) > 150) & (np.ptp(colours, axis=1) <= 2 * GLASS_MOST_TINT)
+    _, green, blue = colours.T
+    if (glassy | (blue > green + 12)).sum() < 0.15 * len(colours):
+        raise Rejected(
+            "not_brightfield", "The image shows neither glass nor stain. Give a brightfield scan of a slide."
+        )
