@@ -17,7 +17,7 @@ HAEMATOXYLIN_RED_TO_BLUE = 0.65 / 0.29
 
 # In microns.
 NARROWEST_STROKE, WIDEST_STROKE = 64, 1500
-SKIP = 192  # a gap that a dry pen leaves
+SKIP = 320  # a gap that a dry pen leaves
 THINNING = 1000  # how far along a stroke its ink may be thin
 FADING = 128  # how far to the side it may be faint
 FRINGE = 48  # the pen is above the plane of focus, so its edge is soft
@@ -38,10 +38,10 @@ def sort_colours(densities: NDArray[np.float32]) -> Colours:
     cyan, greenish = red > 1.5 * green + 0.05, np.minimum(red, blue) > green + 0.04
     bluish = red > 0.9 * green
     bluer_than_haematoxylin = bluish & ((red > HAEMATOXYLIN_RED_TO_BLUE * blue + 0.2) | (red > blue + 0.55))
-    black = (least > 0.8) | ((least > 0.4) & (least > 0.7 * most))
+    black = (least > 0.75) | ((least > 0.4) & (least > 0.7 * most))
     foreign = cyan | greenish | bluer_than_haematoxylin | black
-    dense = foreign | ((least > 0.3) & (least > 0.55 * most)) | (bluish & (red > blue + 0.3))
-    faint = dense | ((most > 0.05) & (bluish | (least > 0.75 * most)))
+    dense = foreign | ((least > 0.3) & (least > 0.55 * most)) | ((least > 0.2) & (least > 0.65 * most)) | (bluish & (red > blue + 0.3))
+    faint = dense | ((most > 0.05) & (bluish | (least > 0.6 * most)))
     reddish = (green > 0.08) & (red < 0.4 * green) & (blue > 0.5 * (green + red))
     return Colours(
         foreign, dense, faint, (green > 0.3) & (red < 0.25 * green) & (blue > 0.6 * green + 0.5 * red), reddish
@@ -91,7 +91,7 @@ def _spread(ink: Mask, within: Mask, distance: float) -> Mask:
 
 
 def _with_fringe(ink: Mask, mpp: float) -> Mask:
-    return widened(without_gaps(ink, NARROWEST_STROKE / mpp), round(FRINGE / mpp))
+    return widened(without_gaps(ink, FADING / mpp), round(FRINGE / mpp))
 
 
 def enlarged(cells: Mask, side: int, shape: tuple[int, ...]) -> Mask:

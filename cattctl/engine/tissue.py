@@ -32,7 +32,9 @@ Planes = NDArray[np.float32]
 BLACK = 40  # no channel above this: fill or a shadow, whose colour is noise
 FILL = 8  # no channel above this: darker than stray light in a scanner lets ink be
 GLASS_DARKEST, GLASS_MOST_TINT = 190, 16
-LEAST_SATURATION = 0.12  # half that of the greyest mixture of haematoxylin and DAB
+# Saturation is chroma over the most that is absorbed, so a deeper shadow needs more tint to pass for stain.
+LEAST_SATURATION = 0.1  # well under that of the greyest mixture of haematoxylin and DAB
+EOSIN_SATURATION = 0.3
 WALL_CONTRAST = 5  # grey levels by which a fat cell's wall is darker than its inside
 SAMPLE = 1 << 18  # pixels that judge the glass and the lighting
 STRIP = 32  # rows held as floats at a time
@@ -64,8 +66,10 @@ def find_masks(pixels: Pixels, rule: TissueRule) -> Masks:
 
 def _stained(pixels: Pixels, glass: Planes, rule: TissueRule) -> Mask:
     def by_pixel(light: Planes) -> list[Mask]:
-        chroma, (red, green, blue) = _chroma(light), light
-        return [_has_stain(light, rule.min_chroma), (chroma >= rule.min_chroma / 2) & (green < np.minimum(red, blue))]
+        least, most = light.min(0), light.max(0)
+        chroma, depth = most - least, 1 - least
+        stained = (chroma >= rule.min_chroma) & (chroma > LEAST_SATURATION * depth)
+        return [stained, (chroma >= rule.min_chroma / 2) & (chroma > EOSIN_SATURATION * depth) & (light[1] == least)]
 
     side = max(1, round(NEIGHBOURHOOD / rule.mpp))
     neighbourhoods = np.asarray(Image.fromarray(pixels).reduce(side))
@@ -77,12 +81,6 @@ def _stained(pixels: Pixels, glass: Planes, rule: TissueRule) -> Mask:
     green = np.ascontiguousarray(pixels[..., 1])
     stained |= faint_pink & (widened(green, 1) - green >= WALL_CONTRAST)
     return stained & enlarged(tinted, side, stained.shape)
-
-
-def _has_stain(light: Planes, min_chroma: float) -> Mask:
-    """The deeper a shadow, the more tint it needs."""
-    least, most = light.min(0), light.max(0)
-    return (most - least >= min_chroma) & (np.log(most) > (1 - LEAST_SATURATION) * np.log(least))
 
 
 def _ink(pixels: Pixels, glass: Planes, fill: Mask, rule: TissueRule) -> Mask:
