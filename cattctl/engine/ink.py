@@ -16,7 +16,8 @@ Mask = NDArray[np.bool_]
 HAEMATOXYLIN_RED_TO_BLUE = 0.65 / 0.29
 
 # In microns.
-NARROWEST_STROKE, WIDEST_STROKE = 64, 1500
+NARROWEST_STROKE, WIDEST_STROKE = 64, 2000
+WIDEST_VESSEL = 250  # of those commonly cut lengthwise; a felt tip is wider
 SKIP = 320  # a gap that a dry pen leaves
 THINNING = 1000  # how far along a stroke its ink may be thin
 FADING = 128  # how far to the side it may be faint
@@ -38,14 +39,16 @@ def sort_colours(densities: NDArray[np.float32]) -> Colours:
     cyan, greenish = red > 1.5 * green + 0.05, np.minimum(red, blue) > green + 0.04
     bluish = red > 0.9 * green
     bluer_than_haematoxylin = bluish & ((red > HAEMATOXYLIN_RED_TO_BLUE * blue + 0.2) | (red > blue + 0.55))
+    # Grey is the least density over the most: the darker a patch, the less grey it need be.
     black = (least > 0.75) | ((least > 0.4) & (least > 0.7 * most))
+    dark_grey = ((least > 0.3) & (least > 0.55 * most)) | ((least > 0.2) & (least > 0.65 * most))
     foreign = cyan | greenish | bluer_than_haematoxylin | black
-    dense = foreign | ((least > 0.3) & (least > 0.55 * most)) | ((least > 0.2) & (least > 0.65 * most)) | (bluish & (red > blue + 0.3))
+    dense = foreign | dark_grey | (bluish & (red > blue + 0.3))
     faint = dense | ((most > 0.05) & (bluish | (least > 0.6 * most)))
+    # Eosin absorbs green alone; red ink absorbs blue too.
+    scarlet = (green > 0.3) & (red < 0.25 * green) & (blue > 0.6 * green + 0.5 * red)
     reddish = (green > 0.08) & (red < 0.4 * green) & (blue > 0.5 * (green + red))
-    return Colours(
-        foreign, dense, faint, (green > 0.3) & (red < 0.25 * green) & (blue > 0.6 * green + 0.5 * red), reddish
-    )
+    return Colours(foreign, dense, faint, scarlet, reddish)
 
 
 def foreign_ink(colours: Colours, mpp: float) -> Mask:
@@ -58,15 +61,18 @@ def foreign_ink(colours: Colours, mpp: float) -> Mask:
 
 
 def red_ink(colours: Colours, mpp: float) -> Mask:
-    """One plain stroke shows that a red pen was used. Only then do shorter and paler ones count."""
-    plain = _strokes(without_specks(colours.red, 1.5 * NARROWEST_STROKE / mpp), mpp, shortest=1000, elongation=5)
+    """One plain stroke shows that a red pen was used. Only then do paler strokes count, and blots near by."""
+    red = without_specks(colours.red, NARROWEST_STROKE / mpp)
+    plain = _strokes(red, mpp, shortest=2000, narrowest=WIDEST_VESSEL, elongation=5)
     if not plain.any():
         return plain
-    lesser = _strokes(without_specks(colours.reddish, 0.75 * NARROWEST_STROKE / mpp), mpp, shortest=500, elongation=3)
-    return _with_fringe(_spread(plain | lesser, colours.reddish, FADING / mpp), mpp)
+    reddish = without_specks(colours.reddish, 0.75 * NARROWEST_STROKE / mpp)
+    strokes = plain | _strokes(reddish, mpp, shortest=500, narrowest=0, elongation=3)
+    blots = red & widened(strokes, round(THINNING / mpp))
+    return _with_fringe(_spread(strokes | blots, colours.reddish, FADING / mpp), mpp)
 
 
-def _strokes(mask: Mask, mpp: float, shortest: float, elongation: float) -> Mask:
+def _strokes(mask: Mask, mpp: float, shortest: float, narrowest: float, elongation: float) -> Mask:
     """The parts of `mask` that are long and narrow, as measured on a coarser grid."""
     if not mask.any():
         return mask
@@ -79,7 +85,7 @@ def _strokes(mask: Mask, mpp: float, shortest: float, elongation: float) -> Mask
         part = labels[box] == label
         if (length := np.hypot(*part.shape) * cell * mpp) >= shortest:
             width = 2 * ndimage.distance_transform_cdt(np.pad(part, 1), "taxicab").max() * cell * mpp
-            is_stroke[label] = width <= min(WIDEST_STROKE, length / elongation)
+            is_stroke[label] = narrowest <= width <= min(WIDEST_STROKE, length / elongation)
     strokes: Mask = mask & enlarged(is_stroke[labels], cell, mask.shape)
     return strokes
 

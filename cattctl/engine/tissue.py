@@ -54,7 +54,8 @@ def find_masks(pixels: Pixels, rule: TissueRule) -> Masks:
     """`pixels` are at the rule's mpp. The masks can overlap only with the method `chroma`."""
     flat = pixels.reshape(-1, 3)
     sample = flat[:: len(flat) // SAMPLE + 1]
-    _require_brightfield(sample)
+    if _is_dark(sample) and (rule.method == "chroma" or _glows(sample)):
+        raise Rejected("not_brightfield", "The image is dark, like a fluorescence scan. Give a brightfield scan.")
     glass, fill = _glass_colour(sample), _black_fill(pixels)
     if rule.method == "chroma":
         (tissue,) = _where(pixels, glass, lambda light: [_chroma(light) >= rule.min_chroma])
@@ -132,10 +133,16 @@ def _glass_colour(sample: Pixels) -> NDArray[np.float32]:
     return glass
 
 
-def _require_brightfield(sample: Pixels) -> None:
+def _is_dark(sample: Pixels) -> bool:
     dark, lit = (sample.min(1) < BLACK).mean(), (sample.min(1) > 150).mean()
-    if dark > 0.5 and lit < 0.1 * (1 - dark) + 0.001:
-        raise Rejected("not_brightfield", "The image is dark, like a fluorescence scan. Give a brightfield scan.")
+    return bool(dark > 0.5 and lit < 0.1 * (1 - dark) + 0.001)
+
+
+def _glows(sample: Pixels) -> bool:
+    """A fluorophore fades into black and leaves a channel empty. A section passes some of every colour."""
+    shown = sample[_brightest(sample) > FILL]
+    unlit = (_brightest(shown) <= BLACK) | (shown.min(1) <= 2 * FILL)
+    return bool(unlit.sum() >= 0.25 * len(shown))
 
 
 def _require_glass_or_stain(neighbourhoods: Pixels) -> None:
