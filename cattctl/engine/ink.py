@@ -20,6 +20,7 @@ NARROWEST_STROKE, WIDEST_STROKE = 64, 2000
 WIDEST_VESSEL = 250  # of those commonly cut lengthwise; a felt tip is wider
 SKIP = 320  # a gap that a dry pen leaves
 THINNING = 1000  # how far along a stroke its ink may be thin
+BLOTTING = 3000  # how far from a red stroke a red blot is more likely ink than blood
 FADING = 128  # how far to the side it may be faint
 FRINGE = 48  # the pen is above the plane of focus, so its edge is soft
 
@@ -68,7 +69,7 @@ def red_ink(colours: Colours, mpp: float) -> Mask:
         return plain
     reddish = without_specks(colours.reddish, 0.75 * NARROWEST_STROKE / mpp)
     strokes = plain | _strokes(reddish, mpp, shortest=500, narrowest=0, elongation=3)
-    blots = red & widened(strokes, round(THINNING / mpp))
+    blots = red & widened(strokes, round(BLOTTING / mpp))
     return _with_fringe(_spread(strokes | blots, colours.reddish, FADING / mpp), mpp)
 
 

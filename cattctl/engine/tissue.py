@@ -36,6 +36,9 @@ GLASS_DARKEST, GLASS_MOST_TINT = 190, 16
 LEAST_SATURATION = 0.1  # well under that of the greyest mixture of haematoxylin and DAB
 EOSIN_SATURATION = 0.3
 WALL_CONTRAST = 5  # grey levels by which a fat cell's wall is darker than its inside
+CLEAR_TINT = 12  # grey levels between two channels
+LEAST_GRAIN = 0.4  # the usual step between neighbours, over the usual distance from the median; noise gives 1.4
+FEWEST_STEPS = 1000  # in a smaller picture, shading too changes from pixel to pixel
 SAMPLE = 1 << 18  # pixels that judge the glass and the lighting
 STRIP = 32  # rows held as floats at a time
 
@@ -70,17 +73,20 @@ def _stained(pixels: Pixels, glass: Planes, rule: TissueRule) -> Mask:
         least, most = light.min(0), light.max(0)
         chroma, depth = most - least, 1 - least
         stained = (chroma >= rule.min_chroma) & (chroma > LEAST_SATURATION * depth)
-        return [stained, (chroma >= rule.min_chroma / 2) & (chroma > EOSIN_SATURATION * depth) & (light[1] == least)]
+        pink = (chroma > EOSIN_SATURATION * depth) & (light[1] == least)
+        plain = stained & (pink | (chroma >= 1.5 * rule.min_chroma))
+        return [plain, stained | (pink & (chroma >= rule.min_chroma / 2))]
 
     side = max(1, round(NEIGHBOURHOOD / rule.mpp))
     neighbourhoods = np.asarray(Image.fromarray(pixels).reduce(side))
-    _require_glass_or_stain(neighbourhoods)
+    if not _looks_like_a_slide(pixels, neighbourhoods):
+        raise Rejected("not_brightfield", "The image shows no glass or stain. Give a brightfield scan of a slide.")
     # Noise has colour pixel by pixel, but none on average.
     (tinted,) = _where(neighbourhoods, glass, lambda light: [_chroma(light) >= rule.min_chroma / 4])
-    stained, faint_pink = _where(pixels, glass, by_pixel)
-    # Fat is too faint to tell from tinted glass by colour, but it is made of thin lines.
+    stained, faint = _where(pixels, glass, by_pixel)
+    # Colour cannot tell fat or a faint counterstain from an air bubble or a smear, but only tissue has thin lines.
     green = np.ascontiguousarray(pixels[..., 1])
-    stained |= faint_pink & (widened(green, 1) - green >= WALL_CONTRAST)
+    stained |= faint & (widened(green, 1) - green >= WALL_CONTRAST)
     return stained & enlarged(tinted, side, stained.shape)
 
 
@@ -145,12 +151,21 @@ def _glows(sample: Pixels) -> bool:
     return bool(unlit.sum() >= 0.25 * len(shown))
 
 
-def _require_glass_or_stain(neighbourhoods: Pixels) -> None:
-    """Part of any slide is glass, or has haematoxylin or eosin, which pass more blue than green."""
+def _looks_like_a_slide(pixels: Pixels, neighbourhoods: Pixels) -> bool:
+    """Part of a slide is glass, or has haematoxylin or eosin, which pass more blue than green, or has DAB or blood."""
     colours = neighbourhoods[_brightest(neighbourhoods) > BLACK].astype(np.int16)
-    glassy = (colours.min(1) > 150) & (np.ptp(colours, axis=1) <= 2 * GLASS_MOST_TINT)
-    _, green, blue = colours.T
-    if (glassy | (blue > green + 12)).sum() < 0.15 * len(colours):
-        raise Rejected(
-            "not_brightfield", "The image shows neither glass nor stain. Give a brightfield scan of a slide."
-        )
+    red, green, blue = colours.T
+    known = ((colours.min(1) > 150) & (np.ptp(colours, axis=1) <= 2 * GLASS_MOST_TINT)) | (blue > green + CLEAR_TINT)
+    enough = 0.25 * len(colours)
+    # Living flesh has the very colours of DAB and blood.
+    return bool(known.sum() >= enough or ((known | (red > green + CLEAR_TINT)).sum() >= enough and _is_grainy(pixels)))
+
+
+def _is_grainy(pixels: Pixels) -> bool:
+    """A section is evenly lit and its cells are as small as a pixel. A photograph varies most with its shading."""
+    rows = pixels[:: pixels[..., 0].size // SAMPLE + 1]
+    shown, red = _brightest(rows) > BLACK, rows[..., 0].astype(np.int16)
+    steps = np.abs(np.diff(red))[shown[:, 1:] & shown[:, :-1]]
+    if len(steps) < FEWEST_STEPS:
+        return False
+    return bool(np.median(steps) >= LEAST_GRAIN * np.median(np.abs(red[shown] - np.median(red[shown]))))
