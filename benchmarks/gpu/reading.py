@@ -6,10 +6,9 @@ from functools import lru_cache
 
 import numpy as np
 import torch
+from cattctl.engine.slides.native import NativeSlide
 from PIL import Image
 from tifffile import TiffFile
-
-from cattctl.engine.slides.native import NativeSlide
 
 OPENSLIDE_CACHE = 128  # stored tiles in its 32 MiB
 

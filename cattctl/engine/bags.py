@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 
 from cattctl.engine.backends import Array
 from cattctl.engine.files import whole_file
+from cattctl.engine.layout import Layout
 from cattctl.engine.manifest import Claim, Fingerprint, Order, TissueRule
 from cattctl.engine.result import Quality
 from cattctl.engine.slides import require_file
-from cattctl.engine.slides.parts import files_of
 from cattctl.engine.slides.base import unreadable
-from cattctl.engine.layout import Layout
+from cattctl.engine.slides.parts import files_of
 from cattctl.errors import Rejected
 from cattctl.records import parse_record
 

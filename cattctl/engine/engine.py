@@ -3,39 +3,28 @@
 import logging
 import math
 import os
-from cattctl.engine.inputs import Opener, is_array
-from cattctl.engine.slide_scorer import SlideScorer
-from cattctl.engine.slides.isolated import TIME_LIMIT, Decoders
 import threading
-import time
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
-from cattctl.engine import bags, feature_files, outcomes, provenance, scoring
-from cattctl.engine.backends import on_host, usable_cores
+from cattctl.engine.backends import usable_cores
 from cattctl.engine.backends.devices import handles_of
-from cattctl.engine.bags import Bag, Origin
-from cattctl.engine.bundle import Bundle, graph_member
-from cattctl.engine.files import Names
-from cattctl.engine.heatmap import draw_heatmap
-from cattctl.engine.images.reading import is_plain_image
+from cattctl.engine.bundle import Bundle
 from cattctl.engine.images.scorer import Frame, ImageScorer
+from cattctl.engine.inputs import Opener, is_array
 from cattctl.engine.placement import Wishes, place
 from cattctl.engine.profile import Stage
-from cattctl.engine.result import Model, Reason, Request, Result, Runtime, Seconds, Status
-from cattctl.engine.scoring import Score
-from cattctl.engine.stream import Checkpoint, Job, Progress, Stream
-from cattctl.engine.tiles import Tiles
-from cattctl.errors import CattctlError, Rejected
+from cattctl.engine.result import Model, Request, Result
+from cattctl.engine.slide_scorer import SlideScorer
+from cattctl.engine.slides.isolated import TIME_LIMIT, Decoders
+from cattctl.engine.stream import Progress, Stream
+from cattctl.errors import CattctlError
 
 log = logging.getLogger(__name__)
 
@@ -187,7 +176,9 @@ class Engine:
 def _request(source: Input, slide_mpp: float | None, roi: PathLike | None) -> Request:
     """A request's own settings come first."""
     request = source if isinstance(source, Request) else Request(source)  # type: ignore[arg-type]
-    return replace(request, slide_mpp=slide_mpp if request.slide_mpp is None else request.slide_mpp, roi=request.roi or roi)
+    return replace(
+        request, slide_mpp=slide_mpp if request.slide_mpp is None else request.slide_mpp, roi=request.roi or roi
+    )
 
 
 def _frame(request: Request) -> Frame:

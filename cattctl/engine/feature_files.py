@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 from cattctl.engine.bags import Bag, checked, read_own, reporting_damage, require_room
 from cattctl.engine.files import files_in
+from cattctl.engine.layout import Layout
 from cattctl.engine.manifest import Claim
 from cattctl.engine.quality import MICRONS_AT_1X
 from cattctl.engine.slides import require_file
-from cattctl.engine.layout import Layout
 from cattctl.errors import Rejected
 
 SUFFIXES = frozenset({".h5", ".npy", ".pt", ".csv"})

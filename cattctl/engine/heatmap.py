@@ -4,11 +4,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
+from cattctl.engine.layout import Layout
 from cattctl.engine.overview import Overview
 from cattctl.engine.result import Result
 from cattctl.engine.scoring import Score
 from cattctl.engine.slides.base import Pixels
-from cattctl.engine.layout import Layout
 
 AGAINST, NEUTRAL, FOR = (20, 90, 220), (250, 245, 200), (225, 25, 10)
 INK = (30, 30, 30)

@@ -1,15 +1,8 @@
 """The status and reason that a failure gives its input."""
 
-import json
 import logging
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from pathlib import Path
 
-from PIL import Image
-
-from cattctl.engine.files import whole_file, write_text
-from cattctl.engine.result import Reason, Result, Status
+from cattctl.engine.result import Reason, Status
 from cattctl.errors import Cancelled, DecoderFailed, GpuError, Rejected
 
 log = logging.getLogger(__name__)

@@ -19,7 +19,9 @@ def require_intact(damaged: int, tiles: int, cause: Exception | None = None) -> 
 
 def require_sharp(quality: Quality) -> None:
     if quality.blurred_share >= BLURRED_FOR_REFUSAL:
-        raise Rejected("blurred", f"The focus check finds {quality.blurred_share:.0%} of the tissue blurred. Rescan it.")
+        raise Rejected(
+            "blurred", f"The focus check finds {quality.blurred_share:.0%} of the tissue blurred. Rescan it."
+        )
 
 
 def slide_doubts(layout: Layout | None, rule: TissueRule) -> list[Reason]:

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from cattctl.engine.backends import Runner, on_host
 from cattctl.engine.bags import Bag
+from cattctl.engine.layout import Layout
 from cattctl.engine.manifest import Decision, Graph, Manifest
 from cattctl.engine.result import Reason, TopTile
-from cattctl.engine.layout import Layout
 from cattctl.errors import CattctlError
 
 TOP_TILES = 10

@@ -58,7 +58,9 @@ class Survey:
         if self.quality.in_roi:
             raise Rejected("no_tissue", "No tissue lies in the region of interest. Check that it is this slide's.")
         if self.quality.ink_share > 0.5:
-            raise Rejected("no_tissue", "No tissue is left once pen ink is left out. Clean the slide and scan it again.")
+            raise Rejected(
+                "no_tissue", "No tissue is left once pen ink is left out. Clean the slide and scan it again."
+            )
         raise Rejected("no_tissue", "No stained tissue was found. Check that the scan covers the section.")
 
     def _cover(self, mask: NDArray[np.bool_]) -> NDArray[np.uint8]:
@@ -75,7 +77,9 @@ class Survey:
         grid = self.grid
         lost = np.zeros((grid.rows, grid.columns), bool)
         for x, y, width, height in self.view.holes:
-            cells = (np.array([[x, y], [x + width - 1, y + height - 1]]) / grid.downsample - (grid.x, grid.y)) // grid.span
+            cells = (
+                np.array([[x, y], [x + width - 1, y + height - 1]]) / grid.downsample - (grid.x, grid.y)
+            ) // grid.span
             (left, top), (right, bottom) = (cells + [[0], [1]]).clip(0).astype(int)
             lost[top:bottom, left:right] = True
         return lost

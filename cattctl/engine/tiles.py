@@ -52,7 +52,11 @@ class Tiles:
             self.layout = Layout(coords, grid.level0_span, survey.mpp, slide.reader, survey.thumbnail, quality, corner)
             self.size, self._mpp, self._band = tiling.size, tiling.mpp, slide.band
             self._fill = slide.tile_filler(grid.level, grid.span, read_at_once, tiling.icc)
-            self._damaged, self._blurred, self._in_all = set[int](), dict[int, bool](), len(self) + quality.damaged_tiles
+            self._damaged, self._blurred, self._in_all = (
+                set[int](),
+                dict[int, bool](),
+                len(self) + quality.damaged_tiles,
+            )
             self._cleanup = cleanup.pop_all()
 
     def __len__(self) -> int:

@@ -15,11 +15,11 @@ from cattctl.engine import feature_files
 from cattctl.engine.backends import Runner, usable_cores
 from cattctl.engine.bags import Bag
 from cattctl.engine.grid import lay_grid, resolve_mpp
+from cattctl.engine.layout import Layout
 from cattctl.engine.manifest import Claim, Decision, Order, Tiling
 from cattctl.engine.slides.base import MAX_SPAN, Points, Slide
 from cattctl.engine.slides.openslide import OpenSlideSlide
 from cattctl.engine.stream import Progress
-from cattctl.engine.layout import Layout
 from cattctl.errors import CattctlError, Rejected
 from cattctl.export.parity import BATCH, Features
 from cattctl.models.head import Head
