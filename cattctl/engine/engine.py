@@ -117,9 +117,9 @@ class Engine:
     ) -> Generator[Result]:
         """A result for each source, in order. The next slide is read while this one is encoded.
 
-        `roi` is a GeoJSON file, or a folder of `<slide>.geojson`. `output` gets a folder for each source; with `resume`,
-        a score that is there for the same slide, bundle and settings is kept. `progress` is called on the caller's
-        thread with a slide's name, its tiles done and its tiles in all. Setting `cancel` raises `Cancelled`.
+        `roi` is a GeoJSON file, or a folder of `<slide>.geojson`. `output` gets a folder for each source. With
+        `resume`, a score that is there for the same slide, bundle and settings is kept. `progress` is called on the
+        caller's thread with a slide's name, its tiles done and in all. Setting `cancel` raises `Cancelled`.
         """
         if not self.classes:
             raise CattctlError(f"{self._model.name} only makes features. Use `extract`, or export a trained run.")
