@@ -1,7 +1,6 @@
 """`cattctl evaluate`."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +8,8 @@ import click
 
 from cattctl.cli import options
 from cattctl.cli.console import ProgressBar, print_fields
+from cattctl.cli.table_options import read_cohort, table_options, take_layout
 from cattctl.engine.engine import Engine
-from cattctl.train.cohort import find_features, find_slides
-from cattctl.train.labels import read_labels
 
 
 @click.command()
@@ -19,6 +17,7 @@ from cattctl.train.labels import read_labels
 @options.model
 @options.inputs
 @options.images
+@table_options
 @options.as_json
 @options.slide_mpp
 @options.runtime
@@ -33,6 +32,7 @@ def evaluate(
     **runtime: Any,
 ) -> None:
     """Measure a bundle against a label table, such as the one that trains it."""
+    layout = take_layout(runtime, bool(images))
     if images:
         options.refuse("with --images", slides=slides, features=features, slide_mpp=slide_mpp)
     else:
@@ -44,10 +44,9 @@ def evaluate(
         if (engine.kind == "image") != bool(images):
             raise click.UsageError(f"{model} needs {'--slides or --features' if images else '--images'}.")
         if images:
-            report = of_images.evaluate(engine, labels, images, bar)
+            report = of_images.evaluate(engine, labels, layout, images, bar)
         else:
-            cases = [replace(case, mpp=case.mpp or slide_mpp) for case in read_labels(labels)]
-            cohort = find_slides(cases, slides) if slides else find_features(cases, features or Path())
+            _, cohort = read_cohort(labels, layout, slides, features, slide_mpp)
             report = of_slides.evaluate(engine, cohort, bar)
     if as_json:
         click.echo(json.dumps(report))

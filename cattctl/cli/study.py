@@ -10,13 +10,14 @@ import click
 
 from cattctl.cli import options
 from cattctl.cli.console import ProgressBar
+from cattctl.cli.table_options import read_cohort, table_options, take_layout
 from cattctl.engine.backends.devices import any_gpus
 from cattctl.engine.engine import Engine
 from cattctl.engine.manifest import Target
 from cattctl.engine.placement import OWN_TARGETS, gpu_backends
-from cattctl.train.cohort import Cohort, find_features, find_slides
+from cattctl.train.cohort import Cohort
 from cattctl.train.images import recipe as image_recipe
-from cattctl.train.labels import read_labels
+from cattctl.train.labels import Case, Layout
 from cattctl.train.recipe import ARCHITECTURES, DEFAULT_ARCHITECTURE, PRESETS, choose_recipe, impossible
 
 if TYPE_CHECKING:
@@ -53,6 +54,7 @@ def setting_options(multiple: bool) -> Callable[[options.Command], options.Comma
 
 
 cohort_options = options.together(
+    table_options,
     click.option("--folds", type=click.IntRange(min=0), help="0 fits only the final model.  [default: 5]"),
     click.option("--group-by", metavar="COLUMN", help="Keep its groups whole in the folds.  [default: patient_id]"),
     click.option(
@@ -77,6 +79,7 @@ cohort_options = options.together(
 @dataclass(frozen=True)
 class Workload:
     labels: Path
+    layout: Layout
     slides: Path | None
     features: Path | None
     output: Path
@@ -103,6 +106,7 @@ class Workload:
 
     @classmethod
     def taken_from(cls, given: dict[str, Any]) -> Self:
+        given["layout"] = take_layout(given)
         return cls(**{field.name: given.pop(field.name) for field in fields(cls)})
 
     def __post_init__(self) -> None:
@@ -132,20 +136,20 @@ class Workload:
         device = choose_device(self.device)
         if self.threads:
             torch.set_num_threads(self.threads)
-        cases = [replace(case, mpp=case.mpp or self.slide_mpp) for case in read_labels(self.labels, self.group_by)]
-        cohort = find_slides(cases, self.slides) if self.slides else find_features(cases, self.features or Path())
-        studies = self._studies(settings, cohort)
+        rows, cohort = read_cohort(self.labels, self.layout, self.slides, self.features, self.slide_mpp, self.group_by)
+        studies = self._studies(settings, rows, cohort)
         self.output.mkdir(parents=True, exist_ok=True)
         restain = any(study.remedies.stain for study in studies.values())
         return studies, self._encode(cohort, restain, bar) if self.slides else load_dataset(cohort, bar), device
 
-    def _studies(self, settings: dict[str, dict[str, Any]], cohort: Cohort) -> dict[str, "Study"]:
+    def _studies(self, settings: dict[str, dict[str, Any]], rows: list[Case], cohort: Cohort) -> dict[str, "Study"]:
         from cattctl.train.deconfound import choose_remedies
         from cattctl.train.split_files import read_splits
         from cattctl.train.training import Study
 
         cases, studies = list(cohort.sources), {}
-        splits, folds = read_splits(self.splits, cases), 5 if self.folds is None else self.folds
+        splits = read_splits(self.splits, rows, self.layout.id_column)
+        folds = 5 if self.folds is None else self.folds
         site_folds = folds if self.site_folds is None else self.site_folds
         classes = tuple(name.strip() for name in self.classes.split(",")) if self.classes else None
         named = {setting["deconfound"] for setting in settings.values()}

@@ -7,6 +7,7 @@ import click
 
 from cattctl.cli import options
 from cattctl.cli.console import ProgressBar, print_fields
+from cattctl.cli.table_options import take_layout
 from cattctl.errors import listed
 from cattctl.train.images.recipe import ARCHITECTURES, DEFAULT_ARCHITECTURE, choose_recipe
 
@@ -52,12 +53,14 @@ image_options = options.together(
 
 def train_images(given: dict[str, Any]) -> None:
     architecture, frozen = given["arch"] or DEFAULT_ARCHITECTURE, bool(given["freeze_backbone"])
+    layout = take_layout(given, images=True)
     switches = _switches(architecture, given)
     import torch
 
     from cattctl.models.multilabel.backbone import default_backbone, find_backbone
     from cattctl.models.multilabel.model import pretrained_model
     from cattctl.models.multilabel.spec import ImageSpec
+    from cattctl.train.cohort import files_checked_too, find_images
     from cattctl.train.images import training
     from cattctl.train.images.dataset import load_images
     from cattctl.train.images.table import read_image_table
@@ -68,7 +71,9 @@ def train_images(given: dict[str, Any]) -> None:
     if given["threads"]:
         torch.set_num_threads(given["threads"])
     named = [name.strip() for name in given["classes"].split(",")] if given["classes"] else []
-    table = read_image_table(given["labels"], named, given["group_by"])
+    with files_checked_too(find_images, given["images"]):
+        table = read_image_table(given["labels"], named, given["group_by"], layout)
+    find_images(list(table.rows), given["images"])  # ids that clash are refused before any weights are fetched
     click.echo(f"The labels are {listed(table.labels)}.", err=True)
     if table.states_split and not given["splits"]:
         click.echo("The table's own split is not used. To use it, give the table to --splits as well.", err=True)
@@ -81,7 +86,7 @@ def train_images(given: dict[str, Any]) -> None:
     study = training.Study(
         choose_recipe(architecture, spec.mode, frozen, **choices),
         5 if given["folds"] is None else given["folds"],
-        read_splits(given["splits"], list(table.rows)),
+        read_splits(given["splits"], list(table.rows), layout.id_column),
         given["seed"],
         given["cache"],
     )

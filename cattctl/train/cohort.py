@@ -4,16 +4,20 @@ import logging
 import os
 import zipfile
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
+from typing import Self
 
 from cattctl.engine import feature_files, slides
 from cattctl.engine.files import files_in
 from cattctl.engine.images import reading
 from cattctl.engine.result import Reason, Request
 from cattctl.errors import CattctlError, listed
+from cattctl.train.faults import FaultyRows
 from cattctl.train.labels import Case
+from cattctl.train.tables import MAX_LISTED
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +35,27 @@ class Cohort:
         log.warning("Leaving out %s: %s", case.slide_id, reason.message)
         self.sources.pop(case, None)
         self.left_out[case.slide_id] = reason
+
+    def announced(self) -> Self:
+        """Tells of the cases that have no file, once it is known that the work goes on without them."""
+        for slide_id, reason in self.left_out.items():
+            log.warning("Leaving out %s: %s", slide_id, reason.message)
+        return self
+
+
+@contextmanager
+def files_checked_too(find: Callable[[Sequence[Case], Path], Cohort], where: Path) -> Iterator[None]:
+    """Around the reading of a table: to the faults of its rows it adds those of their files."""
+    try:
+        yield
+    except FaultyRows as faults:
+        if not (cases := [Case(slide_id, "") for slide_id in faults.ids if slide_id]):
+            raise
+        try:
+            more = _without_file(list(find(cases, where).left_out), where)
+        except CattctlError as error:
+            more = str(error)
+        raise CattctlError(f"{faults} {more}".strip()) from None
 
 
 def find_slides(cases: Sequence[Case], folder: Path) -> Cohort:
@@ -67,9 +92,8 @@ def _match(cases: Sequence[Case], where: Path, entries: list[Entry], folders_cou
         if entry := found.get(case.slide_id):
             cohort.sources[case] = Request(entry[1], slide_mpp=case.mpp, key=entry[2])
         else:
-            cohort.leave_out(
-                case, Reason("no_file", f"Nothing in {where} has this name. Check the id, or add the file.")
-            )
+            advice = f"Nothing in {where} has this name. Check the id, or add the file."
+            cohort.left_out[case.slide_id] = Reason("no_file", advice)
     return cohort
 
 
@@ -81,16 +105,11 @@ def _pair(ids: Sequence[str], where: Path, entries: list[Entry], folders_count: 
         for count in range(1, len(parts) + 1):
             (exact if count >= len(parts) - 1 else starts)[".".join(parts[:count])].append(entry)
 
-    paired, clashes = {}, []
+    paired, clashes, absent = {}, [], []
     owners: dict[Entry, str] = {}
     for slide_id in ids:
         named = PureWindowsPath(slide_id)  # which knows both kinds of slash
-        stem = (
-            named.stem
-            if named.suffix.lower() in slides.SUFFIXES | feature_files.SUFFIXES | reading.SUFFIXES
-            else named.name
-        )
-        found = exact[slide_id] or exact[stem] or starts[slide_id]
+        found = exact[slide_id] or exact[without_extension(named.name)] or starts[slide_id]
         shared = {entry: _shared_folders(named, entry[1]) for entry in found}
         if folders_count:
             depths = {entry: min(len(named.parts), len(entry[1].relative_to(where).parts)) - 1 for entry in found}
@@ -104,9 +123,23 @@ def _pair(ids: Sequence[str], where: Path, entries: list[Entry], folders_count: 
             case [_, *_] as several:
                 names = [key or str(path.relative_to(where)) for _, path, key in several]
                 clashes.append(f"{slide_id} matches {listed(names, ' and ', 3)}")
+            case _:
+                absent.append(slide_id)
     if clashes:
-        raise CattctlError(f"Each id needs one file of its own in {where}: {listed(clashes, '; ')}.")
+        clash = f"Each id needs one file of its own in {where}: {listed(clashes, '; ', MAX_LISTED)}."
+        raise CattctlError(f"{clash} {_without_file(absent, where)}".strip())
     return paired
+
+
+def without_extension(name: str) -> str:
+    stem, _, suffix = name.rpartition(".")
+    return (
+        stem if stem and f".{suffix.lower()}" in slides.SUFFIXES | feature_files.SUFFIXES | reading.SUFFIXES else name
+    )
+
+
+def _without_file(ids: Sequence[str], where: Path) -> str:
+    return f"These ids have no file in {where}, and would be left out: {listed(ids, most=MAX_LISTED)}." if ids else ""
 
 
 def _shared_folders(named: PureWindowsPath, path: Path) -> int:

@@ -1,17 +1,23 @@
-"""The label table: one case a row."""
+"""The label table: one case a row, or one patient a row beside a table of their slides."""
 
+import logging
 import math
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from cattctl.errors import CattctlError, listed
-from cattctl.train.tables import Row, read_table
+from cattctl.train.faults import FaultyRows, distinct_entries
+from cattctl.train.tables import Columns, Row, scan_table
 
-PATIENT = "patient_id"
-ALIASES = {"case_id": PATIENT, "patient": PATIENT, "0": "slide_id"}  # CLAM's, STAMP's and DSMIL's
+log = logging.getLogger(__name__)
+
+ID, PATIENT = "slide_id", "patient_id"
+ALIASES = {"case_id": PATIENT, "patient": PATIENT, "0": ID, "filename": ID}  # CLAM's, STAMP's and DSMIL's
+ADVICE = "Name other columns with --id-column, --label-column, --patient-column or --site-column."
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null"}  # how spreadsheets, R and pandas write an empty cell
 
 
@@ -25,23 +31,38 @@ class Case:
     site: str | None = None
 
 
-def read_labels(path: Path, group_by: str | None = None) -> list[Case]:
+@dataclass(frozen=True)
+class Layout:
+    """Where a user's table differs from ours."""
+
+    id_column: str | None = None
+    label_column: str | None = None
+    patient_column: str | None = None
+    site_column: str | None = None
+    slide_table: Path | None = None
+
+    def named(self, id_name: str = ID) -> dict[str, str]:
+        theirs = self.id_column, self.label_column, self.patient_column, self.site_column
+        return {ours: name for ours, name in zip((id_name, "label", PATIENT, "site"), theirs, strict=True) if name}
+
+
+USUAL_LAYOUT = Layout()
+Fields = dict[str, Any]  # some of a Case's
+
+
+def read_labels(path: Path, group_by: str | None = None, layout: Layout = USUAL_LAYOUT) -> list[Case]:
     """Every faulty row is reported at once."""
-    rows = read_table(path, ["slide_id", "label", *filter(None, [group_by])], [PATIENT, "mpp", "site"], ALIASES)
-    cases: dict[str, tuple[int, Case]] = {}
-    problems = []
-    for row in rows:
-        try:
-            case = _case(row, group_by)
-        except ValueError as error:
-            problems.append(f"line {row.line}: {error}")
-            continue
-        line, first = cases.setdefault(case.slide_id, (row.line, case))
-        if first != case:
-            problems.append(f"line {row.line}: {case.slide_id} is also on line {line}, with other values")
-    if problems or not cases:
-        raise CattctlError(f"{path}: {listed(problems, '; ') or 'there are no rows under the header'}.")
-    found = [case for _, case in cases.values()]
+    named = layout.named()
+    asked = [*named, *filter(None, [group_by])]
+    if layout.slide_table:
+        entries = _joined(path, layout.slide_table, named, asked, group_by)
+    else:
+        advice = f"{ADVICE} If it has a row a patient, give their slides with --slide-table."
+        rows = scan_table(path, Columns([ID, "label", *asked], [PATIENT, "mpp", "site"], ALIASES, named, advice=advice))
+        entries, faults = distinct_entries(path, rows, _slide, lambda row: _fields(row, group_by))
+        if faults:
+            raise FaultyRows(faults, rows, ID)
+    found = [Case(**fields) for fields in entries.values()]
     labels, sites = _usual_spellings(c.label for c in found), _usual_spellings(c.site for c in found if c.site)
     return [replace(c, label=labels[c.label.casefold()], site=sites.get((c.site or "").casefold())) for c in found]
 
@@ -56,17 +77,56 @@ def class_numbers(cases: Sequence[Case], classes: Sequence[str]) -> list[int]:
     return [number[case.label.casefold()] for case in cases]
 
 
-def _case(row: Row, group_by: str | None) -> Case:
-    cells = {name: cell if name == "slide_id" else plain(cell) for name, cell in row.cells.items()}
+def _joined(
+    path: Path, slide_table: Path, named: dict[str, str], asked: list[str], group_by: str | None
+) -> dict[str, Fields]:
+    """Each slide with its patient's label. Other columns may be in either table, and the slide's cell comes first."""
+    either = ["mpp", "site", *filter(None, [group_by])]
+    patient_rows = scan_table(path, Columns([PATIENT, "label"], either, ALIASES, named, advice=ADVICE))
+    slide_rows = scan_table(slide_table, Columns([PATIENT, ID], either, ALIASES, named, advice=ADVICE))
+    patients, faults = distinct_entries(path, patient_rows, _patient, lambda row: _fields(row, group_by))
+    slides, more = distinct_entries(slide_table, slide_rows, _slide, lambda row: _fields(row, group_by))
+    if absent := [named.get(name, name) for name in asked if name not in patient_rows[0].cells | slide_rows[0].cells]:
+        raise CattctlError(f"Neither {path} nor {slide_table} has the column {absent[0]}.")
+    labelled, scanned = (dict.fromkeys(map(_patient, rows)) for rows in (patient_rows, slide_rows))
+    if labelled.keys().isdisjoint(scanned):
+        here, there = (listed(list(names), most=3) for names in (labelled, scanned))
+        raise CattctlError(f"No patient of {path} ({here}) is in {slide_table} ({there}).")
+    for table, names, others in ((slide_table, patients, scanned), (path, scanned, labelled)):
+        if alone := [name for name in names if name and name not in others]:
+            log.warning("Leaving out %d patients who are not in %s: %s.", len(alone), table, listed(alone))
+    if faults or more:
+        raise FaultyRows(faults + more, [row for row in slide_rows if _patient(row) in labelled], ID)
+    return {name: patients[slide["patient"]] | slide for name, slide in slides.items() if slide["patient"] in patients}
+
+
+def _slide(row: Row) -> str:
+    return row.cells[ID]
+
+
+def _patient(row: Row) -> str:
+    return "" if row.fault([PATIENT]) else plain(row.cells[PATIENT]).casefold()
+
+
+def _fields(row: Row, group_by: str | None) -> Fields:
+    if fault := row.fault(row.cells):
+        raise ValueError(fault)
+    cells = {name: cell if name == ID else plain(cell) for name, cell in row.cells.items()}
     if empty := [
         name for name, cell in cells.items() if not cell and (name == group_by or name not in ("mpp", "site"))
     ]:
         raise ValueError(f"no {empty[0]}")
-    if cells["label"].casefold() in MISSING:
+    if "label" in cells and cells["label"].casefold() in MISSING:
         raise ValueError(f"the label {cells['label']!r} reads as missing; remove the row, or rename the class")
-    patient, group = (cells[name].casefold() if name in cells else None for name in (PATIENT, group_by))
-    site = None if cells.get("site", "").casefold() in MISSING else cells["site"]
-    return Case(cells["slide_id"], cells["label"], patient, group, _mpp(cells.get("mpp", "")), site)
+    fields = {
+        "slide_id": cells.get(ID),
+        "label": cells.get("label"),
+        "patient": cells.get(PATIENT, "").casefold(),
+        "group": cells[group_by].casefold() if group_by in cells else None,
+        "mpp": _mpp(cells.get("mpp", "")),
+        "site": None if cells.get("site", "").casefold() in MISSING else cells["site"],
+    }
+    return {name: value for name, value in fields.items() if value}
 
 
 def plain(cell: str) -> str:

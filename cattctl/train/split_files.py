@@ -3,14 +3,15 @@
 import json
 import logging
 import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Sequence, Set
 from pathlib import Path
 
 from cattctl.errors import CattctlError, listed
-from cattctl.train.labels import Case
+from cattctl.train.cohort import without_extension
+from cattctl.train.labels import Case, plain
 from cattctl.train.splits import Split
-from cattctl.train.tables import NoHeader, read_table
+from cattctl.train.tables import MAX_LISTED, NoHeader, inert, read_table
 
 log = logging.getLogger(__name__)
 
@@ -19,18 +20,34 @@ ALIASES = {"split": "fold"} | dict.fromkeys(("file", "filename", "image", "image
 FIRST_COLUMN = ""  # pandas gives its index no name
 
 
-def read_splits(paths: Sequence[Path], cases: Sequence[Case]) -> tuple[Split, ...]:
-    """A folder stands for its `splits_<k>.csv`."""
+def read_splits(paths: Sequence[Path], cases: Sequence[Case], id_column: str | None = None) -> tuple[Split, ...]:
+    """A folder stands for its `splits_<k>.csv`. `cases` are all of the table's, with or without a file."""
     splits = []
     for path in (file for given in paths for file in (_numbered(given) if given.is_dir() else [given])):
-        for parts in _read_json(path, cases) if path.suffix.lower() == ".json" else _read_csv(path):
-            training, validation, test = _slide_ids(path, parts, cases)
-            if twice := sorted(training & test | validation & test | training & validation):
-                raise CattctlError(f"{path} puts slides in two parts of one split: {listed(twice)}.")
-            splits.append(Split(path.name, training, validation, test))
+        for parts in _read_json(path, cases) if path.suffix.lower() == ".json" else _read_csv(path, id_column):
+            sides = _slide_ids(path, parts, cases)
+            _require_apart(path, sides, cases)
+            splits.append(Split(path.name, *sides))
     if paths and not splits:
         raise CattctlError(f"{paths[0]} holds no splits.")
     return tuple(splits)
+
+
+def _require_apart(path: Path, sides: list[frozenset[str]], cases: Sequence[Case]) -> None:
+    def shared(groups: Sequence[Set[str]]) -> str:
+        counts = Counter(name for group in groups for name in group)
+        return listed(sorted(name for name, count in counts.items() if count > 1), most=MAX_LISTED)
+
+    faults = []
+    if slides := shared(sides):
+        faults.append(f"{path} puts slides in two parts of one split: {slides}. Keep each in one.")
+    if patients := shared([{c.patient for c in cases if c.patient and c.slide_id in side} for side in sides]):
+        faults.append(
+            f"{path} puts patients on two sides of one split, which would flatter the model: {patients}. "
+            "Move all rows of each to one side, or leave out --splits to get folds by patient."
+        )
+    if faults:
+        raise CattctlError(" ".join(faults))
 
 
 def _numbered(folder: Path) -> list[Path]:
@@ -42,11 +59,15 @@ def _numbered(folder: Path) -> list[Path]:
     return [files[number] for number in sorted(files)]
 
 
-def _read_csv(path: Path) -> list[list[list[str]]]:
+def _read_csv(path: Path, id_column: str | None) -> list[list[list[str]]]:
+    aliases = ({id_column: "slide_id"} if id_column else {}) | ALIASES
     try:
-        rows = [row.cells for row in read_table(path, ["slide_id", "fold"], aliases=ALIASES)]
+        rows = [row.cells for row in read_table(path, ["slide_id", "fold"], aliases=aliases)]
     except NoHeader:
-        return [_read_clam(path)]
+        try:
+            return [_read_clam(path)]
+        except NoHeader as error:
+            raise CattctlError(f"{error} A split file has those columns, or slide_id and fold.") from error
     folds = sorted({row["fold"] for row in rows}, key=lambda fold: (len(fold), fold))
     if "" in folds:
         raise CattctlError(f"{path} gives no fold for {listed([row['slide_id'] for row in rows if not row['fold']])}.")
@@ -77,7 +98,10 @@ def _read_json(path: Path, cases: Sequence[Case]) -> list[list[list[str]]]:
     try:
         patients = [(s["train_patients"], (), s["test_patients"]) for s in json.loads(path.read_bytes())["splits"]]
         return [
-            [[slide for name in map(str, part) for slide in slides.get(name.casefold(), [name])] for part in split]
+            [
+                [slide for name in map(str, part) for slide in slides.get(plain(name).casefold(), [name])]
+                for part in split
+            ]
             for split in patients
         ]
     except (ValueError, KeyError, TypeError, RecursionError) as error:
@@ -85,13 +109,19 @@ def _read_json(path: Path, cases: Sequence[Case]) -> list[list[list[str]]]:
 
 
 def _slide_ids(path: Path, parts: list[list[str]], cases: Sequence[Case]) -> list[frozenset[str]]:
-    """pandas writes an id of digits as a number, so that 007 may come back as 7.0."""
-    known, numbers = {case.slide_id for case in cases}, defaultdict(list)
-    for name in filter(str.isdigit, known):
-        numbers[name.lstrip("0")].append(name)
+    """An id may have gained or lost its extension. pandas writes one of digits as a number: 007 comes back as 7.0."""
+    known, written = {case.slide_id for case in cases}, {name for part in parts for name in part}
+    stems, numbers = defaultdict(list), defaultdict(list)
+    for name in known - written:  # an id that the file spells out is not what another spelling means
+        for stem in {without_extension(name), without_extension(inert(name))}:  # the second, from our own predictions
+            stems[stem].append(name)
+        if name.isdigit():
+            numbers[name.lstrip("0")].append(name)
 
     def slide_id(name: str) -> str:
-        matches = [name] if name in known else numbers[name.removesuffix(".0").lstrip("0")]
+        if name in known:
+            return name
+        matches = stems[without_extension(name)] or numbers[name.removesuffix(".0").lstrip("0")]
         if len(matches) > 1:
             raise CattctlError(
                 f"{path}: {name} may be {listed(sorted(matches), ' or ')}. Write the id as the table does."

@@ -1,19 +1,26 @@
-"""Reading and writing delimited text as spreadsheets do. Every cell stays text."""
+"""Reading and writing tables as spreadsheets do. Every cell stays text."""
 
 import csv
 import io
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
-from cattctl.errors import CattctlError
+from cattctl.errors import CattctlError, listed
+from cattctl.train.workbooks import Line, Unclear, is_workbook, read_sheets
 
 SEPARATORS = ",;\t|"
 MAX_BYTES = 64 << 20
 MAX_TITLE_ROWS = 50
+MAX_LISTED = 20  # faults of one kind in a message
+
+# A spreadsheet may also start a cell after a semicolon or a tab, and may skip what is blank before a formula.
+CELL_START, BLANK = r"(?:^|(?<=[;\t\r\n]))", r'[\s\x00-\x1f\u200b-\u200f\u2060\ufeff"]*'
+FORMULA = re.compile(rf"^(?=[\t\r])|{CELL_START}(?={BLANK}(?:[=@\uff1d\uff20\uff0b\uff0d]|[+-](?!\d*\Z)))")
 
 
 class NoHeader(CattctlError):
@@ -22,8 +29,43 @@ class NoHeader(CattctlError):
 
 @dataclass(frozen=True)
 class Row:
-    line: int
+    place: str  # "line 3" of a text, or "row 3" of a sheet
     cells: dict[str, str]
+
+    def fault(self, names: Iterable[str]) -> str | None:
+        """Why one of these columns cannot be read."""
+        return next((cell for name in names if isinstance(cell := self.cells.get(name), Unclear)), None)
+
+
+@dataclass(frozen=True)
+class Columns:
+    """What to look for in a header."""
+
+    required: Sequence[str]
+    optional: Sequence[str] = ()
+    aliases: Mapping[str, str] = field(default_factory=dict)  # other tools' names to ours, if the header lacks ours
+    named: Mapping[str, str] = field(default_factory=dict)  # our names to the user's, which are the only ones to count
+    others: bool = False  # every other column that has a header comes too, under that header
+    advice: str = ""  # for when there is no such header
+
+    def headers(self, header: Sequence[str]) -> dict[str, str]:
+        """For each of our columns that `header` has, its key there."""
+        keys, taken = set(map(column_key, header)), set(map(column_key, self.required))
+        found = {}
+        for name in (*self.required, *self.optional):
+            aliases = (column_key(theirs) for theirs, ours in self.aliases.items() if ours == name)
+            known = [column_key(name), *(alias for alias in aliases if alias not in taken)]
+            if name in self.named:
+                known = [column_key(self.named[name])]
+            if present := [key for key in known if key in keys]:
+                found[name] = present[0]
+        if self.others:
+            used = {"", *found.values(), *map(column_key, (*self.required, *self.optional))}
+            found |= {cell: key for cell in header if (key := column_key(cell)) not in used}
+        return found
+
+    def missing(self, header: Sequence[str]) -> int:
+        return len(set(self.required) - self.headers(header).keys())
 
 
 def column_key(header: str) -> str:
@@ -32,71 +74,109 @@ def column_key(header: str) -> str:
 
 
 def read_table(
-    path: Path,
-    required: Sequence[str],
-    optional: Sequence[str] = (),
-    aliases: Mapping[str, str] | None = None,
-    others: bool = False,
+    path: Path, required: Sequence[str], optional: Sequence[str] = (), aliases: Mapping[str, str] | None = None
 ) -> list[Row]:
-    """The named columns of the rows under the header, which is the first row that has all of `required`.
+    """The rows under the header, if every one of them can be read."""
+    rows = scan_table(path, Columns(required, optional, aliases or {}))
+    if faults := [f"{row.place}: {fault}" for row in rows if (fault := row.fault(row.cells))]:
+        raise CattctlError(f"{path}: {listed(faults, '; ', MAX_LISTED)}.")
+    return rows
 
-    `aliases` maps other tools' names for a column to ours. They count if the header lacks ours.
-    With `others`, every other column that has a header comes too, under that header.
-    """
+
+def scan_table(path: Path, columns: Columns) -> list[Row]:
+    """The rows under the header, which is the first row that has the required columns. Ask each for its `fault`."""
+    with path.open("rb") as file:
+        content = file.read(MAX_BYTES + 1)
+    if len(content) > MAX_BYTES:
+        raise CattctlError(f"{path} is over {MAX_BYTES >> 20} MiB, too large for a label table.")
+    return (_scan_workbook if is_workbook(content) else _scan_text)(path, content, columns)
+
+
+def _scan_text(path: Path, content: bytes, columns: Columns) -> list[Row]:
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise CattctlError(f"{path} is over {MAX_BYTES >> 20} MiB, too large for a label table.")
-        text = path.read_text(encoding="utf-8-sig")
+        text = content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise CattctlError(f"{path} is not UTF-8 text. In a spreadsheet, save it as 'CSV UTF-8'.") from error
-    wanted = set(map(column_key, required))
+        raise CattctlError(f"{path} is not UTF-8 text. In a spreadsheet, save it as 'CSV UTF-8' or .xlsx.") from error
+    seen: list[list[str]] = []
     for separator in SEPARATORS:
-        rows = _filled_rows(path, text, separator)
-        for _, header in islice(rows, MAX_TITLE_ROWS):
-            keys = [column_key(cell) for cell in header]
-            for theirs, ours in (map(column_key, pair) for pair in (aliases or {}).items()):
-                if ours not in keys and theirs in keys and theirs not in wanted:
-                    keys[keys.index(theirs)] = ours
-            if wanted <= set(keys):
-                names = [*required, *optional]
-                named = {"", *map(column_key, names)}
-                names += [cell for cell, key in zip(header, keys, strict=True) if others and key not in named]
-                return list(_records(path, keys, rows, names))
-    first = text.strip().partition("\n")[0]
-    raise NoHeader(f"{path} has no header with the columns {', '.join(required)}. It starts with {first!r:.100}.")
+        lines, header = _filled_lines(path, text, separator), None
+        with suppress(CattctlError):  # quotes need not pair up under the wrong separator
+            header = _header(lines, columns, seen)
+        if header:
+            return list(_records(path, "line", header, lines, columns))
+    raise _no_header(path, columns, seen)
 
 
-def _filled_rows(path: Path, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    reader, line = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True), 1
+def _scan_workbook(path: Path, content: bytes, columns: Columns) -> list[Row]:
+    seen: list[list[str]] = []
+    sheets = {title: iter(lines) for title, lines in read_sheets(path, content).items()}
+    headers = {title: header for title, lines in sheets.items() if (header := _header(lines, columns, seen))}
+    if not headers:
+        raise _no_header(path, columns, seen)
+    if len(headers) > 1:
+        raise CattctlError(f"{path} has such a table on several sheets: {listed(list(headers))}. Hide all but one.")
+    ((title, header),) = headers.items()
+    width = max(index for index, cell in enumerate(header, 1) if cell)  # what lies beside the table is a note
+    lines = ((number, cells[:width]) for number, cells in sheets[title] if any(cells[:width]))
+    return list(_records(path, "row", header, lines, columns))
+
+
+def _filled_lines(path: Path, text: str, separator: str) -> Iterator[Line]:
+    # The last row is thus an empty one, unless an open quote has swallowed it.
+    reader = csv.reader(io.StringIO(text + "\n\n\n", newline=None), delimiter=separator, skipinitialspace=True)
+    line, following, row = 1, 1, []
     try:
         for row in reader:
+            line, following = following, reader.line_num + 1
             if any(cells := [cell.strip() for cell in row]):
                 yield line, cells
-            line = reader.line_num + 1
     except csv.Error as error:
-        raise CattctlError(f"{path}, line {line}: {error}. Is a quote left open?") from error
+        raise CattctlError(f"{path}, line {following}: {error}. Is a quote left open?") from error
+    if row:
+        raise CattctlError(f"{path}, line {line}: a quote is left open.")
 
 
-def _records(path: Path, keys: list[str], rows: Iterable[tuple[int, list[str]]], names: list[str]) -> Iterator[Row]:
-    if repeated := [name for name in names if keys.count(column_key(name)) > 1]:
-        raise CattctlError(f"{path} has two columns named {repeated[0]}. Keep one.")
-    columns = {name: keys.index(column_key(name)) for name in names if column_key(name) in keys}
-    for line, cells in rows:
+def _header(lines: Iterator[Line], columns: Columns, seen: list[list[str]]) -> list[str] | None:
+    """It takes `lines` up to the header, and adds those that are not it to `seen`."""
+    for _, cells in islice(lines, MAX_TITLE_ROWS):
+        if not columns.missing(cells):
+            return cells
+        seen.append(cells)
+    return None
+
+
+def _no_header(path: Path, columns: Columns, seen: list[list[str]]) -> NoHeader:
+    wanted = ", ".join(dict.fromkeys(columns.named.get(name, name) for name in columns.required))
+    nearest = min(seen, key=lambda cells: (columns.missing(cells), -sum(map(bool, cells))), default=[])
+    cells = listed([f"{cell!r:.40}" for cell in nearest if cell], most=MAX_LISTED)
+    there = f"The nearest row has {cells}." if cells else "It is empty."
+    return NoHeader(f"{path} has no header with the columns {wanted}. {there} {columns.advice}".strip())
+
+
+def _records(path: Path, unit: str, header: list[str], lines: Iterable[Line], columns: Columns) -> Iterator[Row]:
+    keys, found = list(map(column_key, header)), columns.headers(header)
+    if repeated := [key for key in found.values() if key and keys.count(key) > 1]:
+        raise CattctlError(f"{path} has two columns named {header[keys.index(repeated[0])]}. Keep one.")
+    indices = {name: keys.index(key) for name, key in found.items()}
+    for number, cells in lines:
+        record = {name: _one_line(cells[index]) if index < len(cells) else "" for name, index in indices.items()}
+        if all(column_key(cell) == found[name] for name, cell in record.items()):
+            continue  # the header again
         if any(cells[len(keys) :]):
-            raise CattctlError(f"{path}, line {line}: more cells than the header. Quote any that holds the separator.")
-        cells += [""] * (len(keys) - len(cells))
-        record = {name: cells[index] for name, index in columns.items()}
-        if any("\n" in cell for cell in record.values()):
-            raise CattctlError(f"{path}, line {line}: a cell runs over several lines. Is a quote left open?")
-        if any(column_key(cell) != column_key(name) for name, cell in record.items()):  # else the header again
-            yield Row(line, record)
+            record = dict.fromkeys(record, Unclear("more cells than the header (quote any that holds the separator)"))
+        yield Row(f"{unit} {number}", record)
+
+
+def _one_line(cell: str) -> str:
+    return Unclear("a cell runs over several lines (join them, or close its quote)") if "\n" in cell else cell
+
+
+def inert(text: str) -> str:
+    """What a spreadsheet would run as a formula gets an apostrophe before it."""
+    return FORMULA.sub("'", text)
 
 
 def csv_text(rows: Iterable[Sequence[object]]) -> str:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-
-    def inert(cell: object) -> object:
-        return f"'{cell}" if isinstance(cell, str) and re.match(r"[=@\t\r]|[+-](?!\d*$)", cell) else cell
-
-    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(map(inert, row) for row in rows)
+    cells = ([inert(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(cells)
     return text.getvalue()

@@ -45,7 +45,7 @@ class ImageSet:
 
 
 def load_images(table: ImageTable, folder: Path, progress: Progress) -> ImageSet:
-    cohort, digest, thumbnails = find_images(list(table.rows), folder), hashlib.sha256(), []
+    cohort, digest, thumbnails = find_images(list(table.rows), folder).announced(), hashlib.sha256(), []
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
         cases = list(cohort.sources)
         for done, (case, seen) in enumerate(zip(cases, threads.map(_look, cohort.sources.values()), strict=True), 1):

@@ -64,9 +64,6 @@ def leaks(data: ImageSet, folds: Sequence[Fold]) -> list[str]:
     if pairs := crossing(data.duplicates()):
         names = listed([f"{cases[a].slide_id} and {cases[b].slide_id}" for a, b in pairs], "; ")
         found.append(f"Duplicate images cross a split, which flatters the model: {names}. Keep one of each.")
-    if pairs := crossing(list(enumerate(groups_of(cases).tolist()))):
-        names = listed(sorted({str(cases[a].patient) for a, _ in pairs}))
-        found.append(f"The split files part these patients' images, which flatters the model: {names}.")
     if not any(case.patient or case.group for case in cases):
         found.append("The table has no patient_id. If any patient has several images, these figures are too high.")
     return found

@@ -9,8 +9,9 @@ import numpy as np
 
 from cattctl.errors import CattctlError, listed
 from cattctl.metrics import Targets
-from cattctl.train.labels import PATIENT, Case, plain
-from cattctl.train.tables import Row, column_key, read_table
+from cattctl.train.faults import FaultyRows, distinct_entries
+from cattctl.train.labels import PATIENT, USUAL_LAYOUT, Case, Layout, plain
+from cattctl.train.tables import Columns, Row, column_key, scan_table
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +19,7 @@ FILE = "file"
 ALIASES = dict.fromkeys(("filename", "image", "image_id", "path"), FILE) | dict.fromkeys(
     ("case_id", "patient"), PATIENT
 )
+ADVICE = "Name other columns with --id-column or --patient-column."
 NEVER_LABELS = ("fold", "split")
 MAX_LABELS = 256
 ANSWERS = dict.fromkeys((1, "true", "yes", "y"), True) | dict.fromkeys((0, "false", "no", "n"), False)
@@ -33,35 +35,30 @@ class ImageTable:
         return np.array([self.rows[case] for case in cases], bool).reshape(-1, len(self.labels))
 
 
-def read_image_table(path: Path, labels: Sequence[str] = (), group_by: str | None = None) -> ImageTable:
+def read_image_table(
+    path: Path, labels: Sequence[str] = (), group_by: str | None = None, layout: Layout = USUAL_LAYOUT
+) -> ImageTable:
     """Unless named, the labels are the columns that mostly hold 0 or 1. Every faulty row is reported at once."""
-    required = [FILE, *labels, *filter(None, [group_by])]
-    rows = read_table(path, required, [PATIENT, *NEVER_LABELS], ALIASES, others=not labels)
+    named = layout.named(FILE)
+    required = [FILE, *labels, *named, *filter(None, [group_by])]
+    rows = scan_table(path, Columns(required, [PATIENT, *NEVER_LABELS], ALIASES, named, not labels, ADVICE))
     if not rows:
         raise CattctlError(f"{path}: there are no rows under the header.")
     columns = labels or _label_columns(path, rows, {FILE, PATIENT, *NEVER_LABELS, group_by})
     if not len(set(map(column_key, columns))) == len(columns) <= MAX_LABELS:
         raise CattctlError(f"{path}: the labels must differ, and be at most {MAX_LABELS}: {listed(columns)}.")
-    found: dict[str, tuple[int, Case, tuple[bool, ...]]] = {}
-    problems = []
-    for row in rows:
-        try:
-            entry = _entry(row, columns, group_by)
-        except ValueError as error:
-            problems.append(f"line {row.line}: {error}")
-            continue
-        line, *first = found.setdefault(row.cells[FILE], (row.line, *entry))
-        if tuple(first) != entry:
-            problems.append(f"line {row.line}: {row.cells[FILE]} is also on line {line}, with other values")
-    if problems:
-        raise CattctlError(f"{path}: {listed(problems, '; ')}.")
-    answers = {case: answers for _, case, answers in found.values()}
+    found, faults = distinct_entries(
+        path, rows, lambda row: row.cells[FILE], lambda row: _entry(row, columns, group_by)
+    )
+    if faults:
+        raise FaultyRows(faults, rows, FILE)
+    answers = dict(found.values())
     return ImageTable(tuple(map(plain, columns)), answers, any(name in rows[0].cells for name in NEVER_LABELS))
 
 
 def _label_columns(path: Path, rows: list[Row], reserved: set[str | None]) -> list[str]:
     def is_label(name: str) -> bool:
-        answers = [_answer(row.cells[name]) is not None for row in rows if row.cells[name]]
+        answers = [_answer(row.cells[name]) is not None for row in rows if row.cells[name] and not row.fault([name])]
         return 2 * sum(answers) > len(answers)
 
     others = [name for name in rows[0].cells if name not in reserved]
@@ -73,6 +70,8 @@ def _label_columns(path: Path, rows: list[Row], reserved: set[str | None]) -> li
 
 
 def _entry(row: Row, labels: Sequence[str], group_by: str | None) -> tuple[Case, tuple[bool, ...]]:
+    if fault := row.fault([FILE, PATIENT, *labels, *filter(None, [group_by])]):
+        raise ValueError(fault)
     cells = row.cells
     if empty := [name for name in (FILE, PATIENT, group_by) if name in cells and not plain(cells[name])]:
         raise ValueError(f"no {empty[0]}")

@@ -1,0 +1,46 @@
+"""The options that say how a label table is laid out."""
+
+from dataclasses import fields, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+from cattctl.cli import options
+from cattctl.train.cohort import Cohort, files_checked_too, find_features, find_slides
+from cattctl.train.labels import Case, Layout, read_labels
+
+_column = partial(click.option, metavar="COLUMN")
+
+table_options = options.together(
+    _column("--id-column", help="The table's column of file names.  [default: slide_id]"),
+    _column("--label-column", help="Its column of classes.  [default: label]"),
+    _column("--patient-column", help="Its column of patients.  [default: patient_id]"),
+    _column("--site-column", help="Its column of hospitals.  [default: site]"),
+    click.option("--slide-table", type=options.FILE, help="Each patient's slides, if LABELS has a row a patient."),
+)
+
+
+def take_layout(given: dict[str, Any], images: bool = False) -> Layout:
+    """It removes its options from `given`."""
+    layout = Layout(**{field.name: given.pop(field.name) for field in fields(Layout)})
+    if images:
+        unused = ("label_column", "site_column", "slide_table")
+        options.refuse("with --images", **{name: getattr(layout, name) for name in unused})
+    return layout
+
+
+def read_cohort(
+    labels: Path,
+    layout: Layout,
+    slides: Path | None,
+    features: Path | None,
+    slide_mpp: float | None,
+    group_by: str | None = None,
+) -> tuple[list[Case], Cohort]:
+    """All of the table's cases, and those that have a file."""
+    find, where = (find_slides, slides) if slides else (find_features, features or Path())
+    with files_checked_too(find, where):
+        cases = [replace(case, mpp=case.mpp or slide_mpp) for case in read_labels(labels, group_by, layout)]
+    return cases, find(cases, where).announced()
