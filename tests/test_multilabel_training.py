@@ -206,12 +206,20 @@ def test_duplicates_that_cross_a_split_are_named_and_bad_images_are_left_out(fra
     Image.open(folder / "f00.png").resize((160, 128)).save(folder / "f90.png", "JPEG", quality=95)
     (folder / "f05.png").write_bytes(b"nothing")
     assert dataset(folder).duplicates() == [(0, 89)]
-    split = "".join(f"f{n:02}.png,{'train' if n < 70 else 'val' if n < 81 else 'test'}\n" for n in range(96))
+    split = "".join(f"f{n:02}.png,{'train' if n < 70 else 'val' if n < 82 else 'test'}\n" for n in range(96))
     (tmp_path / "split.csv").write_text("file,split\n" + split)
     command = "train", folder / "labels.csv", "--images", folder, *train_frames[4:], "--splits", tmp_path / "split.csv"
     said = cattctl(*command, "--freeze-backbone", "--epochs", 1, "-o", tmp_path / "run", status=1).stderr
-    assert "Leaving out f05.png" in said and "part these patients' images, which flatters the model: p40." in said
+    assert "Leaving out f05.png" in said
     assert "f00.png and f90.png" in said and "f00.png and f90.png" in (tmp_path / "run/report.html").read_text()
+
+
+def test_a_given_split_that_shares_a_patient_is_refused(train_frames, tmp_path):
+    split = "".join(f"f{n:02}.png,{'train' if n < 81 else 'test'}\n" for n in range(96))
+    (tmp_path / "split.csv").write_text("file,split\n" + split)
+    said = cattctl(*train_frames, "--splits", tmp_path / "split.csv", "-o", tmp_path / "run", status=1).stderr
+    assert "patients on two sides of one split, which would flatter the model: p40." in said
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize(

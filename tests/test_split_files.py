@@ -1,11 +1,12 @@
 import json
 
+import numpy as np
 import pytest
 
 from cattctl import CattctlError, runs
 from cattctl.train.labels import Case
 from cattctl.train.split_files import read_splits
-from tests.helpers import cattctl, feature_cohort, predictions
+from tests.helpers import cattctl, feature_cohort, figures, predictions
 
 CASES = [Case(name, "x", patient) for name, patient in (("007", "p"), ("12", "p"), ("a.1", "q"), ("b", "r"))]
 
@@ -22,6 +23,8 @@ CASES = [Case(name, "x", patient) for name, patient in (("007", "p"), ("12", "p"
         ),
         ("splits.csv", "slide_id,train,valid,test\n007,True,,\n12,True,,\na.1,,True,\nb,,,True\n", {"a.1"}),
         ("splits.csv", "slide_id,split\n007,train\n12,Training\na.1,val\nb,test\n", {"a.1"}),
+        ("splits.csv", "file,train,val,test\n007,1,0,0\n12,1,0,0\na.1,0,1,0\nb,0,0,1\n", {"a.1"}),
+        ("splits.csv", "slide_id,split\n,(part)\n007.h5,train\n12.svs,train\na.1.svs,val\nb\u200b,test\n", {"a.1"}),
         ("splits.json", json.dumps({"splits": [{"train_patients": ["P"], "test_patients": ["r"]}]}), set()),
     ],
 )
@@ -37,6 +40,9 @@ def test_every_form_gives_the_same_split(tmp_path, name, text, validation):
         ("splits_0.csv", ",train,val,test\n0,b,,b\n", "two parts of one split: b"),
         ("splits_0_descriptor.csv", ",train,val,test\nLUAD,7,12,1\n", "only counts"),
         ("splits.csv", "slide_id,fold\nb,\n", "no fold for b"),
+        ("splits.csv", "slide_id,fold\nb,NA\n12,0\n", "no fold for b"),
+        ("splits.csv", "train,test\nTrue,False\n", "names no slides"),
+        ("splits.json", '{"splits": [],}', "not JSON.*line 1"),
         ("splits.csv", "a,b\n", "no header with the columns train, test"),
         ("splits.csv", "slide_id,fold\nb,test\n12,0\n", "other folds: 0"),
         ("splits.json", '{"splits": []}', "no splits"),
@@ -50,12 +56,11 @@ def test_a_faulty_split_file_says_why(tmp_path, name, text, cause):
 
 
 def test_clam_s_test_sets_may_overlap_and_what_is_only_tested_stays_unseen(tmp_path):
-    train = *feature_cohort(tmp_path, ["a", "b"] * 10, [0, *range(18), 0]), "--arch", "mean", "--members", 1
+    train = *feature_cohort(tmp_path, ["a", "b"] * 10), "--arch", "mean", "--members", 1
     for number, test in ((0, [16, 17, 18, 19]), (10, [0, 1, 18, 19])):
         rows = [f",,s{n}," if n < 2 else f",s{n},," for n in range(20) if n not in test] + [f",,,s{n}" for n in test]
         (tmp_path / f"splits_{number}.csv").write_text("\n".join([",train,val,test", *rows]))
-    done = cattctl(*train, "--splits", tmp_path)
-    assert "which flatters them: 1." in done.stderr  # s19: the first split validates on its patient
+    cattctl(*train, "--splits", tmp_path)
     assert [row["slide_id"] + "/" + row["fold"] for row in predictions(tmp_path / "run")][-4:] == [
         "s18/0",
         "s18/1",
@@ -71,3 +76,59 @@ def test_a_run_s_predictions_give_its_folds_to_another(tmp_path):
     first = predictions(tmp_path / "run")
     cattctl(*train, "--splits", tmp_path / "run/predictions.csv")
     assert predictions(tmp_path / "run") == first
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("splits_0.csv", ",train,val,test\n0,007,,12\n1,b,,\n"),
+        ("splits_0.csv", ",train,val,test\n0,b,7.0,12.0\n"),
+        ("splits_0_bool.csv", ",train,val,test\n007,True,False,False\n12,False,True,False\nb,False,False,True\n"),
+        ("splits.csv", "slide_id,fold\n007,0\n12,1\nb,1\n"),
+        ("splits.json", json.dumps({"splits": [{"train_patients": ["p", "q"], "test_patients": ["P"]}]})),
+    ],
+)
+def test_every_form_is_refused_if_it_shares_a_patient(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(CattctlError, match=r"patients on two sides.*: p\."):
+        read_splits([tmp_path / name], CASES)
+
+
+def test_a_patient_s_bags_stay_on_one_side_so_random_labels_stay_at_chance(tmp_path):
+    labels = np.random.default_rng(0).permutation(["a", "b"] * 10).repeat(3).tolist()
+    train = *feature_cohort(tmp_path, labels, np.arange(20).repeat(3).tolist(), signal=0), "--members", 1
+    (split := tmp_path / "split.csv").write_text("slide_id,fold\n" + "".join(f"s{n},{n % 3}\n" for n in range(60)))
+    assert "patients on two sides" in cattctl(*train, "--splits", split, status=1).stderr
+    assert not (tmp_path / "run").exists()
+
+    cattctl(*train, "--folds", 3)
+    assert len({(int(row["slide_id"][1:]) // 3, row["fold"]) for row in predictions(tmp_path / "run")}) == 20
+    print("AUC", figures(tmp_path / "run")["auc"])
+    assert figures(tmp_path / "run")["auc"]["mean"] < 0.7
+
+    (table := tmp_path / "labels.csv").write_text(table.read_text().replace("patient_id", "unused"))
+    cattctl(*train, "--splits", split)
+    print("AUC", figures(tmp_path / "run")["auc"])
+    assert figures(tmp_path / "run")["auc"]["mean"] > 0.9  # what the refused split would have claimed
+
+
+def test_ids_that_look_like_numbers_stay_text_from_end_to_end(tmp_path):
+    ids = ["007", "7", "1e3", "NA", "1000", "07", "7.0", "nan", "TRUE", "=1+1"]
+    (bags := tmp_path / "bags").mkdir()
+    for number, name in enumerate(ids):
+        np.save(bags / f"{name}.npy", np.random.default_rng(number).normal(size=(4, 8)).astype(np.float32))
+    rows = [f"{name},{'ab'[number % 2]}\n" for number, name in enumerate([*ids, "0007"])]
+    (tmp_path / "labels.csv").write_text("slide_id,label\n" + "".join(rows))
+    (tmp_path / "splits_0.csv").write_text(",train,val,test\n0,1000,TRUE,007\n1,07,,7\n2,7.0,,1e3\n3,nan,,NA\n4,,,=1+1")
+    train = "train", tmp_path / "labels.csv", "--features", bags, "--arch", "mean", "--members", 1, "--epochs", 1
+    said = cattctl(*train, "--splits", tmp_path, "-o", tmp_path / "run", status=1).stderr
+    assert "Leaving out 0007: Nothing in" in said and "leaves out 1 of the table's ids: 0007." in said
+    tested = [(row["slide_id"], row["label"]) for row in predictions(tmp_path / "run")]
+    assert tested == [("007", "a"), ("7", "b"), ("1e3", "a"), ("NA", "b"), ("'=1+1", "b")]
+    assert "0007" in (tmp_path / "run/report.html").read_text()
+
+
+def test_a_number_that_may_be_either_of_two_ids_is_never_guessed(tmp_path):
+    (tmp_path / "splits_0.csv").write_text(",train,val,test\n0,7.0,,b\n")
+    with pytest.raises(CattctlError, match=r"7\.0 may be 007 or 7"):
+        read_splits([tmp_path], [*CASES, Case("7", "x")])

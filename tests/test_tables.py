@@ -1,5 +1,7 @@
 import csv
 import io
+import re
+import tracemalloc
 
 import pytest
 from hypothesis import given
@@ -7,8 +9,9 @@ from hypothesis import strategies as st
 
 from cattctl import CattctlError
 from cattctl.train.cohort import find_slides
-from cattctl.train.labels import Case, read_labels
-from cattctl.train.tables import csv_text, read_table
+from cattctl.train.labels import Case, Layout, read_labels
+from cattctl.train.tables import MAX_BYTES, csv_text, read_table
+from tests.helpers import cattctl, feature_cohort, predictions
 
 CLEAN = "slide_id,label,mpp\n007,tumour,0.25\n1e3,normal,\nNA,tumour,\n"
 CASES = [Case("007", "tumour", mpp=0.25), Case("1e3", "normal"), Case("NA", "tumour")]
@@ -34,6 +37,9 @@ def labels(folder, text, **options):
         CLEAN.replace("NA,tumour,", "NA,Tumour,#N/A"),
         "Lymph nodes, 2024\n\n" + CLEAN,
         CLEAN + CLEAN,
+        "sep=;\n" + CLEAN.replace(",", ";"),
+        '"Nodes; and more", 2024\n' + CLEAN.replace(",", "\t"),
+        CLEAN.replace("slide_id", "FILENAME"),
     ],
 )
 def test_every_ordinary_spelling_gives_the_same_cases(tmp_path, text):
@@ -51,7 +57,7 @@ def test_every_ordinary_spelling_gives_the_same_cases(tmp_path, text):
         ('slide_id,label\na,"x\nb,y\n', "line 2: .*quote"),
         (
             "slide_id,label\na,\nb,x\nb,y\nc,NA\n",
-            "line 2: no label; line 4: b is also on line 3.*; line 5: the label 'NA'",
+            "line 2: no label; line 5: the label 'NA'.*line 4: b is also on line 3",
         ),
         ("slide_id,label,patient_id\na,x,\n", "line 2: no patient_id"),
         ("slide_id,label,mpp\na,x,40x\n", "line 2: the mpp '40x'"),
@@ -75,6 +81,72 @@ def test_written_text_cannot_become_a_formula():
     assert row == ["'=1+1", "'@a", "'-2+cmd", "-1", "+", "a=b", "-0.5"]
 
 
+@given(st.lists(st.text('=+@;,\t\n "a'), min_size=1, max_size=3), st.sampled_from(",;\t"))
+def test_nor_can_it_where_a_spreadsheet_expects_another_separator(cells, separator):
+    rows = csv.reader(io.StringIO(csv_text([[f"{cell}a" for cell in cells]])), delimiter=separator)
+    assert not [cell for row in rows for cell in row if re.match(r"\s*[=@+]", cell)]
+
+
+def peak_of_refusal(path, cause):
+    tracemalloc.start()
+    try:
+        with pytest.raises(CattctlError, match=cause):
+            read_labels(path)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(("size", "cause"), [(MAX_BYTES + 1, "64 MiB"), (0, "1,048,576 lines")])
+def test_too_large_a_table_is_refused_in_little_memory(tmp_path, size, cause):
+    with (path := tmp_path / "t.csv").open("w") as file:
+        file.write("slide_id,label\n" + "a,b\n" * (1 << 20))
+        file.truncate(size or None)
+    assert peak_of_refusal(path, cause) < 8 << 20
+
+
+def test_named_columns_win_over_the_usual_ones(tmp_path):
+    text = "slide_id,Scan,label,Grade,case_id,MRN,Centre\n1,a,x,high,c,p,Leeds\n"
+    layout = Layout("scan", "GRADE", "mrn", "centre")
+    assert labels(tmp_path, text, layout=layout) == [Case("a", "high", "p", site="Leeds")]
+    with pytest.raises(CattctlError, match=r"columns slide_id, label, person\. The nearest row has 'slide_id', 'Scan'"):
+        labels(tmp_path, text, layout=Layout(patient_column="person"))
+
+
+def test_stamp_s_two_tables_are_joined_by_patient(tmp_path, caplog):
+    (tmp_path / "slides.csv").write_text("PATIENT,FILENAME\n007,a.h5\n007,b.h5\n7,c.h5\nq,d.h5\n")
+    layout = Layout(label_column="isMSIH", slide_table=tmp_path / "slides.csv")
+    assert labels(tmp_path, "PATIENT,isMSIH,site\n007,yes,Leeds\n7,no,\nr,no,\n", layout=layout) == [
+        Case("a.h5", "yes", "007", site="Leeds"),
+        Case("b.h5", "yes", "007", site="Leeds"),
+        Case("c.h5", "no", "7"),
+    ]
+    assert "slides.csv: r." in caplog.text and "labels.csv: q." in caplog.text
+    with pytest.raises(CattctlError, match="No patient of"):
+        labels(tmp_path, "PATIENT,isMSIH\nz,no\n", layout=layout)
+    with pytest.raises(CattctlError, match="line 3: 7 is also on line 2"):
+        labels(tmp_path, "PATIENT,isMSIH\n7,no\n7,yes\n", layout=layout)
+
+
+def test_the_options_train_the_same_run_as_the_clean_table(tmp_path):
+    _, table, *rest = *feature_cohort(tmp_path, ["a", "b"] * 6), "--arch", "mean", "--members", 1, "--folds", 2
+    cattctl("train", table, *rest)
+    clean = predictions(tmp_path / "run")
+    (tmp_path / "clini.csv").write_text("MRN;Grade\n" + "".join(f"{n};{'ab'[n % 2]}\n" for n in range(12)))
+    (tmp_path / "slides.csv").write_text("MRN\tScan\n" + "".join(f"{n}\ts{n}\n" for n in range(12)))
+    columns = "--id-column", "scan", "--label-column", "grade", "--patient-column", "mrn"
+    cattctl("train", tmp_path / "clini.csv", "--slide-table", tmp_path / "slides.csv", *columns, *rest)
+    assert predictions(tmp_path / "run") == clean
+
+
+def test_repeated_faulty_conflicting_and_fileless_rows_are_reported_together_before_any_work(tmp_path):
+    command = feature_cohort(tmp_path, ["a", "b"] * 3)
+    (tmp_path / "labels.csv").write_text("slide_id,label\ns0,a\ns0,a\ns1,\ns2,a\ns2,b\nlost,a\n")
+    said = cattctl(*command, status=1).stderr
+    assert re.search("s0 on line 3.*line 4: no label.*line 6: s2 is also on line 5.*no file.*: lost", said, re.DOTALL)
+    assert not (tmp_path / "run").exists()
+
+
 def found(folder, names, ids):
     for name in names:
         (folder / name).parent.mkdir(exist_ok=True)
@@ -87,6 +159,11 @@ def test_ids_match_a_name_or_its_start(tmp_path):
     names = ["a.svs", "a.1.svs", "b c.SVS", "deep/TCGA-1.0F3.svs", "7.ndpi"]
     ids = ["a", "a.1", "b c.SVS", "TCGA-1", "7", "007", "TCGA"]
     assert found(tmp_path, names, ids) == ([name.rpartition("/")[2] for name in names], ["007", "TCGA"])
+
+
+def test_an_id_matches_a_name_that_looks_the_same(tmp_path):
+    names = ["Mu\u0308ller.svs", "b c.svs", "x2.svs", "x\u00b2.svs"]
+    assert found(tmp_path, names, ["M\u00fcller", "b\u00a0c.svs", "x2", "x\u00b2"]) == (names, [])
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,9 @@ import click
 from cattctl.cli import options
 from cattctl.cli.console import ProgressBar, print_fields
 from cattctl.cli.table_options import read_cohort, table_options, take_layout
+from cattctl.engine.bundle import Bundle
 from cattctl.engine.engine import Engine
+from cattctl.train.cohort import files_checked_too, find_images
 
 
 @click.command()
@@ -39,15 +41,20 @@ def evaluate(
         options.require_one_input(slides, features)
     from cattctl.train import evaluate as of_slides
     from cattctl.train.images import evaluate as of_images
+    from cattctl.train.images.table import read_image_table
 
+    with Bundle(model) as bundle:  # an Engine may take minutes to build for a GPU, so the table is read first
+        kind, decision = bundle.manifest.kind, bundle.manifest.decision
+    if (kind == "image") != bool(images):
+        raise click.UsageError(f"{model} needs {'--slides or --features' if images else '--images'}.")
+    if images:
+        with files_checked_too(find_images, images):
+            table = read_image_table(labels, decision.classes if decision else (), layout=layout)
+        cohort = find_images(list(table.rows), images).announced()
+    else:
+        _, cohort = read_cohort(labels, layout, slides, features, slide_mpp)
     with Engine(model, **runtime) as engine, ProgressBar() as bar:
-        if (engine.kind == "image") != bool(images):
-            raise click.UsageError(f"{model} needs {'--slides or --features' if images else '--images'}.")
-        if images:
-            report = of_images.evaluate(engine, labels, layout, images, bar)
-        else:
-            _, cohort = read_cohort(labels, layout, slides, features, slide_mpp)
-            report = of_slides.evaluate(engine, cohort, bar)
+        report = of_images.evaluate(engine, table, cohort, bar) if images else of_slides.evaluate(engine, cohort, bar)
     if as_json:
         click.echo(json.dumps(report))
     else:

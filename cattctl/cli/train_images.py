@@ -74,6 +74,7 @@ def train_images(given: dict[str, Any]) -> None:
     with files_checked_too(find_images, given["images"]):
         table = read_image_table(given["labels"], named, given["group_by"], layout)
     find_images(list(table.rows), given["images"])  # ids that clash are refused before any weights are fetched
+    splits = read_splits(given["splits"], list(table.rows), layout.id_column)
     click.echo(f"The labels are {listed(table.labels)}.", err=True)
     if table.states_split and not given["splits"]:
         click.echo("The table's own split is not used. To use it, give the table to --splits as well.", err=True)
@@ -86,7 +87,7 @@ def train_images(given: dict[str, Any]) -> None:
     study = training.Study(
         choose_recipe(architecture, spec.mode, frozen, **choices),
         5 if given["folds"] is None else given["folds"],
-        read_splits(given["splits"], list(table.rows), layout.id_column),
+        splits,
         given["seed"],
         given["cache"],
     )

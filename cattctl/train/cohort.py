@@ -16,7 +16,7 @@ from cattctl.engine.images import reading
 from cattctl.engine.result import Reason, Request
 from cattctl.errors import CattctlError, listed
 from cattctl.train.faults import FaultyRows
-from cattctl.train.labels import Case
+from cattctl.train.labels import Case, plain
 from cattctl.train.tables import MAX_LISTED
 
 log = logging.getLogger(__name__)
@@ -99,8 +99,9 @@ def _match(cases: Sequence[Case], where: Path, entries: list[Entry], folders_cou
 
 def _pair(ids: Sequence[str], where: Path, entries: list[Entry], folders_count: bool = False) -> dict[str, Entry]:
     """An id is a file's name, with or without its extension and folders, or else that name's start, up to a dot."""
-    exact, starts = (defaultdict[str, list[Entry]](list) for _ in range(2))
+    exact, starts, alike = (defaultdict[str, list[Entry]](list) for _ in range(3))
     for entry in entries:
+        alike[bare(entry[0])].append(entry)
         parts = entry[0].split(".")
         for count in range(1, len(parts) + 1):
             (exact if count >= len(parts) - 1 else starts)[".".join(parts[:count])].append(entry)
@@ -109,7 +110,7 @@ def _pair(ids: Sequence[str], where: Path, entries: list[Entry], folders_count: 
     owners: dict[Entry, str] = {}
     for slide_id in ids:
         named = PureWindowsPath(slide_id)  # which knows both kinds of slash
-        found = exact[slide_id] or exact[without_extension(named.name)] or starts[slide_id]
+        found = exact[slide_id] or exact[without_extension(named.name)] or starts[slide_id] or alike[bare(named.name)]
         shared = {entry: _shared_folders(named, entry[1]) for entry in found}
         if folders_count:
             depths = {entry: min(len(named.parts), len(entry[1].relative_to(where).parts)) - 1 for entry in found}
@@ -136,6 +137,11 @@ def without_extension(name: str) -> str:
     return (
         stem if stem and f".{suffix.lower()}" in slides.SUFFIXES | feature_files.SUFFIXES | reading.SUFFIXES else name
     )
+
+
+def bare(name: str) -> str:
+    """Names that look the same are: macOS stores an accent apart from its letter, and pasted text has odd spaces."""
+    return without_extension(plain(name))
 
 
 def _without_file(ids: Sequence[str], where: Path) -> str:

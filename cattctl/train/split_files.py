@@ -8,8 +8,8 @@ from collections.abc import Sequence, Set
 from pathlib import Path
 
 from cattctl.errors import CattctlError, listed
-from cattctl.train.cohort import without_extension
-from cattctl.train.labels import Case, plain
+from cattctl.train.cohort import bare
+from cattctl.train.labels import MISSING, Case, plain
 from cattctl.train.splits import Split
 from cattctl.train.tables import MAX_LISTED, NoHeader, inert, read_table
 
@@ -18,16 +18,19 @@ log = logging.getLogger(__name__)
 PARTS = ("train", "val", "test")
 ALIASES = {"split": "fold"} | dict.fromkeys(("file", "filename", "image", "image_id", "path"), "slide_id")
 FIRST_COLUMN = ""  # pandas gives its index no name
+FLAGS = {"true": True, "1": True, "false": False, "0": False, "": False}
 
 
 def read_splits(paths: Sequence[Path], cases: Sequence[Case], id_column: str | None = None) -> tuple[Split, ...]:
     """A folder stands for its `splits_<k>.csv`. `cases` are all of the table's, with or without a file."""
     splits = []
     for path in (file for given in paths for file in (_numbered(given) if given.is_dir() else [given])):
-        for parts in _read_json(path, cases) if path.suffix.lower() == ".json" else _read_csv(path, id_column):
-            sides = _slide_ids(path, parts, cases)
+        written = _read_json(path, cases) if path.suffix.lower() == ".json" else _read_csv(path, id_column)
+        found = [_slide_ids(path, parts, cases) for parts in written]
+        for sides in found:
             _require_apart(path, sides, cases)
             splits.append(Split(path.name, *sides))
+        _warn_of_unmatched(path, {name for sides in found for side in sides for name in side}, cases)
     if paths and not splits:
         raise CattctlError(f"{paths[0]} holds no splits.")
     return tuple(splits)
@@ -50,6 +53,14 @@ def _require_apart(path: Path, sides: list[frozenset[str]], cases: Sequence[Case
         raise CattctlError(" ".join(faults))
 
 
+def _warn_of_unmatched(path: Path, named: set[str], cases: Sequence[Case]) -> None:
+    known = {case.slide_id for case in cases}
+    if unknown := sorted(named - known):
+        log.warning("%s names %d ids that are not in the table: %s.", path, len(unknown), listed(unknown, most=3))
+    if unused := sorted(known - named):
+        log.warning("%s leaves out %d of the table's ids: %s.", path, len(unused), listed(unused, most=3))
+
+
 def _numbered(folder: Path) -> list[Path]:
     files = {
         int(match[1]): path for path in folder.iterdir() if (match := re.fullmatch(r"splits_(\d+)\.csv", path.name))
@@ -62,32 +73,35 @@ def _numbered(folder: Path) -> list[Path]:
 def _read_csv(path: Path, id_column: str | None) -> list[list[list[str]]]:
     aliases = ({id_column: "slide_id"} if id_column else {}) | ALIASES
     try:
-        rows = [row.cells for row in read_table(path, ["slide_id", "fold"], aliases=aliases)]
+        rows = read_table(path, ["slide_id", "fold"], aliases=aliases)
     except NoHeader:
         try:
-            return [_read_clam(path)]
+            return [_read_clam(path, aliases)]
         except NoHeader as error:
             raise CattctlError(f"{error} A split file has those columns, or slide_id and fold.") from error
-    folds = sorted({row["fold"] for row in rows}, key=lambda fold: (len(fold), fold))
-    if "" in folds:
-        raise CattctlError(f"{path} gives no fold for {listed([row['slide_id'] for row in rows if not row['fold']])}.")
+    pairs = [(row.cells["slide_id"], plain(row.cells["fold"])) for row in rows if row.cells["slide_id"]]
+    if unplaced := [name for name, fold in pairs if fold.casefold() in MISSING]:
+        raise CattctlError(f"{path} gives no fold for {listed(unplaced)}.")
+    folds = sorted({fold for _, fold in pairs}, key=lambda fold: (len(fold), fold))
     if parts := {fold: part for fold in folds for part in PARTS if fold.casefold().startswith(part)}:
         if odd := [fold for fold in folds if fold not in parts]:
             raise CattctlError(f"{path} mixes train, val or test with other folds: {listed(odd)}.")
-        return [[[row["slide_id"] for row in rows if parts[row["fold"]] == part] for part in PARTS]]
+        return [[[name for name, fold in pairs if parts[fold] == part] for part in PARTS]]
     return [
-        [[r["slide_id"] for r in rows if r["fold"] != fold], [], [r["slide_id"] for r in rows if r["fold"] == fold]]
-        for fold in folds
+        [[name for name, fold in pairs if fold != test], [], [name for name, fold in pairs if fold == test]]
+        for test in folds
     ]
 
 
-def _read_clam(path: Path) -> list[list[str]]:
+def _read_clam(path: Path, id_aliases: dict[str, str]) -> list[list[str]]:
     if path.stem.endswith("_descriptor"):
         raise CattctlError(f"{path} only counts a split's classes. Give the splits_<k>.csv beside it.")
-    aliases = {"valid": "val", "validation": "val", FIRST_COLUMN: "slide_id"}
+    aliases = id_aliases | {"valid": "val", "validation": "val", FIRST_COLUMN: "slide_id"}
     rows = [row.cells for row in read_table(path, ["train", "test"], ["val", "slide_id"], aliases)]
-    if all(row.get(part, "").casefold() in ("true", "false", "") for row in rows for part in PARTS):
-        return [[row.get("slide_id", "") for row in rows if row.get(part, "").casefold() == "true"] for part in PARTS]
+    if all(row.get(part, "").casefold() in FLAGS for row in rows for part in PARTS):
+        if not any(row.get("slide_id") for row in rows):
+            raise CattctlError(f"{path} names no slides. Give each row a slide_id.")
+        return [[row["slide_id"] for row in rows if FLAGS[row.get(part, "").casefold()]] for part in PARTS]
     return [[row[part] for row in rows if row.get(part)] for part in PARTS]
 
 
@@ -104,6 +118,8 @@ def _read_json(path: Path, cases: Sequence[Case]) -> list[list[list[str]]]:
             ]
             for split in patients
         ]
+    except json.JSONDecodeError as error:
+        raise CattctlError(f"{path} is not JSON: {error}.") from error
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise CattctlError(f"{path} is not a list of splits, each with train_patients and test_patients.") from error
 
@@ -113,7 +129,7 @@ def _slide_ids(path: Path, parts: list[list[str]], cases: Sequence[Case]) -> lis
     known, written = {case.slide_id for case in cases}, {name for part in parts for name in part}
     stems, numbers = defaultdict(list), defaultdict(list)
     for name in known - written:  # an id that the file spells out is not what another spelling means
-        for stem in {without_extension(name), without_extension(inert(name))}:  # the second, from our own predictions
+        for stem in {bare(name), bare(inert(name))}:  # the second, from our own predictions
             stems[stem].append(name)
         if name.isdigit():
             numbers[name.lstrip("0")].append(name)
@@ -121,14 +137,11 @@ def _slide_ids(path: Path, parts: list[list[str]], cases: Sequence[Case]) -> lis
     def slide_id(name: str) -> str:
         if name in known:
             return name
-        matches = stems[without_extension(name)] or numbers[name.removesuffix(".0").lstrip("0")]
+        matches = stems[bare(name)] or numbers[name.removesuffix(".0").lstrip("0")]
         if len(matches) > 1:
             raise CattctlError(
                 f"{path}: {name} may be {listed(sorted(matches), ' or ')}. Write the id as the table does."
             )
         return matches[0] if matches else name
 
-    found = [frozenset(map(slide_id, part)) for part in parts]
-    if unknown := sorted(frozenset().union(*found) - known):
-        log.warning("%s names %d ids that are not in the table: %s.", path, len(unknown), listed(unknown, most=3))
-    return found
+    return [frozenset(map(slide_id, part)) for part in parts]

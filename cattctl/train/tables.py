@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 
 from cattctl.errors import CattctlError, listed
-from cattctl.train.workbooks import Line, Unclear, is_workbook, read_sheets
+from cattctl.train.workbooks import MAX_ROWS, Line, Unclear, is_workbook, read_sheets
 
 SEPARATORS = ",;\t|"
 MAX_BYTES = 64 << 20
@@ -85,14 +85,15 @@ def read_table(
 
 def scan_table(path: Path, columns: Columns) -> list[Row]:
     """The rows under the header, which is the first row that has the required columns. Ask each for its `fault`."""
-    with path.open("rb") as file:
-        content = file.read(MAX_BYTES + 1)
-    if len(content) > MAX_BYTES:
-        raise CattctlError(f"{path} is over {MAX_BYTES >> 20} MiB, too large for a label table.")
+    if path.stat().st_size > MAX_BYTES:
+        raise CattctlError(f"{path} is too large: a table may have {MAX_BYTES >> 20} MiB.")
+    content = path.read_bytes()
     return (_scan_workbook if is_workbook(content) else _scan_text)(path, content, columns)
 
 
 def _scan_text(path: Path, content: bytes, columns: Columns) -> list[Row]:
+    if max(content.count(b"\n"), content.count(b"\r")) > MAX_ROWS:
+        raise CattctlError(f"{path} is too large: a table may have {MAX_ROWS:,} lines.")
     try:
         text = content.decode("utf-8-sig")
     except UnicodeDecodeError as error:

@@ -13,7 +13,8 @@ from cattctl.errors import CattctlError
 ZIP, COMPOUND_FILE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 MAX_UNPACKED = 64 << 20
 MAX_ROWS, MAX_COLUMNS = 1 << 20, 1 << 14  # Excel's own
-MAX_CELLS = 4_000_000  # with the gaps in each row
+MAX_CELLS = 2_000_000  # with the gaps in each row
+CELL_TAG = re.compile(rb"<(?:\w+:)?c[ />]")
 KEPT_DIGITS = 15  # of a number that is typed into a spreadsheet
 SAVE_AGAIN = "In a spreadsheet, save it as .xlsx or 'CSV UTF-8'."
 
@@ -35,11 +36,11 @@ def read_sheets(path: Path, content: bytes) -> dict[str, list[Line]]:
     from openpyxl import load_workbook
 
     try:
-        _check_archive(path, content)
         with warnings.catch_warnings(action="ignore"):  # of styles and extensions that openpyxl would not save
+            unpacked = _unpacked(path, content)
             # openpyxl shows either a formula or its stored value, and only both tell that the value is missing.
             books = [
-                load_workbook(io.BytesIO(content), read_only=True, data_only=stored, keep_links=False).worksheets
+                load_workbook(unpacked, read_only=True, data_only=stored, keep_links=False).worksheets
                 for stored in (True, False)
             ]
             sheets: dict[str, list[Line]] = {}
@@ -63,17 +64,25 @@ def _too_large(path: Path) -> CattctlError:
     )
 
 
-def _check_archive(path: Path, content: bytes) -> None:
-    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+def _unpacked(path: Path, content: bytes) -> io.BytesIO:
+    """A copy whose sizes are true: openpyxl would inflate all of a part, whatever size the archive claims for it."""
+    with zipfile.ZipFile(io.BytesIO(content)) as archive, zipfile.ZipFile(copy := io.BytesIO(), "w") as stored:
+        members, cells = archive.infolist(), 0
         if "content.xml" in archive.namelist():
             raise CattctlError(f"{path} is an OpenDocument file (.ods). {SAVE_AGAIN}")
-        if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED:
+        if sum(member.file_size for member in members) > MAX_UNPACKED:
             raise _too_large(path)
-        for name in (name for name in archive.namelist() if "worksheets/" in name):
-            with archive.open(name) as part:
-                while block := part.read(1 << 20):  # openpyxl would hold a whole row before we saw its width
-                    if len(re.findall(rb"<(?:\w+:)?c\b", block)) > MAX_COLUMNS * (block.count(b"row>") + 1):
+        for member in members:
+            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise zipfile.BadZipFile("only deflate can be unpacked a block at a time")
+            with archive.open(member) as source, stored.open(member.filename, "w") as target:
+                while block := source.read(1 << 20):
+                    # Counting tags takes a second, where parsing them would take minutes.
+                    count = len(CELL_TAG.findall(block)) if "worksheets/" in member.filename else 0
+                    if (cells := cells + count) > MAX_CELLS or count > MAX_COLUMNS * (block.count(b"row>") + 1):
                         raise _too_large(path)
+                    target.write(block)
+    return copy
 
 
 def _rows(stored: list[Any], typed: list[Any]) -> Iterator[tuple[str, int, list[str]]]:

@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,18 +10,15 @@ from cattctl import metrics
 from cattctl.engine.engine import Engine
 from cattctl.engine.stream import Progress
 from cattctl.errors import listed
-from cattctl.train.cohort import files_checked_too, find_images
+from cattctl.train.cohort import Cohort
 from cattctl.train.evaluate import SCHEMA, scored_cases
-from cattctl.train.images.table import read_image_table
-from cattctl.train.labels import Layout
+from cattctl.train.images.table import ImageTable
 
 log = logging.getLogger(__name__)
 
 
-def evaluate(engine: Engine, labels: Path, layout: Layout, folder: Path, progress: Progress) -> dict[str, Any]:
-    with files_checked_too(find_images, folder):
-        table, names = read_image_table(labels, engine.classes, layout=layout), engine.classes
-    scored = scored_cases(engine, cohort := find_images(list(table.rows), folder).announced(), progress)
+def evaluate(engine: Engine, table: ImageTable, cohort: Cohort, progress: Progress) -> dict[str, Any]:
+    scored, names = scored_cases(engine, cohort, progress), engine.classes
     targets, results = table.targets(list(scored)), list(scored.values())
     probabilities = np.array([list((result.probabilities or {}).values()) for result in results])
     calls = np.array([np.isin(names, result.prediction or []) for result in results])
