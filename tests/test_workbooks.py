@@ -1,5 +1,6 @@
 import datetime
 import io
+import sys
 import zipfile
 import zlib
 
@@ -90,6 +91,13 @@ def test_the_sheet_is_never_guessed(tmp_path):
     (book := workbook(HEADER, ["a", "x"])).copy_worksheet(book.active)
     with pytest.raises(CattctlError, match="several sheets: Sheet, Sheet Copy"):
         labels(tmp_path, saved(book))
+
+
+def test_without_openpyxl_the_message_says_what_to_install(tmp_path, monkeypatch):
+    content = with_rows(b"")
+    monkeypatch.setitem(sys.modules, "openpyxl", None)
+    with pytest.raises(CattctlError, match="pip install openpyxl"):
+        labels(tmp_path, content)
 
 
 def test_other_files_say_how_to_save_them(tmp_path):

@@ -33,7 +33,13 @@ def read_sheets(path: Path, content: bytes) -> dict[str, list[Line]]:
     """The filled rows of each visible sheet."""
     if content.startswith(COMPOUND_FILE):
         raise CattctlError(f"{path} is an old .xls workbook, or has a password. {SAVE_AGAIN} Set no password.")
-    from openpyxl import load_workbook
+    try:
+        from openpyxl import load_workbook
+    except ModuleNotFoundError as error:
+        raise CattctlError(
+            f"{path} is a workbook, which needs the train extra, or only: pip install openpyxl defusedxml. "
+            "Or save it as 'CSV UTF-8'."
+        ) from error
 
     try:
         with warnings.catch_warnings(action="ignore"):  # of styles and extensions that openpyxl would not save
