@@ -10,6 +10,7 @@ from cattctl.cli import options
 from cattctl.cli.console import ProgressBar
 from cattctl.engine.files import whole_file, write_text
 from cattctl.synthetic import write_section
+from cattctl.train.tables import csv_text
 
 SLIDES = 32
 NOTE = "This model is for show only: it was trained on drawings, and its scores of real tissue mean nothing."
@@ -42,7 +43,6 @@ def demo(context: click.Context, /, output: Path, **encoder: object) -> None:
 
 def _draw_cohort(folder: Path) -> None:
     labels = {f"drawn-{number:02}": "lesion" if number % 2 else "normal" for number in range(SLIDES)}
-    table = "slide_id,label\n" + "".join(f"{name},{label}\n" for name, label in labels.items())
     if folder.exists() and any(folder.iterdir()) and not (folder / "slides/drawn-00.svs").exists():
         raise click.UsageError(f"{folder} holds other files, which the demo could overwrite. Give another -o.")
     files = {folder / f"slides/{name}.svs": label for name, label in labels.items()} | {folder / "unseen.svs": "lesion"}
@@ -51,4 +51,4 @@ def _draw_cohort(folder: Path) -> None:
             with whole_file(path) as partial:
                 write_section(partial, np.random.default_rng(number), lesion=label == "lesion")
             bar("Drawing slides", number + 1, len(files))
-    write_text(folder / "labels.csv", table)
+    write_text(folder / "labels.csv", csv_text([("slide_id", "label"), *labels.items()]))
