@@ -159,4 +159,10 @@ def test_import_and_extract_replace_nothing_that_is_not_theirs(lab, run, bundle,
 )
 def test_predictions_come_in_the_order_of_the_classes(tmp_path, text, named):
     (tmp_path / "p.csv").write_text(text)
-    assert _read_predictions(tmp_path / "p.csv", ("HER2-", "HER2+")) == ({"a": (0.25, 0.75)}, named)
+    assert _read_predictions(tmp_path / "p.csv", ("HER2-", "HER2+"), ["a"]) == ({"a": (0.25, 0.75)}, named)
+
+
+def test_predictions_find_their_slides_as_a_split_s_ids_do(tmp_path):
+    (tmp_path / "p.csv").write_text("slide_id,p_1,p_0\n'-a,1,0\nb.svs,1,0\n7.0,1,0\n")
+    ids = ["-a", "b", "007"]
+    assert _read_predictions(tmp_path / "p.csv", ("x", "y"), ids)[0] == dict.fromkeys(ids, (0, 1))

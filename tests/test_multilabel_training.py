@@ -214,7 +214,7 @@ def test_duplicates_that_cross_a_split_are_named_and_bad_images_are_left_out(fra
     assert "f00.png and f90.png" in said and "f00.png and f90.png" in (tmp_path / "run/report.html").read_text()
 
 
-def test_a_given_split_that_shares_a_patient_is_refused(train_frames, tmp_path):
+def test_row_21_a_split_of_images_that_shares_a_patient_is_refused(train_frames, tmp_path):
     split = "".join(f"f{n:02}.png,{'train' if n < 81 else 'test'}\n" for n in range(96))
     (tmp_path / "split.csv").write_text("file,split\n" + split)
     said = cattctl(*train_frames, "--splits", tmp_path / "split.csv", "-o", tmp_path / "run", status=1).stderr

@@ -2,10 +2,13 @@ import json
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from cattctl import CattctlError, runs
 from cattctl.train.labels import Case
 from cattctl.train.split_files import read_splits
+from cattctl.train.tables import csv_text
 from tests.helpers import cattctl, feature_cohort, figures, predictions
 
 CASES = [Case(name, "x", patient) for name, patient in (("007", "p"), ("12", "p"), ("a.1", "q"), ("b", "r"))]
@@ -23,6 +26,7 @@ CASES = [Case(name, "x", patient) for name, patient in (("007", "p"), ("12", "p"
         ),
         ("splits.csv", "slide_id,train,valid,test\n007,True,,\n12,True,,\na.1,,True,\nb,,,True\n", {"a.1"}),
         ("splits.csv", "slide_id,split\n007,train\n12,Training\na.1,val\nb,test\n", {"a.1"}),
+        ("splits.csv", "file,train,val,test\n007,1.0,0.0,\n12,1.0,0.0,\na.1,0.0,1.0,\nb,0.0,0.0,1.0\n", {"a.1"}),
         ("splits.csv", "file,train,val,test\n007,1,0,0\n12,1,0,0\na.1,0,1,0\nb,0,0,1\n", {"a.1"}),
         ("splits.csv", "slide_id,split\n,(part)\n007.h5,train\n12.svs,train\na.1.svs,val\nb\u200b,test\n", {"a.1"}),
         ("splits.json", json.dumps({"splits": [{"train_patients": ["P"], "test_patients": ["r"]}]}), set()),
@@ -42,6 +46,8 @@ def test_every_form_gives_the_same_split(tmp_path, name, text, validation):
         ("splits.csv", "slide_id,fold\nb,\n", "no fold for b"),
         ("splits.csv", "slide_id,fold\nb,NA\n12,0\n", "no fold for b"),
         ("splits.csv", "train,test\nTrue,False\n", "names no slides"),
+        ("splits.csv", "slide_id,fold\n,0\n", "names no slides"),
+        ("splits.csv", "slide_id,fold\nb,#REF!\n", "line 2: a cell holds the error #REF!"),
         ("splits.json", '{"splits": [],}', "not JSON.*line 1"),
         ("splits.csv", "a,b\n", "no header with the columns train, test"),
         ("splits.csv", "slide_id,fold\nb,test\n12,0\n", "other folds: 0"),
@@ -88,13 +94,13 @@ def test_a_run_s_predictions_give_its_folds_to_another(tmp_path):
         ("splits.json", json.dumps({"splits": [{"train_patients": ["p", "q"], "test_patients": ["P"]}]})),
     ],
 )
-def test_every_form_is_refused_if_it_shares_a_patient(tmp_path, name, text):
+def test_row_21_every_form_is_refused_if_it_shares_a_patient(tmp_path, name, text):
     (tmp_path / name).write_text(text)
     with pytest.raises(CattctlError, match=r"patients on two sides.*: p\."):
         read_splits([tmp_path / name], CASES)
 
 
-def test_a_patient_s_bags_stay_on_one_side_so_random_labels_stay_at_chance(tmp_path):
+def test_row_21_a_patient_s_bags_stay_on_one_side_so_random_labels_stay_at_chance(tmp_path):
     labels = np.random.default_rng(0).permutation(["a", "b"] * 10).repeat(3).tolist()
     train = *feature_cohort(tmp_path, labels, np.arange(20).repeat(3).tolist(), signal=0), "--members", 1
     (split := tmp_path / "split.csv").write_text("slide_id,fold\n" + "".join(f"s{n},{n % 3}\n" for n in range(60)))
@@ -112,7 +118,7 @@ def test_a_patient_s_bags_stay_on_one_side_so_random_labels_stay_at_chance(tmp_p
     assert figures(tmp_path / "run")["auc"]["mean"] > 0.9  # what the refused split would have claimed
 
 
-def test_ids_that_look_like_numbers_stay_text_from_end_to_end(tmp_path):
+def test_row_20_ids_that_look_like_numbers_stay_text_from_end_to_end(tmp_path):
     ids = ["007", "7", "1e3", "NA", "1000", "07", "7.0", "nan", "TRUE", "=1+1"]
     (bags := tmp_path / "bags").mkdir()
     for number, name in enumerate(ids):
@@ -128,7 +134,26 @@ def test_ids_that_look_like_numbers_stay_text_from_end_to_end(tmp_path):
     assert "0007" in (tmp_path / "run/report.html").read_text()
 
 
-def test_a_number_that_may_be_either_of_two_ids_is_never_guessed(tmp_path):
+def test_row_20_a_number_that_may_be_either_of_two_ids_is_never_guessed(tmp_path):
     (tmp_path / "splits_0.csv").write_text(",train,val,test\n0,7.0,,b\n")
     with pytest.raises(CattctlError, match=r"7\.0 may be 007 or 7"):
         read_splits([tmp_path], [*CASES, Case("7", "x")])
+
+
+def test_row_20_an_id_with_leading_zeros_is_not_a_number(tmp_path, caplog):
+    (tmp_path / "splits_0.csv").write_text(",train,val,test\n0,012,,b\n")
+    assert read_splits([tmp_path], CASES)[0].training == {"012"}
+    assert "not in the table: 012." in caplog.text
+
+
+def test_a_fold_is_the_same_in_any_spelling(tmp_path):
+    (tmp_path / "folds.csv").write_text("slide_id,fold\n007,1\n12,1.0\na.1,B\nb,b\n")
+    assert [split.test for split in read_splits([tmp_path / "folds.csv"], CASES)] == [{"007", "12"}, {"a.1", "b"}]
+
+
+@given(st.lists(st.text('=+-@;,\t ".07a', min_size=1).map(str.strip).filter(bool), min_size=1, max_size=4, unique=True))
+def test_our_own_csv_reads_back_to_the_same_ids(tmp_path_factory, ids):
+    path = tmp_path_factory.getbasetemp() / "predictions.csv"
+    path.write_text(csv_text([("slide_id", "fold"), *((name, fold) for fold, name in enumerate(ids))]))
+    splits = read_splits([path], [Case(name, "x") for name in ids])
+    assert [split.test for split in splits] == [{name} for name in ids]

@@ -3,13 +3,15 @@ import io
 import re
 import tracemalloc
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cattctl import CattctlError
+from cattctl import CattctlError, runs
+from cattctl.synthetic import write_section
 from cattctl.train.cohort import find_slides
-from cattctl.train.labels import Case, Layout, read_labels
+from cattctl.train.labels import Case, Layout, class_numbers, read_labels
 from cattctl.train.tables import MAX_BYTES, csv_text, read_table
 from tests.helpers import cattctl, feature_cohort, predictions
 
@@ -59,6 +61,7 @@ def test_every_ordinary_spelling_gives_the_same_cases(tmp_path, text):
             "slide_id,label\na,\nb,x\nb,y\nc,NA\n",
             "line 2: no label; line 5: the label 'NA'.*line 4: b is also on line 3",
         ),
+        ("slide_id,label\na,#DIV/0!\n", "line 2: a cell holds the error #DIV/0!"),
         ("slide_id,label,patient_id\na,x,\n", "line 2: no patient_id"),
         ("slide_id,label,mpp\na,x,40x\n", "line 2: the mpp '40x'"),
         (CLEAN.encode("utf-16"), "CSV UTF-8"),
@@ -103,6 +106,23 @@ def test_too_large_a_table_is_refused_in_little_memory(tmp_path, size, cause):
         file.write("slide_id,label\n" + "a,b\n" * (1 << 20))
         file.truncate(size or None)
     assert peak_of_refusal(path, cause) < 8 << 20
+
+
+def test_too_long_a_line_is_refused_in_little_memory(tmp_path):
+    (path := tmp_path / "t.csv").write_text("slide_id,label\n" + "," * (4 << 20))
+    assert peak_of_refusal(path, "a line of a table may have 1 MiB") < 8 << 20
+
+
+def test_a_whole_number_is_one_class_with_or_without_its_point(tmp_path):
+    cases = labels(tmp_path, "slide_id,label\na,1\nb,1.0\nc,1\nd,0.0\ne,10\n")
+    assert [case.label for case in cases] == ["1", "1", "1", "0.0", "10"]
+    assert class_numbers(cases, ["0", "1.0", "10"]) == [1, 1, 1, 0, 2]
+
+
+def test_a_mistyped_label_does_not_become_a_class_in_silence(tmp_path):
+    command = feature_cohort(tmp_path, ["a", "b", "a", "b", "b."])
+    said = cattctl(*command, "--arch", "mean", "--members", 1, "--epochs", 1, "--folds", 0).stderr
+    assert "check their spelling: 'b.' (s4)." in said
 
 
 def test_named_columns_win_over_the_usual_ones(tmp_path):
@@ -155,10 +175,23 @@ def found(folder, names, ids):
     return [request.path.name for request in cohort.sources.values()], list(cohort.left_out)
 
 
-def test_ids_match_a_name_or_its_start(tmp_path):
+def test_row_19_ids_match_a_name_or_its_start(tmp_path):
     names = ["a.svs", "a.1.svs", "b c.SVS", "deep/TCGA-1.0F3.svs", "7.ndpi"]
     ids = ["a", "a.1", "b c.SVS", "TCGA-1", "7", "007", "TCGA"]
     assert found(tmp_path, names, ids) == ([name.rpartition("/")[2] for name in names], ["007", "TCGA"])
+
+
+def test_row_19_slides_with_dots_spaces_or_one_name_keep_their_own_features(tiny, tmp_path):
+    ids = ["a.1", "a.2", "b c", "x/s", "y/s"]
+    for number, name in enumerate(ids):
+        (path := tmp_path / f"slides/{name}.svs").parent.mkdir(exist_ok=True)
+        write_section(path, np.random.default_rng(number), lesion=False, side=512)
+    (tmp_path / "t.csv").write_text(csv_text([("slide_id", "label"), *zip(ids, "ababa", strict=True)]))
+    quick = "--arch", "mean", "--members", 1, "--epochs", 1, "--folds", 0
+    cattctl("train", tmp_path / "t.csv", "--slides", tmp_path / "slides", *tiny, *quick, "-o", tmp_path / "run")
+    slides = runs.load_run(tmp_path / "run").slides
+    assert [(slide.slide_id, slide.path) for slide in slides] == [(n, f"{tmp_path}/slides/{n}.svs") for n in ids]
+    assert len({slide.features for slide in slides}) == len(ids)
 
 
 def test_an_id_matches_a_name_that_looks_the_same(tmp_path):
@@ -175,7 +208,7 @@ def test_an_id_matches_a_name_that_looks_the_same(tmp_path):
         (["a.svs"], ["b"], "it holds a.svs"),
     ],
 )
-def test_an_ambiguous_match_is_never_guessed(tmp_path, names, ids, cause):
+def test_row_19_an_ambiguous_match_is_never_guessed(tmp_path, names, ids, cause):
     with pytest.raises(CattctlError, match=cause):
         found(tmp_path, names, ids)
 

@@ -17,7 +17,7 @@ from cattctl.engine.manifest import Target
 from cattctl.engine.placement import OWN_TARGETS, gpu_backends
 from cattctl.train.cohort import Cohort
 from cattctl.train.images import recipe as image_recipe
-from cattctl.train.labels import Case, Layout
+from cattctl.train.labels import Case, Layout, warn_of_lone_labels
 from cattctl.train.recipe import ARCHITECTURES, DEFAULT_ARCHITECTURE, PRESETS, choose_recipe, impossible
 
 if TYPE_CHECKING:
@@ -148,6 +148,7 @@ class Workload:
         from cattctl.train.training import Study
 
         cases, studies = list(cohort.sources), {}
+        warn_of_lone_labels(rows)
         splits = read_splits(self.splits, rows, self.layout.id_column)
         folds = 5 if self.folds is None else self.folds
         site_folds = folds if self.site_folds is None else self.site_folds

@@ -4,7 +4,7 @@ import logging
 import os
 import zipfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
@@ -17,7 +17,7 @@ from cattctl.engine.result import Reason, Request
 from cattctl.errors import CattctlError, listed
 from cattctl.train.faults import FaultyRows
 from cattctl.train.labels import Case, plain
-from cattctl.train.tables import MAX_LISTED
+from cattctl.train.tables import MAX_LISTED, inert
 
 log = logging.getLogger(__name__)
 
@@ -130,6 +130,27 @@ def _pair(ids: Sequence[str], where: Path, entries: list[Entry], folders_count: 
         clash = f"Each id needs one file of its own in {where}: {listed(clashes, '; ', MAX_LISTED)}."
         raise CattctlError(f"{clash} {_without_file(absent, where)}".strip())
     return paired
+
+
+def ids_meant(path: Path, written: Set[str], known: Set[str]) -> dict[str, str]:
+    """For each id that the file at `path` has `written`, the known one that it stands for, or else itself.
+
+    An id may have gained or lost its extension. pandas writes one of digits as a number: 007 comes back as 7.0.
+    """
+    meant = {inert(name): name for name in known} | {name: name for name in known}  # the first, from our own CSVs
+    stems, numbers = defaultdict(list), defaultdict(list)
+    for name in known - {meant.get(name) for name in written}:  # one that is spelled out has no other spelling
+        stems[bare(name)].append(name)
+        if name.isdigit():
+            numbers[name.lstrip("0") or "0"].append(name)
+    for name in sorted(written - meant.keys()):
+        matches = stems[bare(name)] or numbers[name.removesuffix(".0")] or [name]
+        if len(matches) > 1:
+            raise CattctlError(
+                f"{path}: {name} may be {listed(sorted(matches), ' or ')}. Write the id as the table does."
+            )
+        meant[name] = matches[0]
+    return {name: meant[name] for name in written}
 
 
 def without_extension(name: str) -> str:

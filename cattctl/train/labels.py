@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -64,17 +65,23 @@ def read_labels(path: Path, group_by: str | None = None, layout: Layout = USUAL_
             raise FaultyRows(faults, rows, ID)
     found = [Case(**fields) for fields in entries.values()]
     labels, sites = _usual_spellings(c.label for c in found), _usual_spellings(c.site for c in found if c.site)
-    return [replace(c, label=labels[c.label.casefold()], site=sites.get((c.site or "").casefold())) for c in found]
+    return [replace(c, label=labels[category(c.label)], site=sites.get(category(c.site or ""))) for c in found]
 
 
 def class_numbers(cases: Sequence[Case], classes: Sequence[str]) -> list[int]:
-    """Letter case does not tell classes apart."""
-    number = {plain(name).casefold(): index for index, name in enumerate(classes)}
-    if unknown := sorted({case.label for case in cases if case.label.casefold() not in number}):
+    number = {category(name): index for index, name in enumerate(classes)}
+    if unknown := sorted({case.label for case in cases if category(case.label) not in number}):
         raise CattctlError(
             f"The table has labels that are not among the classes ({listed(classes)}): {listed(unknown)}."
         )
-    return [number[case.label.casefold()] for case in cases]
+    return [number[category(case.label)] for case in cases]
+
+
+def warn_of_lone_labels(cases: Sequence[Case]) -> None:
+    """A slip of the hand would otherwise become a class."""
+    counts = Counter(case.label for case in cases)
+    if lone := [f"{case.label!r} ({case.slide_id})" for case in cases if counts[case.label] == 1]:
+        log.warning("These labels have only one slide, so check their spelling: %s.", listed(lone))
 
 
 def _joined(
@@ -122,7 +129,7 @@ def _fields(row: Row, group_by: str | None) -> Fields:
         "slide_id": cells.get(ID),
         "label": cells.get("label"),
         "patient": cells.get(PATIENT, "").casefold(),
-        "group": cells[group_by].casefold() if group_by in cells else None,
+        "group": category(cells[group_by]) if group_by in cells else None,
         "mpp": _mpp(cells.get("mpp", "")),
         "site": None if cells.get("site", "").casefold() in MISSING else cells["site"],
     }
@@ -133,6 +140,11 @@ def plain(cell: str) -> str:
     """Without what cannot be seen: two cells that look the same are the same class, patient or site."""
     spaced = " ".join(unicodedata.normalize("NFKC", cell).split())
     return "".join(letter for letter in spaced if unicodedata.category(letter) not in ("Cc", "Cf")).strip()
+
+
+def category(cell: str) -> str:
+    """What tells classes, sites and folds apart: neither letter case, nor the ".0" that pandas adds to a number."""
+    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", plain(cell).casefold())
 
 
 def _mpp(cell: str) -> float | None:
@@ -148,4 +160,4 @@ def _mpp(cell: str) -> float | None:
 
 
 def _usual_spellings(labels: Iterable[str]) -> dict[str, str]:
-    return {label.casefold(): label for label, _ in reversed(Counter(labels).most_common())}
+    return {category(label): label for label, _ in reversed(Counter(labels).most_common())}

@@ -9,8 +9,9 @@ from cattctl.engine import feature_files, slides
 from cattctl.engine.files import files_in
 from cattctl.errors import CattctlError, listed
 from cattctl.runs import References, Run, RunSlide
-from cattctl.train.cohort import locate
-from cattctl.train.tables import NoHeader, column_key, read_table
+from cattctl.train.cohort import ids_meant, locate
+from cattctl.train.labels import plain
+from cattctl.train.tables import NoHeader, Row, column_key, read_table
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ def find_references(
         for entry in entries
         if (name := entry.slide_id) in paths
     ]
-    scores, named = _read_predictions(predictions, run.decision.classes) if predictions else ({}, False)
+    scores, named = _read_predictions(predictions, run.decision.classes, ids) if predictions else ({}, False)
     if predictions and not scores.keys() & paths.keys() & stored.keys():
         raise CattctlError(
             f"{predictions} names none of the slides that can be checked ({listed(list(paths), most=3)})."
@@ -58,7 +59,7 @@ def _feature_files(ids: list[str], folder: Path) -> dict[str, Path]:
     )
 
 
-def _read_predictions(path: Path, classes: Sequence[str]) -> tuple[dict[str, tuple[float, ...]], bool]:
+def _read_predictions(path: Path, classes: Sequence[str], ids: list[str]) -> tuple[dict[str, tuple[float, ...]], bool]:
     """And whether its columns name the classes. CLAM's only number them."""
     named = [f"p_{name}" for name in classes]
     for columns in (named, *([named[1:]] if len(classes) == 2 else []), [f"p_{i}" for i in range(len(classes))]):
@@ -68,13 +69,16 @@ def _read_predictions(path: Path, classes: Sequence[str]) -> tuple[dict[str, tup
             rows = read_table(path, ["slide_id", *columns])
         except NoHeader:
             continue
-        try:
-            scores = {row.cells["slide_id"]: [float(row.cells[c].replace(",", ".")) for c in columns] for row in rows}
-        except ValueError as error:
-            raise CattctlError(f"{path} holds a probability that is not a number: {error}.") from error
-        if not all(0 <= value <= 1 for row in scores.values() for value in row):
-            raise CattctlError(f"{path} holds values outside 0 to 1. Give probabilities, not logits.")
-        return {name: (1 - row[0], *row) if len(row) == 1 else (*row,) for name, row in scores.items()}, columns[
-            0
-        ] in named
+        meant = ids_meant(path, {row.cells["slide_id"] for row in rows}, set(ids))
+        return {meant[row.cells["slide_id"]]: _probabilities(path, row, columns) for row in rows}, columns[0] in named
     raise CattctlError(f"{path} needs the columns slide_id and {listed(named)}, or CLAM's p_0, p_1 and so on.")
+
+
+def _probabilities(path: Path, row: Row, columns: Sequence[str]) -> tuple[float, ...]:
+    try:
+        values = [float(plain(row.cells[name]).replace(",", ".")) for name in columns]
+    except ValueError as error:
+        raise CattctlError(f"{path}, {row.place} holds a probability that is not a number: {error}.") from error
+    if not all(0 <= value <= 1 for value in values):
+        raise CattctlError(f"{path}, {row.place} holds values outside 0 to 1. Give probabilities, not logits.")
+    return (1 - values[0], *values) if len(values) == 1 else (*values,)

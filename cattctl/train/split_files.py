@@ -8,10 +8,10 @@ from collections.abc import Sequence, Set
 from pathlib import Path
 
 from cattctl.errors import CattctlError, listed
-from cattctl.train.cohort import bare
-from cattctl.train.labels import MISSING, Case, plain
+from cattctl.train.cohort import ids_meant
+from cattctl.train.labels import MISSING, Case, category, plain
 from cattctl.train.splits import Split
-from cattctl.train.tables import MAX_LISTED, NoHeader, inert, read_table
+from cattctl.train.tables import MAX_LISTED, NoHeader, read_table, table_bytes
 
 log = logging.getLogger(__name__)
 
@@ -79,11 +79,13 @@ def _read_csv(path: Path, id_column: str | None) -> list[list[list[str]]]:
             return [_read_clam(path, aliases)]
         except NoHeader as error:
             raise CattctlError(f"{error} A split file has those columns, or slide_id and fold.") from error
-    pairs = [(row.cells["slide_id"], plain(row.cells["fold"])) for row in rows if row.cells["slide_id"]]
-    if unplaced := [name for name, fold in pairs if fold.casefold() in MISSING]:
+    pairs = [(row.cells["slide_id"], category(row.cells["fold"])) for row in rows if row.cells["slide_id"]]
+    if not pairs:
+        raise CattctlError(f"{path} names no slides. Give each row a slide_id.")
+    if unplaced := [name for name, fold in pairs if fold in MISSING]:
         raise CattctlError(f"{path} gives no fold for {listed(unplaced)}.")
     folds = sorted({fold for _, fold in pairs}, key=lambda fold: (len(fold), fold))
-    if parts := {fold: part for fold in folds for part in PARTS if fold.casefold().startswith(part)}:
+    if parts := {fold: part for fold in folds for part in PARTS if fold.startswith(part)}:
         if odd := [fold for fold in folds if fold not in parts]:
             raise CattctlError(f"{path} mixes train, val or test with other folds: {listed(odd)}.")
         return [[[name for name, fold in pairs if parts[fold] == part] for part in PARTS]]
@@ -98,10 +100,10 @@ def _read_clam(path: Path, id_aliases: dict[str, str]) -> list[list[str]]:
         raise CattctlError(f"{path} only counts a split's classes. Give the splits_<k>.csv beside it.")
     aliases = id_aliases | {"valid": "val", "validation": "val", FIRST_COLUMN: "slide_id"}
     rows = [row.cells for row in read_table(path, ["train", "test"], ["val", "slide_id"], aliases)]
-    if all(row.get(part, "").casefold() in FLAGS for row in rows for part in PARTS):
+    if all(category(row.get(part, "")) in FLAGS for row in rows for part in PARTS):
         if not any(row.get("slide_id") for row in rows):
             raise CattctlError(f"{path} names no slides. Give each row a slide_id.")
-        return [[row["slide_id"] for row in rows if FLAGS[row.get(part, "").casefold()]] for part in PARTS]
+        return [[row["slide_id"] for row in rows if FLAGS[category(row.get(part, ""))]] for part in PARTS]
     return [[row[part] for row in rows if row.get(part)] for part in PARTS]
 
 
@@ -110,7 +112,8 @@ def _read_json(path: Path, cases: Sequence[Case]) -> list[list[list[str]]]:
     for case in cases:
         slides[case.patient or case.slide_id.casefold()].append(case.slide_id)
     try:
-        patients = [(s["train_patients"], (), s["test_patients"]) for s in json.loads(path.read_bytes())["splits"]]
+        splits = json.loads(table_bytes(path))["splits"]
+        patients = [(s["train_patients"], (), s["test_patients"]) for s in splits]
         return [
             [
                 [slide for name in map(str, part) for slide in slides.get(plain(name).casefold(), [name])]
@@ -125,23 +128,5 @@ def _read_json(path: Path, cases: Sequence[Case]) -> list[list[list[str]]]:
 
 
 def _slide_ids(path: Path, parts: list[list[str]], cases: Sequence[Case]) -> list[frozenset[str]]:
-    """An id may have gained or lost its extension. pandas writes one of digits as a number: 007 comes back as 7.0."""
-    known, written = {case.slide_id for case in cases}, {name for part in parts for name in part}
-    stems, numbers = defaultdict(list), defaultdict(list)
-    for name in known - written:  # an id that the file spells out is not what another spelling means
-        for stem in {bare(name), bare(inert(name))}:  # the second, from our own predictions
-            stems[stem].append(name)
-        if name.isdigit():
-            numbers[name.lstrip("0")].append(name)
-
-    def slide_id(name: str) -> str:
-        if name in known:
-            return name
-        matches = stems[bare(name)] or numbers[name.removesuffix(".0").lstrip("0")]
-        if len(matches) > 1:
-            raise CattctlError(
-                f"{path}: {name} may be {listed(sorted(matches), ' or ')}. Write the id as the table does."
-            )
-        return matches[0] if matches else name
-
-    return [frozenset(map(slide_id, part)) for part in parts]
+    meant = ids_meant(path, {name for part in parts for name in part}, {case.slide_id for case in cases})
+    return [frozenset(meant[name] for name in part) for part in parts]

@@ -14,9 +14,12 @@ from cattctl.errors import CattctlError, listed
 from cattctl.train.workbooks import MAX_ROWS, Line, Unclear, is_workbook, read_sheets
 
 SEPARATORS = ",;\t|"
-MAX_BYTES = 64 << 20
+MAX_BYTES, MAX_LINE = 64 << 20, 1 << 20
 MAX_TITLE_ROWS = 50
 MAX_LISTED = 20  # faults of one kind in a message
+
+# #N/A is not among them, since it stands for an empty cell.
+SPREADSHEET_ERRORS = {"#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#SPILL!", "#VALUE!"}
 
 # A spreadsheet may also start a cell after a semicolon or a tab, and may skip what is blank before a formula.
 CELL_START, BLANK = r"(?:^|(?<=[;\t\r\n]))", r'[\s\x00-\x1f\u200b-\u200f\u2060\ufeff"]*'
@@ -85,15 +88,21 @@ def read_table(
 
 def scan_table(path: Path, columns: Columns) -> list[Row]:
     """The rows under the header, which is the first row that has the required columns. Ask each for its `fault`."""
+    content = table_bytes(path)
+    return (_scan_workbook if is_workbook(content) else _scan_text)(path, content, columns)
+
+
+def table_bytes(path: Path) -> bytes:
     if path.stat().st_size > MAX_BYTES:
         raise CattctlError(f"{path} is too large: a table may have {MAX_BYTES >> 20} MiB.")
-    content = path.read_bytes()
-    return (_scan_workbook if is_workbook(content) else _scan_text)(path, content, columns)
+    return path.read_bytes()
 
 
 def _scan_text(path: Path, content: bytes, columns: Columns) -> list[Row]:
     if max(content.count(b"\n"), content.count(b"\r")) > MAX_ROWS:
         raise CattctlError(f"{path} is too large: a table may have {MAX_ROWS:,} lines.")
+    if re.search(rb"(?<![^\r\n])[^\r\n]{%d}" % (MAX_LINE + 1), content):
+        raise CattctlError(f"{path} is too large: a line of a table may have {MAX_LINE >> 20} MiB.")
     try:
         text = content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -160,7 +169,7 @@ def _records(path: Path, unit: str, header: list[str], lines: Iterable[Line], co
         raise CattctlError(f"{path} has two columns named {header[keys.index(repeated[0])]}. Keep one.")
     indices = {name: keys.index(key) for name, key in found.items()}
     for number, cells in lines:
-        record = {name: _one_line(cells[index]) if index < len(cells) else "" for name, index in indices.items()}
+        record = {name: _checked(cells[index]) if index < len(cells) else "" for name, index in indices.items()}
         if all(column_key(cell) == found[name] for name, cell in record.items()):
             continue  # the header again
         if any(cells[len(keys) :]):
@@ -168,7 +177,9 @@ def _records(path: Path, unit: str, header: list[str], lines: Iterable[Line], co
         yield Row(f"{unit} {number}", record)
 
 
-def _one_line(cell: str) -> str:
+def _checked(cell: str) -> str:
+    if cell in SPREADSHEET_ERRORS:
+        return Unclear(f"a cell holds the error {cell} (correct or clear it)")
     return Unclear("a cell runs over several lines (join them, or close its quote)") if "\n" in cell else cell
 
 
