@@ -100,21 +100,30 @@ def test_row_21_every_form_is_refused_if_it_shares_a_patient(tmp_path, name, tex
         read_splits([tmp_path / name], CASES)
 
 
+def randomly_labelled(folder, seed):
+    """20 patients, each with three bags that are nearly the same."""
+    labels = np.random.default_rng(seed).permutation(["a", "b"] * 10).repeat(3).tolist()
+    return *feature_cohort(folder, labels, np.arange(20).repeat(3).tolist(), signal=0), "--members", 1
+
+
 def test_row_21_a_patient_s_bags_stay_on_one_side_so_random_labels_stay_at_chance(tmp_path):
-    labels = np.random.default_rng(0).permutation(["a", "b"] * 10).repeat(3).tolist()
-    train = *feature_cohort(tmp_path, labels, np.arange(20).repeat(3).tolist(), signal=0), "--members", 1
+    aucs = []
+    for seed in range(5):  # by chance alone, the AUC of 20 patients has a deviation of 0.13, and this mean one of 0.06
+        cattctl(*randomly_labelled(tmp_path, seed), "--folds", 3)
+        assert len({(int(row["slide_id"][1:]) // 3, row["fold"]) for row in predictions(tmp_path / "run")}) == 20
+        aucs.append(figures(tmp_path / "run")["auc"]["mean"])
+    print("AUC", aucs)
+    assert np.mean(aucs) == pytest.approx(0.5, abs=0.15)
+
+
+def test_row_21_a_given_split_that_shares_a_patient_is_refused(tmp_path):
+    train = randomly_labelled(tmp_path, 0)
     (split := tmp_path / "split.csv").write_text("slide_id,fold\n" + "".join(f"s{n},{n % 3}\n" for n in range(60)))
     assert "patients on two sides" in cattctl(*train, "--splits", split, status=1).stderr
     assert not (tmp_path / "run").exists()
 
-    cattctl(*train, "--folds", 3)
-    assert len({(int(row["slide_id"][1:]) // 3, row["fold"]) for row in predictions(tmp_path / "run")}) == 20
-    print("AUC", figures(tmp_path / "run")["auc"])
-    assert figures(tmp_path / "run")["auc"]["mean"] < 0.7
-
     (table := tmp_path / "labels.csv").write_text(table.read_text().replace("patient_id", "unused"))
     cattctl(*train, "--splits", split)
-    print("AUC", figures(tmp_path / "run")["auc"])
     assert figures(tmp_path / "run")["auc"]["mean"] > 0.9  # what the refused split would have claimed
 
 
