@@ -108,11 +108,10 @@ def randomly_labelled(folder, seed):
 
 def test_row_21_a_patient_s_bags_stay_on_one_side_so_random_labels_stay_at_chance(tmp_path):
     aucs = []
-    for seed in range(5):  # by chance alone, the AUC of 20 patients has a deviation of 0.13, and this mean one of 0.06
+    for seed in range(5):  # with so few patients, one draw of labels may fall far to either side
         cattctl(*randomly_labelled(tmp_path, seed), "--folds", 3)
         assert len({(int(row["slide_id"][1:]) // 3, row["fold"]) for row in predictions(tmp_path / "run")}) == 20
         aucs.append(figures(tmp_path / "run")["auc"]["mean"])
-    print("AUC", aucs)
     assert np.mean(aucs) == pytest.approx(0.5, abs=0.15)
 
 
