@@ -1,7 +1,6 @@
 """`cattctl evaluate`."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +8,10 @@ import click
 
 from cattctl.cli import options
 from cattctl.cli.console import ProgressBar, print_fields
+from cattctl.cli.table_options import read_cohort, table_options, take_layout
+from cattctl.engine.bundle import Bundle
 from cattctl.engine.engine import Engine
-from cattctl.train.cohort import find_features, find_slides
-from cattctl.train.labels import read_labels
+from cattctl.train.cohort import files_checked_too, find_images
 
 
 @click.command()
@@ -19,6 +19,7 @@ from cattctl.train.labels import read_labels
 @options.model
 @options.inputs
 @options.images
+@table_options
 @options.as_json
 @options.slide_mpp
 @options.runtime
@@ -33,22 +34,27 @@ def evaluate(
     **runtime: Any,
 ) -> None:
     """Measure a bundle against a label table, such as the one that trains it."""
+    layout = take_layout(runtime, bool(images))
     if images:
         options.refuse("with --images", slides=slides, features=features, slide_mpp=slide_mpp)
     else:
         options.require_one_input(slides, features)
     from cattctl.train import evaluate as of_slides
     from cattctl.train.images import evaluate as of_images
+    from cattctl.train.images.table import read_image_table
 
+    with Bundle(model) as bundle:  # an Engine may take minutes to build for a GPU, so the table is read first
+        kind, decision = bundle.manifest.kind, bundle.manifest.decision
+    if (kind == "image") != bool(images):
+        raise click.UsageError(f"{model} needs {'--slides or --features' if images else '--images'}.")
+    if images:
+        with files_checked_too(find_images, images):
+            table = read_image_table(labels, decision.classes if decision else (), layout=layout)
+        cohort = find_images(list(table.rows), images).announced()
+    else:
+        _, cohort = read_cohort(labels, layout, slides, features, slide_mpp)
     with Engine(model, **runtime) as engine, ProgressBar() as bar:
-        if (engine.kind == "image") != bool(images):
-            raise click.UsageError(f"{model} needs {'--slides or --features' if images else '--images'}.")
-        if images:
-            report = of_images.evaluate(engine, labels, images, bar)
-        else:
-            cases = [replace(case, mpp=case.mpp or slide_mpp) for case in read_labels(labels)]
-            cohort = find_slides(cases, slides) if slides else find_features(cases, features or Path())
-            report = of_slides.evaluate(engine, cohort, bar)
+        report = of_images.evaluate(engine, table, cohort, bar) if images else of_slides.evaluate(engine, cohort, bar)
     if as_json:
         click.echo(json.dumps(report))
     else:

@@ -4,16 +4,20 @@ import logging
 import os
 import zipfile
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
+from typing import Self
 
 from cattctl.engine import feature_files, slides
 from cattctl.engine.files import files_in
 from cattctl.engine.images import reading
 from cattctl.engine.result import Reason, Request
 from cattctl.errors import CattctlError, listed
-from cattctl.train.labels import Case
+from cattctl.train.faults import FaultyRows
+from cattctl.train.labels import Case, plain
+from cattctl.train.tables import MAX_LISTED, inert
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +35,27 @@ class Cohort:
         log.warning("Leaving out %s: %s", case.slide_id, reason.message)
         self.sources.pop(case, None)
         self.left_out[case.slide_id] = reason
+
+    def announced(self) -> Self:
+        """Tells of the cases that have no file, once it is known that the work goes on without them."""
+        for slide_id, reason in self.left_out.items():
+            log.warning("Leaving out %s: %s", slide_id, reason.message)
+        return self
+
+
+@contextmanager
+def files_checked_too(find: Callable[[Sequence[Case], Path], Cohort], where: Path) -> Iterator[None]:
+    """Around the reading of a table: to the faults of its rows it adds those of their files."""
+    try:
+        yield
+    except FaultyRows as faults:
+        if not (cases := [Case(slide_id, "") for slide_id in faults.ids if slide_id]):
+            raise
+        try:
+            more = _without_file(list(find(cases, where).left_out), where)
+        except CattctlError as error:
+            more = str(error)
+        raise CattctlError(f"{faults} {more}".strip()) from None
 
 
 def find_slides(cases: Sequence[Case], folder: Path) -> Cohort:
@@ -67,30 +92,25 @@ def _match(cases: Sequence[Case], where: Path, entries: list[Entry], folders_cou
         if entry := found.get(case.slide_id):
             cohort.sources[case] = Request(entry[1], slide_mpp=case.mpp, key=entry[2])
         else:
-            cohort.leave_out(
-                case, Reason("no_file", f"Nothing in {where} has this name. Check the id, or add the file.")
-            )
+            advice = f"Nothing in {where} has this name. Check the id, or add the file."
+            cohort.left_out[case.slide_id] = Reason("no_file", advice)
     return cohort
 
 
 def _pair(ids: Sequence[str], where: Path, entries: list[Entry], folders_count: bool = False) -> dict[str, Entry]:
     """An id is a file's name, with or without its extension and folders, or else that name's start, up to a dot."""
-    exact, starts = (defaultdict[str, list[Entry]](list) for _ in range(2))
+    exact, starts, alike = (defaultdict[str, list[Entry]](list) for _ in range(3))
     for entry in entries:
+        alike[bare(entry[0])].append(entry)
         parts = entry[0].split(".")
         for count in range(1, len(parts) + 1):
             (exact if count >= len(parts) - 1 else starts)[".".join(parts[:count])].append(entry)
 
-    paired, clashes = {}, []
+    paired, clashes, absent = {}, [], []
     owners: dict[Entry, str] = {}
     for slide_id in ids:
         named = PureWindowsPath(slide_id)  # which knows both kinds of slash
-        stem = (
-            named.stem
-            if named.suffix.lower() in slides.SUFFIXES | feature_files.SUFFIXES | reading.SUFFIXES
-            else named.name
-        )
-        found = exact[slide_id] or exact[stem] or starts[slide_id]
+        found = exact[slide_id] or exact[without_extension(named.name)] or starts[slide_id] or alike[bare(named.name)]
         shared = {entry: _shared_folders(named, entry[1]) for entry in found}
         if folders_count:
             depths = {entry: min(len(named.parts), len(entry[1].relative_to(where).parts)) - 1 for entry in found}
@@ -104,9 +124,49 @@ def _pair(ids: Sequence[str], where: Path, entries: list[Entry], folders_count: 
             case [_, *_] as several:
                 names = [key or str(path.relative_to(where)) for _, path, key in several]
                 clashes.append(f"{slide_id} matches {listed(names, ' and ', 3)}")
+            case _:
+                absent.append(slide_id)
     if clashes:
-        raise CattctlError(f"Each id needs one file of its own in {where}: {listed(clashes, '; ')}.")
+        clash = f"Each id needs one file of its own in {where}: {listed(clashes, '; ', MAX_LISTED)}."
+        raise CattctlError(f"{clash} {_without_file(absent, where)}".strip())
     return paired
+
+
+def ids_meant(path: Path, written: Set[str], known: Set[str]) -> dict[str, str]:
+    """For each id that the file at `path` has `written`, the known one that it stands for, or else itself.
+
+    An id may have gained or lost its extension. pandas writes one of digits as a number: 007 comes back as 7.0.
+    """
+    meant = {inert(name): name for name in known} | {name: name for name in known}  # the first, from our own CSVs
+    stems, numbers = defaultdict(list), defaultdict(list)
+    for name in known - {meant.get(name) for name in written}:  # one that is spelled out has no other spelling
+        stems[bare(name)].append(name)
+        if name.isdigit():
+            numbers[name.lstrip("0") or "0"].append(name)
+    for name in sorted(written - meant.keys()):
+        matches = stems[bare(name)] or numbers[name.removesuffix(".0")] or [name]
+        if len(matches) > 1:
+            raise CattctlError(
+                f"{path}: {name} may be {listed(sorted(matches), ' or ')}. Write the id as the table does."
+            )
+        meant[name] = matches[0]
+    return {name: meant[name] for name in written}
+
+
+def without_extension(name: str) -> str:
+    stem, _, suffix = name.rpartition(".")
+    return (
+        stem if stem and f".{suffix.lower()}" in slides.SUFFIXES | feature_files.SUFFIXES | reading.SUFFIXES else name
+    )
+
+
+def bare(name: str) -> str:
+    """Names that look the same are: macOS stores an accent apart from its letter, and pasted text has odd spaces."""
+    return without_extension(plain(name))
+
+
+def _without_file(ids: Sequence[str], where: Path) -> str:
+    return f"These ids have no file in {where}, and would be left out: {listed(ids, most=MAX_LISTED)}." if ids else ""
 
 
 def _shared_folders(named: PureWindowsPath, path: Path) -> int:

@@ -3,34 +3,62 @@
 import json
 import logging
 import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Sequence, Set
 from pathlib import Path
 
 from cattctl.errors import CattctlError, listed
-from cattctl.train.labels import Case
+from cattctl.train.cohort import ids_meant
+from cattctl.train.labels import MISSING, Case, category, plain
 from cattctl.train.splits import Split
-from cattctl.train.tables import NoHeader, read_table
+from cattctl.train.tables import MAX_LISTED, NoHeader, read_table, table_bytes
 
 log = logging.getLogger(__name__)
 
 PARTS = ("train", "val", "test")
 ALIASES = {"split": "fold"} | dict.fromkeys(("file", "filename", "image", "image_id", "path"), "slide_id")
 FIRST_COLUMN = ""  # pandas gives its index no name
+FLAGS = {"true": True, "1": True, "false": False, "0": False, "": False}
 
 
-def read_splits(paths: Sequence[Path], cases: Sequence[Case]) -> tuple[Split, ...]:
-    """A folder stands for its `splits_<k>.csv`."""
+def read_splits(paths: Sequence[Path], cases: Sequence[Case], id_column: str | None = None) -> tuple[Split, ...]:
+    """A folder stands for its `splits_<k>.csv`. `cases` are all of the table's, with or without a file."""
     splits = []
     for path in (file for given in paths for file in (_numbered(given) if given.is_dir() else [given])):
-        for parts in _read_json(path, cases) if path.suffix.lower() == ".json" else _read_csv(path):
-            training, validation, test = _slide_ids(path, parts, cases)
-            if twice := sorted(training & test | validation & test | training & validation):
-                raise CattctlError(f"{path} puts slides in two parts of one split: {listed(twice)}.")
-            splits.append(Split(path.name, training, validation, test))
+        written = _read_json(path, cases) if path.suffix.lower() == ".json" else _read_csv(path, id_column)
+        found = [_slide_ids(path, parts, cases) for parts in written]
+        for sides in found:
+            _require_apart(path, sides, cases)
+            splits.append(Split(path.name, *sides))
+        _warn_of_unmatched(path, {name for sides in found for side in sides for name in side}, cases)
     if paths and not splits:
         raise CattctlError(f"{paths[0]} holds no splits.")
     return tuple(splits)
+
+
+def _require_apart(path: Path, sides: list[frozenset[str]], cases: Sequence[Case]) -> None:
+    def shared(groups: Sequence[Set[str]]) -> str:
+        counts = Counter(name for group in groups for name in group)
+        return listed(sorted(name for name, count in counts.items() if count > 1), most=MAX_LISTED)
+
+    faults = []
+    if slides := shared(sides):
+        faults.append(f"{path} puts slides in two parts of one split: {slides}. Keep each in one.")
+    if patients := shared([{c.patient for c in cases if c.patient and c.slide_id in side} for side in sides]):
+        faults.append(
+            f"{path} puts patients on two sides of one split, which would flatter the model: {patients}. "
+            "Move all rows of each to one side, or leave out --splits to get folds by patient."
+        )
+    if faults:
+        raise CattctlError(" ".join(faults))
+
+
+def _warn_of_unmatched(path: Path, named: set[str], cases: Sequence[Case]) -> None:
+    known = {case.slide_id for case in cases}
+    if unknown := sorted(named - known):
+        log.warning("%s names %d ids that are not in the table: %s.", path, len(unknown), listed(unknown, most=3))
+    if unused := sorted(known - named):
+        log.warning("%s leaves out %d of the table's ids: %s.", path, len(unused), listed(unused, most=3))
 
 
 def _numbered(folder: Path) -> list[Path]:
@@ -42,31 +70,40 @@ def _numbered(folder: Path) -> list[Path]:
     return [files[number] for number in sorted(files)]
 
 
-def _read_csv(path: Path) -> list[list[list[str]]]:
+def _read_csv(path: Path, id_column: str | None) -> list[list[list[str]]]:
+    aliases = ({id_column: "slide_id"} if id_column else {}) | ALIASES
     try:
-        rows = [row.cells for row in read_table(path, ["slide_id", "fold"], aliases=ALIASES)]
+        rows = read_table(path, ["slide_id", "fold"], aliases=aliases)
     except NoHeader:
-        return [_read_clam(path)]
-    folds = sorted({row["fold"] for row in rows}, key=lambda fold: (len(fold), fold))
-    if "" in folds:
-        raise CattctlError(f"{path} gives no fold for {listed([row['slide_id'] for row in rows if not row['fold']])}.")
-    if parts := {fold: part for fold in folds for part in PARTS if fold.casefold().startswith(part)}:
+        try:
+            return [_read_clam(path, aliases)]
+        except NoHeader as error:
+            raise CattctlError(f"{error} A split file has those columns, or slide_id and fold.") from error
+    pairs = [(row.cells["slide_id"], category(row.cells["fold"])) for row in rows if row.cells["slide_id"]]
+    if not pairs:
+        raise CattctlError(f"{path} names no slides. Give each row a slide_id.")
+    if unplaced := [name for name, fold in pairs if fold in MISSING]:
+        raise CattctlError(f"{path} gives no fold for {listed(unplaced)}.")
+    folds = sorted({fold for _, fold in pairs}, key=lambda fold: (len(fold), fold))
+    if parts := {fold: part for fold in folds for part in PARTS if fold.startswith(part)}:
         if odd := [fold for fold in folds if fold not in parts]:
             raise CattctlError(f"{path} mixes train, val or test with other folds: {listed(odd)}.")
-        return [[[row["slide_id"] for row in rows if parts[row["fold"]] == part] for part in PARTS]]
+        return [[[name for name, fold in pairs if parts[fold] == part] for part in PARTS]]
     return [
-        [[r["slide_id"] for r in rows if r["fold"] != fold], [], [r["slide_id"] for r in rows if r["fold"] == fold]]
-        for fold in folds
+        [[name for name, fold in pairs if fold != test], [], [name for name, fold in pairs if fold == test]]
+        for test in folds
     ]
 
 
-def _read_clam(path: Path) -> list[list[str]]:
+def _read_clam(path: Path, id_aliases: dict[str, str]) -> list[list[str]]:
     if path.stem.endswith("_descriptor"):
         raise CattctlError(f"{path} only counts a split's classes. Give the splits_<k>.csv beside it.")
-    aliases = {"valid": "val", "validation": "val", FIRST_COLUMN: "slide_id"}
+    aliases = id_aliases | {"valid": "val", "validation": "val", FIRST_COLUMN: "slide_id"}
     rows = [row.cells for row in read_table(path, ["train", "test"], ["val", "slide_id"], aliases)]
-    if all(row.get(part, "").casefold() in ("true", "false", "") for row in rows for part in PARTS):
-        return [[row.get("slide_id", "") for row in rows if row.get(part, "").casefold() == "true"] for part in PARTS]
+    if all(category(row.get(part, "")) in FLAGS for row in rows for part in PARTS):
+        if not any(row.get("slide_id") for row in rows):
+            raise CattctlError(f"{path} names no slides. Give each row a slide_id.")
+        return [[row["slide_id"] for row in rows if FLAGS[category(row.get(part, ""))]] for part in PARTS]
     return [[row[part] for row in rows if row.get(part)] for part in PARTS]
 
 
@@ -75,30 +112,21 @@ def _read_json(path: Path, cases: Sequence[Case]) -> list[list[list[str]]]:
     for case in cases:
         slides[case.patient or case.slide_id.casefold()].append(case.slide_id)
     try:
-        patients = [(s["train_patients"], (), s["test_patients"]) for s in json.loads(path.read_bytes())["splits"]]
+        splits = json.loads(table_bytes(path))["splits"]
+        patients = [(s["train_patients"], (), s["test_patients"]) for s in splits]
         return [
-            [[slide for name in map(str, part) for slide in slides.get(name.casefold(), [name])] for part in split]
+            [
+                [slide for name in map(str, part) for slide in slides.get(plain(name).casefold(), [name])]
+                for part in split
+            ]
             for split in patients
         ]
+    except json.JSONDecodeError as error:
+        raise CattctlError(f"{path} is not JSON: {error}.") from error
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise CattctlError(f"{path} is not a list of splits, each with train_patients and test_patients.") from error
 
 
 def _slide_ids(path: Path, parts: list[list[str]], cases: Sequence[Case]) -> list[frozenset[str]]:
-    """pandas writes an id of digits as a number, so that 007 may come back as 7.0."""
-    known, numbers = {case.slide_id for case in cases}, defaultdict(list)
-    for name in filter(str.isdigit, known):
-        numbers[name.lstrip("0")].append(name)
-
-    def slide_id(name: str) -> str:
-        matches = [name] if name in known else numbers[name.removesuffix(".0").lstrip("0")]
-        if len(matches) > 1:
-            raise CattctlError(
-                f"{path}: {name} may be {listed(sorted(matches), ' or ')}. Write the id as the table does."
-            )
-        return matches[0] if matches else name
-
-    found = [frozenset(map(slide_id, part)) for part in parts]
-    if unknown := sorted(frozenset().union(*found) - known):
-        log.warning("%s names %d ids that are not in the table: %s.", path, len(unknown), listed(unknown, most=3))
-    return found
+    meant = ids_meant(path, {name for part in parts for name in part}, {case.slide_id for case in cases})
+    return [frozenset(meant[name] for name in part) for part in parts]
