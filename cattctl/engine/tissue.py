@@ -32,6 +32,7 @@ Planes = NDArray[np.float32]
 BLACK = 40  # no channel above this: fill or a shadow, whose colour is noise
 FILL = 8  # no channel above this: darker than stray light in a scanner lets ink be
 GLASS_DARKEST, GLASS_MOST_TINT = 190, 16
+GLASS_NOISE = 4  # grey levels
 # Saturation is chroma over the most that is absorbed, so a deeper shadow needs more tint to pass for stain.
 LEAST_SATURATION = 0.1  # well under that of the greyest mixture of haematoxylin and DAB
 EOSIN_SATURATION = 0.3
@@ -63,6 +64,7 @@ def find_masks(pixels: Pixels, rule: TissueRule) -> Masks:
     if rule.method == "chroma":
         (tissue,) = _where(pixels, glass, lambda light: [_chroma(light) >= rule.min_chroma])
         return Masks(tissue & (_brightest(pixels) > BLACK), _ink(pixels, glass, fill, rule))
+    glass = _centred(glass, sample)
     stained, ink = _stained(pixels, glass, rule), _ink(pixels, glass, fill, rule)
     clear = ~(ink | fill)
     return Masks(without_specks(without_gaps(stained & clear, FAT_CELL / rule.mpp) & clear, SPECK / rule.mpp), ink)
@@ -117,6 +119,10 @@ def _brightest(pixels: Pixels) -> Pixels:
     return np.maximum(np.maximum(pixels[..., 0], pixels[..., 1]), pixels[..., 2])
 
 
+def _darkest(pixels: Pixels) -> Pixels:
+    return np.minimum(np.minimum(pixels[..., 0], pixels[..., 1]), pixels[..., 2])
+
+
 def _black_fill(pixels: Pixels) -> Mask:
     """Pure black that runs straight to an edge."""
     black = _brightest(pixels) <= FILL
@@ -129,7 +135,7 @@ def _black_fill(pixels: Pixels) -> Mask:
 
 def _glass_colour(sample: Pixels) -> NDArray[np.float32]:
     """The commonest bright, nearly grey colour. Pure white may be fill, so it yields to any real rival."""
-    darkest, brightest = sample.min(1), sample.max(1)
+    darkest, brightest = _darkest(sample), _brightest(sample)
     bright = sample[(darkest >= GLASS_DARKEST) & (darkest < 254) & (brightest - darkest <= GLASS_MOST_TINT)]
     bins = (bright // 2).astype(np.int32) @ (1 << 14, 1 << 7, 1)
     colours, counts = np.unique(bins, return_counts=True)
@@ -139,15 +145,25 @@ def _glass_colour(sample: Pixels) -> NDArray[np.float32]:
     return glass
 
 
+def _centred(glass: Planes, sample: Pixels) -> Planes:
+    """In noise the commonest colour is a level or two from the true one, which would tint all of the glass."""
+    planes = sample[:: len(sample) // (SAMPLE // 16) + 1].T.astype(np.float32, order="C")
+    for _ in range(4):
+        if (near := np.abs(planes - glass[:, None]).max(0) <= GLASS_NOISE).any():
+            glass = planes[:, near].mean(1, np.float64).astype(np.float32)
+    return glass
+
+
 def _is_dark(sample: Pixels) -> bool:
-    dark, lit = (sample.min(1) < BLACK).mean(), (sample.min(1) > 150).mean()
+    darkest = _darkest(sample)
+    dark, lit = (darkest < BLACK).mean(), (darkest > 150).mean()
     return bool(dark > 0.5 and lit < 0.1 * (1 - dark) + 0.001)
 
 
 def _glows(sample: Pixels) -> bool:
     """A fluorophore fades into black and leaves a channel empty. A section passes some of every colour."""
     shown = sample[_brightest(sample) > FILL]
-    unlit = (_brightest(shown) <= BLACK) | (shown.min(1) <= 2 * FILL)
+    unlit = (_brightest(shown) <= BLACK) | (_darkest(shown) <= 2 * FILL)
     return bool(unlit.sum() >= 0.25 * len(shown))
 
 
