@@ -92,6 +92,14 @@ def test_row_12_a_slide_with_only_ink_has_no_tissue(ink):
     assert not find_masks(drawn((box(1000, 1000, 7000, 1500), INKS[ink])), RULE).tissue.any()
 
 
+def test_row_12_near_or_thick_blots_of_a_red_pen_are_ink_and_distant_blood_is_kept():
+    near, thick, blood = disc(3700, 1500, 1200), disc(6500, 1000, 800), disc(6500, 4500, 1200)
+    layers = (box(200, 500, 600, 5500) | near, INKS["red"], 0.8), (thick, INKS["red"], 1.6), (blood, BLOOD)
+    masks = find_masks(drawn(*layers), RULE)
+    assert masks.ink[near | thick].all()
+    assert masks.tissue[blood].mean() > 0.99
+
+
 @pytest.mark.parametrize("colour", [LYMPHOCYTES, BLOOD, DAB], ids=["nuclei", "blood", "DAB"])
 def test_row_12_dark_nuclei_blood_and_dab_are_kept(colour):
     patch, vessel = disc(2500, 2500, 1500), box(1800, 4000, 4200, 4150)
@@ -111,6 +119,13 @@ def test_row_13_pale_tissue_is_found_beside_a_dark_brown_spot(stain):
     masks = find_masks(drawn((SECTION, *stain), (disc(3000, 3000, 600), DAB)), RULE)
     assert_only_the_section(masks)
     assert not masks.ink.any()
+
+
+def test_row_13_pale_tissue_on_pure_white_glass_is_not_taken_for_glass():
+    shades = np.random.default_rng(0).uniform(0.1, 0.3, (SECTION.sum(), 1))
+    pixels = drawn(glass=(255, 255, 255), noise=0)
+    pixels[SECTION] = 255 - shades * (255 - np.array(H_AND_E))
+    assert_only_the_section(find_masks(pixels, RULE))
 
 
 def test_row_14_fat_is_kept_and_a_hole_is_not():
@@ -162,6 +177,12 @@ def test_row_16_bare_glass_has_no_tissue(glass, noise):
     masks = find_masks(drawn(glass=glass, noise=noise), RULE)
     assert not masks.tissue.any()
     assert not masks.ink.any()
+
+
+def test_row_16_tinted_glass_beside_white_fill_has_no_tissue():
+    pixels = drawn(glass=(226, 218, 230))
+    pixels[~SECTION] = 255
+    assert not find_masks(pixels, RULE).tissue.any()
 
 
 def test_row_16_dust_a_shadow_and_the_edge_of_the_coverslip_are_not_tissue():

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 Mask = NDArray[np.bool_]
 
 HAEMATOXYLIN_RED_TO_BLUE = 0.65 / 0.29
+OPAQUE = 0.75  # a section is less dense than this in some colour
 
 # In microns.
 NARROWEST_STROKE, WIDEST_STROKE = 64, 2000
@@ -30,6 +31,7 @@ class Colours(NamedTuple):
     dense: Mask  # thinner blue, green or black ink, or the darkest tissue
     faint: Mask  # their faintest, or a blue counterstain, or a shadow
     red: Mask  # red ink, or blood
+    thick_red: Mask  # red ink alone: blood in a thin section passes more blue
     reddish: Mask  # thinner red ink, or eosin
 
 
@@ -41,7 +43,7 @@ def sort_colours(densities: NDArray[np.float32]) -> Colours:
     bluish = red > 0.9 * green
     bluer_than_haematoxylin = bluish & ((red > HAEMATOXYLIN_RED_TO_BLUE * blue + 0.2) | (red > blue + 0.55))
     # Grey is the least density over the most: the darker a patch, the less grey it need be.
-    black = (least > 0.75) | ((least > 0.4) & (least > 0.7 * most))
+    black = (least > OPAQUE) | ((least > 0.4) & (least > 0.7 * most))
     dark_grey = ((least > 0.3) & (least > 0.55 * most)) | ((least > 0.2) & (least > 0.65 * most))
     foreign = cyan | greenish | bluer_than_haematoxylin | black
     dense = foreign | dark_grey | (bluish & (red > blue + 0.3))
@@ -49,7 +51,7 @@ def sort_colours(densities: NDArray[np.float32]) -> Colours:
     # Eosin absorbs green alone; red ink absorbs blue too.
     scarlet = (green > 0.3) & (red < 0.25 * green) & (blue > 0.6 * green + 0.5 * red)
     reddish = (green > 0.08) & (red < 0.4 * green) & (blue > 0.5 * (green + red))
-    return Colours(foreign, dense, faint, scarlet, reddish)
+    return Colours(foreign, dense, faint, scarlet, scarlet & (blue > OPAQUE), reddish)
 
 
 def foreign_ink(colours: Colours, mpp: float) -> Mask:
@@ -62,22 +64,23 @@ def foreign_ink(colours: Colours, mpp: float) -> Mask:
 
 
 def red_ink(colours: Colours, mpp: float) -> Mask:
-    """One plain stroke shows that a red pen was used. Only then do paler strokes count, and blots near by."""
+    """One plain stroke shows that a red pen was used. Only then do paler strokes count, and near or thick blots."""
     red = without_specks(colours.red, NARROWEST_STROKE / mpp)
     plain = _strokes(red, mpp, shortest=2000, narrowest=WIDEST_VESSEL, elongation=5)
     if not plain.any():
         return plain
     reddish = without_specks(colours.reddish, 0.75 * NARROWEST_STROKE / mpp)
     strokes = plain | _strokes(reddish, mpp, shortest=500, narrowest=0, elongation=3)
-    blots = red & widened(strokes, round(BLOTTING / mpp))
+    suspect = widened(strokes, round(BLOTTING / mpp)) | without_specks(colours.thick_red, NARROWEST_STROKE / mpp)
+    blots = _spread(red & suspect, red, WIDEST_STROKE / mpp)
     return _with_fringe(_spread(strokes | blots, colours.reddish, FADING / mpp), mpp)
 
 
 def _strokes(mask: Mask, mpp: float, shortest: float, narrowest: float, elongation: float) -> Mask:
     """The parts of `mask` that are long and narrow, as measured on a coarser grid."""
-    if not mask.any():
-        return mask
-    from scipy import ndimage
+    if np.count_nonzero(mask) * mpp**2 <= shortest * narrowest / 4:
+        return np.zeros_like(mask)
+    from scipy import ndimage  # slow to import, and most slides have too little red to need it
 
     cell = max(1, round(NARROWEST_STROKE / 2 / mpp))
     labels, count = ndimage.label(without_gaps(mask[::cell, ::cell], SKIP / mpp / cell), np.ones((3, 3)))
@@ -93,7 +96,10 @@ def _strokes(mask: Mask, mpp: float, shortest: float, narrowest: float, elongati
 
 def _spread(ink: Mask, within: Mask, distance: float) -> Mask:
     for _ in range(round(distance / 3)):
-        ink = widened(ink, 3) & within | ink
+        reached = widened(ink, 3) & within & ~ink
+        if not reached.any():
+            break
+        ink = ink | reached
     return ink
 
 

@@ -32,7 +32,10 @@ Planes = NDArray[np.float32]
 BLACK = 40  # no channel above this: fill or a shadow, whose colour is noise
 FILL = 8  # no channel above this: darker than stray light in a scanner lets ink be
 GLASS_DARKEST, GLASS_MOST_TINT = 190, 16
-GLASS_NOISE = 4  # grey levels
+LEAST_GLASS = 0.02  # of the overview
+WHITE = 254
+WHITE_GLASS = np.full(3, 255, np.float32)
+FLAT = 2  # grey levels
 # Saturation is chroma over the most that is absorbed, so a deeper shadow needs more tint to pass for stain.
 LEAST_SATURATION = 0.1  # well under that of the greyest mixture of haematoxylin and DAB
 EOSIN_SATURATION = 0.3
@@ -60,17 +63,25 @@ def find_masks(pixels: Pixels, rule: TissueRule) -> Masks:
     sample = flat[:: len(flat) // SAMPLE + 1]
     if _is_dark(sample) and (rule.method == "chroma" or _glows(sample)):
         raise Rejected("not_brightfield", "The image is dark, like a fluorescence scan. Give a brightfield scan.")
-    glass, fill = _glass_colour(sample), _black_fill(pixels)
+    fill = _black_fill(pixels)
     if rule.method == "chroma":
+        glass = _commonest_grey(sample)
         (tissue,) = _where(pixels, glass, lambda light: [_chroma(light) >= rule.min_chroma])
         return Masks(tissue & (_brightest(pixels) > BLACK), _ink(pixels, glass, fill, rule))
-    glass = _centred(glass, sample)
-    stained, ink = _stained(pixels, glass, rule), _ink(pixels, glass, fill, rule)
+    neighbourhoods = np.asarray(Image.fromarray(pixels).reduce(_neighbourhood(rule)))
+    if not _looks_like_a_slide(pixels, neighbourhoods):
+        raise Rejected("not_brightfield", "The image shows no glass or stain. Give a brightfield scan of a slide.")
+    glass = _glass_colour(sample, neighbourhoods)
+    stained, ink = _stained(pixels, neighbourhoods, glass, rule), _ink(pixels, glass, fill, rule)
     clear = ~(ink | fill)
     return Masks(without_specks(without_gaps(stained & clear, FAT_CELL / rule.mpp) & clear, SPECK / rule.mpp), ink)
 
 
-def _stained(pixels: Pixels, glass: Planes, rule: TissueRule) -> Mask:
+def _neighbourhood(rule: TissueRule) -> int:
+    return max(1, round(NEIGHBOURHOOD / rule.mpp))
+
+
+def _stained(pixels: Pixels, neighbourhoods: Pixels, glass: Planes, rule: TissueRule) -> Mask:
     def by_pixel(light: Planes) -> list[Mask]:
         least, most = light.min(0), light.max(0)
         chroma, depth = most - least, 1 - least
@@ -79,17 +90,13 @@ def _stained(pixels: Pixels, glass: Planes, rule: TissueRule) -> Mask:
         plain = stained & (pink | (chroma >= 1.5 * rule.min_chroma))
         return [plain, stained | (pink & (chroma >= rule.min_chroma / 2))]
 
-    side = max(1, round(NEIGHBOURHOOD / rule.mpp))
-    neighbourhoods = np.asarray(Image.fromarray(pixels).reduce(side))
-    if not _looks_like_a_slide(pixels, neighbourhoods):
-        raise Rejected("not_brightfield", "The image shows no glass or stain. Give a brightfield scan of a slide.")
     # Noise has colour pixel by pixel, but none on average.
     (tinted,) = _where(neighbourhoods, glass, lambda light: [_chroma(light) >= rule.min_chroma / 4])
     stained, faint = _where(pixels, glass, by_pixel)
     # Colour cannot tell fat or a faint counterstain from an air bubble or a smear, but only tissue has thin lines.
     green = np.ascontiguousarray(pixels[..., 1])
     stained |= faint & (widened(green, 1) - green >= WALL_CONTRAST)
-    return stained & enlarged(tinted, side, stained.shape)
+    return stained & enlarged(tinted, _neighbourhood(rule), stained.shape)
 
 
 def _ink(pixels: Pixels, glass: Planes, fill: Mask, rule: TissueRule) -> Mask:
@@ -133,25 +140,26 @@ def _black_fill(pixels: Pixels) -> Mask:
     return fill
 
 
-def _glass_colour(sample: Pixels) -> NDArray[np.float32]:
-    """The commonest bright, nearly grey colour. Pure white may be fill, so it yields to any real rival."""
+def _commonest_grey(sample: Pixels) -> Planes:
+    """Among bright, nearly grey colours other than pure white, which may be fill. White if none is common."""
     darkest, brightest = _darkest(sample), _brightest(sample)
-    bright = sample[(darkest >= GLASS_DARKEST) & (darkest < 254) & (brightest - darkest <= GLASS_MOST_TINT)]
+    bright = sample[(darkest >= GLASS_DARKEST) & (darkest < WHITE) & (brightest - darkest <= GLASS_MOST_TINT)]
     bins = (bright // 2).astype(np.int32) @ (1 << 14, 1 << 7, 1)
     colours, counts = np.unique(bins, return_counts=True)
-    if counts.max(initial=0) < 0.02 * len(sample):
-        return np.full(3, 255, np.float32)
-    glass: NDArray[np.float32] = bright[bins == colours[counts.argmax()]].mean(0).astype(np.float32)
-    return glass
+    if counts.max(initial=0) < LEAST_GLASS * len(sample):
+        return WHITE_GLASS
+    grey: Planes = bright[bins == colours[counts.argmax()]].mean(0).astype(np.float32)
+    return grey
 
 
-def _centred(glass: Planes, sample: Pixels) -> Planes:
-    """In noise the commonest colour is a level or two from the true one, which would tint all of the glass."""
-    planes = sample[:: len(sample) // (SAMPLE // 16) + 1].T.astype(np.float32, order="C")
-    for _ in range(4):
-        if (near := np.abs(planes - glass[:, None]).max(0) <= GLASS_NOISE).any():
-            glass = planes[:, near].mean(1, np.float64).astype(np.float32)
-    return glass
+def _glass_colour(sample: Pixels, neighbourhoods: Pixels) -> Planes:
+    grey = _commonest_grey(sample)
+    if (_darkest(sample) >= WHITE).mean() < LEAST_GLASS:
+        # Noise can spread the glass over so many colours that none is common, but not its averages.
+        return _commonest_grey(neighbourhoods.reshape(-1, 3)) if grey is WHITE_GLASS else grey
+    # Either glass beside white fill, or pale tissue on white glass. Glass is flat, while tissue has every shade.
+    distance = _brightest(np.abs(sample - grey).astype(np.uint8))
+    return grey if 2 * (distance < FLAT).sum() > (distance < 5 * FLAT).sum() else WHITE_GLASS
 
 
 def _is_dark(sample: Pixels) -> bool:
