@@ -8,10 +8,21 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 from cattctl.engine.engine import Engine
 from cattctl.engine.profile import Stage
-from cattctl.engine.result import Reason, Request, Result, TopTile
+from cattctl.engine.result import Quality, Reason, Request, Result, TopTile
 from cattctl.errors import Cancelled, CattctlError
 from cattctl.version import VERSION as __version__
 
-__all__ = ["Cancelled", "CattctlError", "Engine", "Reason", "Request", "Result", "Stage", "TopTile", "__version__"]
+__all__ = [
+    "Cancelled",
+    "CattctlError",
+    "Engine",
+    "Quality",
+    "Reason",
+    "Request",
+    "Result",
+    "Stage",
+    "TopTile",
+    "__version__",
+]
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())

@@ -21,7 +21,7 @@ from cattctl.models.head import Head, HeadSpec
 from cattctl.records import parse_record
 from cattctl.version import VERSION
 
-FORMAT = 1
+FORMAT = 3  # 2 is the first run on images
 SETTINGS = "run.json"
 EXTRACTOR = "extractor.safetensors"
 
@@ -70,7 +70,7 @@ def fingerprint_of(extractor: Extractor) -> Fingerprint:
         extractor.pooling,
         *extractor.encoder.norm,
         extractor.input_size,
-        Tiling(extractor.tile_size, extractor.mpp),
+        Tiling(extractor.tile_size, extractor.mpp, extractor.icc),
         extractor.width,
         extractor.encoder.resize,
     )

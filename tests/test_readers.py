@@ -89,9 +89,9 @@ def test_a_plain_tiled_tiff_is_native_and_states_its_resolution(tmp_path):
         assert (other.levels, other.stated_mpp) == (native.levels, native.stated_mpp)
 
 
-def test_other_codecs_go_to_openslide(tmp_path):
+def test_other_codecs_go_to_tifffile(tmp_path):
     slide = open_slide(write_slide(tmp_path / "deflate.svs", tissue(256, 256), codec="zlib"))
-    assert slide.reader == "openslide"
+    assert slide.reader == "tifffile"
     assert np.array_equal(read(slide, span=256), tissue(256, 256))
 
 

@@ -6,9 +6,11 @@ from functools import lru_cache
 
 import numpy as np
 import torch
-from cattctl.engine.slides.native import NativeSlide
 from PIL import Image
 from tifffile import TiffFile
+
+from cattctl.engine.slides.base import Slide
+from cattctl.engine.slides.tiff import open_tiff
 
 OPENSLIDE_CACHE = 128  # stored tiles in its 32 MiB
 
@@ -52,13 +54,19 @@ class UsualTiles(torch.utils.data.Dataset):
         return (pixels.permute(2, 0, 1) / 255 - self.mean) / self.std
 
 
-class PillowSlide(NativeSlide):
+class PillowSlide(Slide):
     """Feeds the engine in place of the C core. It is slower, and its resampling is not exactly the product's."""
 
     reader = "pillow"
 
     def __init__(self, path):
-        super().__init__(tiff := TiffFile(path), list(tiff.pages))
+        with open_tiff(path) as parsed:
+            self.levels, self.bounds, self.stated_mpp = parsed.levels, parsed.bounds, parsed.stated_mpp
+        self._tiff = TiffFile(path)
+        self._pages = list(self._tiff.pages)
+
+    def close(self):
+        self._tiff.close()
 
     def filler(self, level, span, at_once=1):
         read = region_reader(self._pages[level], "RGB", OPENSLIDE_CACHE + 4 * at_once)

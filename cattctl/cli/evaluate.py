@@ -53,7 +53,7 @@ def evaluate(
         cohort = find_images(list(table.rows), images).announced()
     else:
         _, cohort = read_cohort(labels, layout, slides, features, slide_mpp)
-    with Engine(model, **runtime) as engine, ProgressBar() as bar:
+    with Engine(model, isolate=True, **runtime) as engine, ProgressBar() as bar:
         report = of_images.evaluate(engine, table, cohort, bar) if images else of_slides.evaluate(engine, cohort, bar)
     if as_json:
         click.echo(json.dumps(report))

@@ -77,12 +77,15 @@ def export(
     weights: Path | None,
     tile_size: int | None,
     mpp: float | None,
+    icc: str | None,
 ) -> None:
     """Seal a RUN as a bundle or, with --extractor alone, an encoder that only makes features."""
     if not (run or extractor):
         raise click.UsageError("Give a RUN folder, or --extractor NAME.")
     if not extractor:
-        options.refuse("without --extractor: the run has its own", weights=weights, tile_size=tile_size, mpp=mpp)
+        options.refuse(
+            "without --extractor: the run has its own", weights=weights, tile_size=tile_size, mpp=mpp, icc=icc
+        )
     if not run:
         options.refuse("without a RUN", check_slides=check_slides)
     if not check_slides:
@@ -105,12 +108,13 @@ def export(
         return print_fields([("Wrote", output), *manifest_fields(manifest)])
     references = None
     if run and (settings := load_run(run)).fingerprint:
-        tile_size, mpp = tile_size or settings.fingerprint.tiling.size, mpp or settings.fingerprint.tiling.mpp
+        tiling = settings.fingerprint.tiling
+        tile_size, mpp, icc = tile_size or tiling.size, mpp or tiling.mpp, icc or tiling.icc
     if run and check_slides:
         references = find_references(settings, run, check_slides, check_features, check_predictions, slide_mpp)
     output.parent.mkdir(parents=True, exist_ok=True)
     requests = tuple(Request(path, slide_mpp=slide_mpp) for path in options.expand(calibrate))
-    encoder = load_extractor(extractor, tile_size, weights, mpp) if extractor else None
+    encoder = load_extractor(extractor, tile_size, weights, mpp, icc) if extractor else None
     with ProgressBar() as bar:
         wanted = seal.Options(bundle_name, precision, requests, note, bar, targets)
         if run:

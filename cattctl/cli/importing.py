@@ -32,11 +32,12 @@ def import_(
     weights: Path | None,
     tile_size: int | None,
     mpp: float | None,
+    icc: str | None,
     **unstated: Any,
 ) -> None:
     """Make a run of a DSMIL, CLAM-SB, CLAM-MB or TransMIL checkpoint, ready to export."""
     if not extractor:
-        options.refuse("without --extractor", weights=weights, tile_size=tile_size, mpp=mpp)
+        options.refuse("without --extractor", weights=weights, tile_size=tile_size, mpp=mpp, icc=icc)
     elif not (tile_size and mpp):
         raise click.UsageError("--extractor needs --tile-size and --mpp: a checkpoint does not say what tiles it saw.")
     names = tuple(name.strip() for name in classes.split(","))
@@ -57,7 +58,7 @@ def import_(
     equal = (0.5 if spec.link == "sigmoid" else 1 / spec.outputs,) * spec.outputs
     cuts = _parse_thresholds(thresholds, spec.outputs) if thresholds else equal
     decision = Decision(names, (1 - cuts[0], *cuts) if spec.outputs == 1 else cuts, spec.link)
-    network = load_extractor(extractor, tile_size, weights, mpp) if extractor else None
+    network = load_extractor(extractor, tile_size, weights, mpp, icc) if extractor else None
     if network and network.width != spec.width:
         raise CattctlError(f"{checkpoint} takes {spec.width} features, but {network.name} makes {network.width}.")
     run = runs.Run(spec, decision, (), runs.fingerprint_of(network) if network else None, imported=True)

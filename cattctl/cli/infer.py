@@ -11,6 +11,7 @@ import click
 from cattctl.cli import options
 from cattctl.cli.console import ProgressBar
 from cattctl.engine.engine import Engine
+from cattctl.engine.quality import describe_quality
 from cattctl.engine.result import Result
 
 COLOURS = {"ok": "green", "review": "yellow", "rejected": "red", "error": "red"}
@@ -26,26 +27,37 @@ REMEDIES = {
 @click.command()
 @click.argument("inputs", nargs=-1, required=True, type=options.ANY_PATH, metavar="INPUT...")
 @options.model
-@click.option("--output", "-o", type=options.OUTPUT_FOLDER, help="Write <slide>/result.json and heatmap.png here.")
+@click.option("--output", "-o", type=options.OUTPUT_FOLDER, help="Write a folder for each input here.")
+@click.option("--overwrite", is_flag=True, help="Score again even what is complete in the output folder.")
 @options.as_json
 @options.slide_mpp
+@options.roi
 @options.runtime
+@options.isolation
 @options.profile
 def infer(
     inputs: tuple[Path, ...],
     model: Path,
     output: Path | None,
+    overwrite: bool,
     as_json: bool,
     slide_mpp: float | None,
+    roi: Path | None,
+    isolate: bool | None,
     profile: bool,
     **runtime: Any,
 ) -> None:
     """Score slides, feature files, images, or folders of them."""
+    runtime["isolate"] = _is_batch(inputs) if isolate is None else isolate
     with Engine(model, **runtime) as engine, _profiling(engine, profile), ProgressBar() as bar:
         if images := engine.kind == "image":
-            options.refuse("with a bundle for images", slide_mpp=slide_mpp)
+            options.refuse("with a bundle for images", slide_mpp=slide_mpp, roi=roi)
         paths = options.expand(inputs, features=True, images=images)
-        print_results(engine.infer_many(paths, slide_mpp=slide_mpp, output=output, progress=bar), bar, as_json)
+        _require_own_regions(roi, paths)
+        results = engine.infer_many(
+            paths, slide_mpp=slide_mpp, roi=roi, output=output, resume=not overwrite, progress=bar
+        )
+        print_results(results, bar, as_json)
 
 
 @click.command()
@@ -54,7 +66,9 @@ def infer(
 @click.option("--output", "-o", type=options.OUTPUT_FOLDER, required=True, help="Write <slide>.h5 here.")
 @options.as_json
 @options.slide_mpp
+@options.roi
 @options.runtime
+@options.isolation
 @options.profile
 def extract(
     inputs: tuple[Path, ...],
@@ -62,17 +76,29 @@ def extract(
     output: Path,
     as_json: bool,
     slide_mpp: float | None,
+    roi: Path | None,
+    isolate: bool | None,
     profile: bool,
     **runtime: Any,
 ) -> None:
     """Write each slide's features. Files that are already current are kept."""
-    paths = options.expand(inputs)
+    paths, runtime["isolate"] = options.expand(inputs), _is_batch(inputs) if isolate is None else isolate
+    _require_own_regions(roi, paths)
     with (
         Engine(model, **options.float_unless_named(runtime)) as engine,
         _profiling(engine, profile),
         ProgressBar() as bar,
     ):
-        print_results(engine.extract_many(paths, output, slide_mpp=slide_mpp, progress=bar), bar, as_json)
+        print_results(engine.extract_many(paths, output, slide_mpp=slide_mpp, roi=roi, progress=bar), bar, as_json)
+
+
+def _is_batch(inputs: tuple[Path, ...]) -> bool:
+    return len(inputs) > 1 or inputs[0].is_dir()
+
+
+def _require_own_regions(roi: Path | None, paths: list[Path]) -> None:
+    if roi and roi.is_file() and len(paths) > 1:
+        raise click.UsageError("A region is one slide's. For several, give --roi a folder of <slide>.geojson files.")
 
 
 @contextmanager
@@ -115,4 +141,6 @@ def _describe(result: Result) -> str:
         ]
         took = f"{result.tiles:,} tiles in {result.seconds.total:.1f} s " if result.tiles else ""
         lines.append(f"{took}({', '.join(filter(None, how))})")
+    if result.quality and result.succeeded:
+        lines.append(describe_quality(result.quality))
     return "\n  ".join([*lines, *(f"{reason.code}: {reason.message}" for reason in result.reasons)])

@@ -8,11 +8,11 @@ import click
 
 from cattctl.cli import options
 from cattctl.cli.console import print_fields
-from cattctl.engine import slides
+from cattctl.cli.slide_info import describe_slide
 from cattctl.engine.bundle import Bundle
-from cattctl.engine.grid import resolve_mpp
 from cattctl.engine.manifest import Graph, Manifest
-from cattctl.errors import CattctlError, Rejected
+from cattctl.engine.result import Request
+from cattctl.engine.slides.parts import start_of
 
 KINDS = {
     "slide": "scores slides",
@@ -23,18 +23,25 @@ KINDS = {
 
 
 @click.command()
-@click.argument("path", type=options.FILE, metavar="BUNDLE|SLIDE")
+@click.argument("path", type=options.FILE_OR_FOLDER, metavar="BUNDLE|SLIDE")
+@click.option("--output", "-o", type=options.OUTPUT_FOLDER, help="Draw a slide's tissue, ink and tiles here.")
+@click.option("--model", "-m", type=options.FILE, help="Draw this bundle's tiles.  [default: 224 px at 0.5 mpp]")
+@options.slide_mpp
+@options.roi
 @options.as_json
-def info(path: Path, as_json: bool) -> None:
+def info(
+    path: Path, output: Path | None, model: Path | None, slide_mpp: float | None, roi: Path | None, as_json: bool
+) -> None:
     """Describe a bundle or a slide."""
-    with path.open("rb") as file:
-        is_bundle = path.suffix.lower() == ".catt" or file.read(2) == b"PK"
-    if is_bundle:
+    if path.suffix.lower() == ".catt" or start_of(path).startswith(b"PK"):
+        options.refuse("with a bundle", output=output, model=model, slide_mpp=slide_mpp, roi=roi)
         with Bundle(path) as bundle:
             facts = {**asdict(bundle.manifest), "sha256": bundle.sha256}
             fields = [*manifest_fields(bundle.manifest), ("SHA-256", bundle.sha256)]
     else:
-        facts, fields = _describe_slide(path)
+        if not output:
+            options.refuse("without --output", model=model, roi=roi)
+        facts, fields = describe_slide(Request(path, slide_mpp=slide_mpp, roi=roi), model, output)
     if as_json:
         click.echo(json.dumps(facts))
     else:
@@ -86,23 +93,3 @@ def _describe_graph(graph: Graph) -> str:
         )
     errors = (f"{name.removesuffix('_error')} {value:.1e}" for name, value in parity.items() if name.endswith("_error"))
     return f"error against PyTorch: {', '.join(errors)}"
-
-
-def _describe_slide(path: Path) -> tuple[dict[str, object], list[tuple[str, str]]]:
-    try:
-        slide = slides.open_slide(path)
-    except Rejected as error:
-        raise CattctlError(f"{path}: {error}") from error
-    with slide:
-        try:
-            mpp, problem = resolve_mpp(slide, None), None
-        except Rejected as error:
-            mpp, problem = None, error.message
-    levels = [asdict(level) for level in slide.levels]
-    fields = [("Reader", slide.reader), ("mpp", problem or f"{mpp:g}")]
-    fields += [
-        (f"Level {i}", "{width} x {height}, downsample {downsample:g}".format(**level))
-        for i, level in enumerate(levels)
-    ]
-    fields.append(("Bounds", "{width} x {height} at ({x}, {y})".format(**slide.bounds._asdict())))
-    return {"reader": slide.reader, "mpp": mpp, "levels": levels, "bounds": slide.bounds._asdict()}, fields

@@ -1,21 +1,26 @@
 """Options that several commands share."""
 
+import logging
 import math
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import click
 
-from cattctl.engine import slides
 from cattctl.engine.backends import BACKENDS
 from cattctl.engine.backends.devices import SPELLING
 from cattctl.engine.feature_files import bags_in
 from cattctl.engine.files import files_in
 from cattctl.engine.graphs import PRECISIONS
 from cattctl.engine.images import reading
-from cattctl.engine.slides.base import MAX_SPAN
+from cattctl.engine.slides.base import MAX_SPAN, Icc
+from cattctl.engine.slides.isolated import TIME_LIMIT
+from cattctl.engine.slides.search import slides_in
+from cattctl.errors import listed
+
+log = logging.getLogger(__name__)
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -68,6 +73,13 @@ runtime = together(
     click.option("--threads", type=COUNT, help="Cores to use.  [default: all]"),
     device,
 )
+roi = click.option(
+    "--roi", type=FILE_OR_FOLDER, help="QuPath's GeoJSON of what to use, or a folder of <slide>.geojson."
+)
+isolation = together(
+    click.option("--isolate/--no-isolate", default=None, help="Decode in other processes.  [default: for a batch]"),
+    click.option("--time-limit", type=float, default=TIME_LIMIT, help="Seconds that such a process may be silent."),
+)
 profile = click.option("--profile", is_flag=True, help="Print the time in each stage, and name the bottleneck.")
 images = click.option("--images", type=FOLDER, help="A folder of images, for a multi-label model.")
 inputs = together(
@@ -79,6 +91,7 @@ extractor = together(
     click.option("--weights", type=FILE, help="The extractor's weights, in place of a download."),
     click.option("--tile-size", type=click.IntRange(16, MAX_SPAN), help="In pixels.  [default: the extractor's]"),
     click.option("--mpp", type=MICRONS, help="A tile's microns per pixel.  [default: the extractor's]"),
+    click.option("--icc", type=click.Choice(get_args(Icc)), help="Apply slides' colour profiles?  [default: ignore]"),
 )
 
 
@@ -105,8 +118,10 @@ def expand(paths: Iterable[Path], features: bool = False, images: bool = False) 
     """
 
     def inside(folder: Path) -> list[Path]:
-        whole = sorted(files_in(folder, slides.SUFFIXES) + (bags_in(folder) if features else []))
+        whole = sorted(slides_in(folder) + (bags_in(folder) if features else []))
         single = files_in(folder, reading.SUFFIXES)
+        if not images and whole and (passed := [path.name for path in single if path not in whole]):
+            log.warning("Passing over plain images, which are slides only when named: %s.", listed(passed, most=3))
         return single or whole if images else whole or single
 
     return [file for path in paths for file in (inside(path) if path.is_dir() else []) or [path]]

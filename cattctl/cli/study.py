@@ -96,6 +96,7 @@ class Workload:
     weights: Path | None
     tile_size: int | None
     mpp: float | None
+    icc: str | None
     cache: Path | None
     slide_mpp: float | None
     backend: str
@@ -116,7 +117,7 @@ class Workload:
         if self.splits:
             options.refuse("with --splits", folds=self.folds, group_by=self.group_by)
         if self.features:
-            making = ("extractor", "weights", "tile_size", "mpp", "cache", "precision")
+            making = ("extractor", "weights", "tile_size", "mpp", "icc", "cache", "precision")
             options.refuse("with --features, which are already made", **{name: getattr(self, name) for name in making})
 
     def prepare(
@@ -174,7 +175,7 @@ class Workload:
         from cattctl.train.dataset import extract_features, load_dataset
         from cattctl.train.stain import with_stain_shifts
 
-        extractor = load_extractor(self.extractor or "resnet18", self.tile_size, self.weights, self.mpp)
+        extractor = load_extractor(self.extractor or "resnet18", self.tile_size, self.weights, self.mpp, self.icc)
         cache, precision = self.cache or self.output / "features", self.precision.replace("auto", "fp32")
         calibrate = tuple(sample_slides(list(slides.sources.values()))) if precision == "int8" else ()
         with tempfile.TemporaryDirectory(prefix=".", dir=self.output) as folder:
@@ -183,7 +184,7 @@ class Workload:
             wanted = Options(extractor.name, (precision,), calibrate, None, bar, targets, builds_engines=False)
             export_encoder(extractor, bundle, wanted)
             runtime: dict[str, Any] = {"precision": precision, "batch_size": self.batch_size, "threads": self.threads}
-            with Engine(bundle, backend=backend, device=device, **runtime) as engine:
+            with Engine(bundle, backend=backend, device=device, isolate=True, **runtime) as engine:
                 data = load_dataset(extract_features(engine, slides, cache, bar), bar, slides)
             samples = with_stain_shifts(data.samples, bundle, self.threads, cache, bar) if restain else data.samples
         return replace(data, samples=samples, extractor=extractor)

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 
 from cattctl.engine.backends import Buffer
 from cattctl.engine.files import whole_file
+from cattctl.engine.graph_guard import require_self_contained
 from cattctl.engine.manifest import FORMAT, Graph, Manifest
 from cattctl.errors import CattctlError
 from cattctl.records import parse_record
@@ -23,7 +25,8 @@ from cattctl.records import parse_record
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 1 << 20
 MAX_BYTES = 32 << 30  # unpacked; the largest encoder in use has 4.3 GiB
-MAX_MEMBERS = 256
+MAX_MEMBERS, MAX_INDEX_BYTES = 256, 1 << 20
+MEMBER_NAME = re.compile(r"(\w[\w.-]*/)*\w[\w.-]*")
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, OverflowError, RuntimeError, OSError)
 
 
@@ -44,6 +47,17 @@ def expected_member(graph: Graph) -> str:
     return f"tests/{graph.name}.expected.npy"
 
 
+class _Archive(io.BufferedReader):
+    """zipfile reads an index whole, and makes an object of each entry, before anything can count them."""
+
+    is_indexed = False
+
+    def read(self, size: int | None = -1) -> bytes:
+        if not self.is_indexed and (size or 0) > MAX_INDEX_BYTES:
+            raise ValueError(f"it has over {MAX_MEMBERS} members")
+        return super().read(size)
+
+
 class Bundle:
     """An open bundle whose members all match their hashes. It stays valid if the path is replaced."""
 
@@ -51,11 +65,13 @@ class Bundle:
         self.path = path
         with ExitStack() as cleanup:
             try:
-                file = cleanup.enter_context(path.open("rb"))
+                file = cleanup.enter_context(_Archive(io.FileIO(path)))
             except OSError as error:
                 raise CattctlError(f"Cannot open the bundle {path}: {error.strerror}.") from error
             with self._reporting_damage():
                 self._zip = cleanup.enter_context(zipfile.ZipFile(file))
+                file.is_indexed = True
+                self._require_modest(file.seek(0, io.SEEK_END))
                 self.manifest = self._read_manifest()
                 self._verify_members()
                 file.seek(0)
@@ -63,16 +79,19 @@ class Bundle:
             self._cleanup = cleanup.pop_all()
 
     def read(self, member: str) -> bytes:
-        with self._reporting_damage():
-            return self._zip.read(member)
+        with self._reporting_damage(), self._zip.open(member) as file:
+            return file.read(self._zip.getinfo(member).file_size)  # and no more, whatever it unpacks to
 
     def graph_and_weights(self, graph: Graph) -> tuple[bytes, bytes | None]:
-        weights = weights_member(graph)
-        return self.read(graph_member(graph)), self.read(weights) if weights in self.manifest.members else None
+        content, has_weights = self.read(graph_member(graph)), weights_member(graph) in self.manifest.members
+        if graph.target != "torch":
+            with self._reporting_damage():
+                require_self_contained(content, has_weights)
+        return content, self.read(weights_member(graph)) if has_weights else None
 
     def array(self, member: str) -> NDArray[Any]:
         with self._reporting_damage():
-            return np.lib.format.read_array(io.BytesIO(self._zip.read(member)), allow_pickle=False)
+            return np.lib.format.read_array(io.BytesIO(self.read(member)), allow_pickle=False)
 
     def close(self) -> None:
         self._cleanup.close()
@@ -83,10 +102,20 @@ class Bundle:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _require_modest(self, size: int) -> None:
+        entries = self._zip.infolist()
+        unpacked = sum(entry.file_size for entry in entries)
+        if len(entries) > MAX_MEMBERS or unpacked > MAX_BYTES:
+            raise ValueError(f"it has over {MAX_MEMBERS} members, or over {MAX_BYTES >> 30} GiB of them")
+        if unpacked > 4 * size + (64 << 20):  # weights hardly compress
+            raise ValueError("it unpacks to over four times its size")
+        if any(entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for entry in entries):
+            raise ValueError("a member is compressed with another method than deflate")
+
     def _read_manifest(self) -> Manifest:
         if self._zip.getinfo(MANIFEST).file_size > MAX_MANIFEST_BYTES:
             raise ValueError("its manifest is over 1 MiB")
-        match data := json.loads(self._zip.read(MANIFEST)):
+        match data := json.loads(self.read(MANIFEST)):
             case {"format": int(version)} if version > FORMAT:
                 raise CattctlError(
                     f"{self.path} is a newer bundle (format {version}) than this release reads ({FORMAT}). "
@@ -103,9 +132,9 @@ class Bundle:
         }
         if unlisted := needed - members.keys():
             raise ValueError(f"{min(unlisted)} is not in its manifest")
-        if len(members) > MAX_MEMBERS or sum(self._zip.getinfo(name).file_size for name in members) > MAX_BYTES:
-            raise ValueError(f"it has over {MAX_MEMBERS} members, or over {MAX_BYTES >> 30} GiB of them")
         for name, digest in members.items():
+            if not MEMBER_NAME.fullmatch(name):
+                raise ValueError(f"{name!r:.60} is not a plain path inside it")
             with self._zip.open(name) as member:
                 if hashlib.file_digest(member, "sha256").hexdigest() != digest:  # type: ignore[call-overload]
                     raise ValueError(f"{name} does not match its SHA-256")
@@ -114,7 +143,7 @@ class Bundle:
     def _reporting_damage(self) -> Iterator[None]:
         try:
             yield
-        except DAMAGE as error:
+        except (*DAMAGE, MemoryError) as error:
             raise CattctlError(f"{self.path} is damaged or not a bundle: {error}. Copy or export it again.") from error
 
 

@@ -176,9 +176,8 @@ class Engine:
 def _request(source: Input, slide_mpp: float | None, roi: PathLike | None) -> Request:
     """A request's own settings come first."""
     request = source if isinstance(source, Request) else Request(source)  # type: ignore[arg-type]
-    return replace(
-        request, slide_mpp=slide_mpp if request.slide_mpp is None else request.slide_mpp, roi=request.roi or roi
-    )
+    slide_mpp = slide_mpp if request.slide_mpp is None else request.slide_mpp
+    return replace(request, slide_mpp=slide_mpp, roi=request.roi or roi)
 
 
 def _frame(request: Request) -> Frame:

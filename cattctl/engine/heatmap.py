@@ -34,7 +34,7 @@ def draw_heatmap(layout: Layout, score: Score, result: Result) -> Image.Image:
     write_line(draw, MARGIN, 12, result.slide, size=20)
     write_line(draw, MARGIN, 42, f"{call}  (review: {doubts})" if doubts else call, size=17)
     _colour_bar(page, top, score.prediction, limit)
-    _scale_bar(draw, page.width - MARGIN, top, view.scale * layout.mpp)
+    scale_bar(draw, page.width - MARGIN, top, view.scale * layout.mpp)
     write_line(
         draw, MARGIN, page.height - 24, f"Research software, not a medical device. Model: {result.model.name}", size=13
     )
@@ -68,7 +68,7 @@ def _colour_bar(page: Image.Image, top: int, prediction: str, limit: float) -> N
     write_line(draw, MARGIN + BAR_WIDTH, below, f"for +{limit:.2g}", anchor="ra")
 
 
-def _scale_bar(draw: ImageDraw.ImageDraw, right: int, top: int, mpp: float) -> None:
+def scale_bar(draw: ImageDraw.ImageDraw, right: int, top: int, mpp: float) -> None:
     lengths = (step * 10**power for power in range(6) for step in (1, 2, 5))
     microns = max((length for length in lengths if length / mpp <= 260), default=1)
     draw.rectangle((right - round(microns / mpp) + 1, top + 4, right, top + 10), INK)

@@ -19,9 +19,7 @@ def require_intact(damaged: int, tiles: int, cause: Exception | None = None) -> 
 
 def require_sharp(quality: Quality) -> None:
     if quality.blurred_share >= BLURRED_FOR_REFUSAL:
-        raise Rejected(
-            "blurred", f"The focus check finds {quality.blurred_share:.0%} of the tissue blurred. Rescan it."
-        )
+        raise Rejected("blurred", f"The focus check fails {quality.blurred_share:.0%} of the tissue. Rescan it.")
 
 
 def slide_doubts(layout: Layout | None, rule: TissueRule) -> list[Reason]:
@@ -41,6 +39,10 @@ def slide_doubts(layout: Layout | None, rule: TissueRule) -> list[Reason]:
             f"The file states {layout.mpp:g} mpp, which was used, but also {power:g}x. Confirm it with --slide-mpp."
         )
     return [Reason(*doubt) for doubt in doubts.items()]
+
+
+def describe_quality(quality: Quality) -> str:
+    return f"tissue {quality.tissue_mm2:.3g} mm², ink {quality.ink_share:.0%}, blurred {quality.blurred_share:.0%}"
 
 
 def _disagree(magnification: float, mpp: float) -> bool:

@@ -42,11 +42,11 @@ class Survey:
             self.tissue, self.ink = self.tissue & self.inside, self.ink & self.inside
         lost = self._cells_with_holes()
         self.keep = (self._cover(self.tissue) >= 255 * rule.min_cover) & ~lost
-        tissue, ink, either = map(np.count_nonzero, (self.tissue, self.ink, self.tissue | self.ink))
+        tissue, ink, either = (int(np.count_nonzero(x)) for x in (self.tissue, self.ink, self.tissue | self.ink))
         self.quality = Quality(
-            tissue_mm2=round(float(tissue) * rule.mpp**2 / 1e6, 3),
-            ink_mm2=round(float(ink) * rule.mpp**2 / 1e6, 3),
-            ink_share=round(float(ink / max(either, 1)), 4),
+            tissue_mm2=round(tissue * rule.mpp**2 / 1e6, 3),
+            ink_mm2=round(ink * rule.mpp**2 / 1e6, 3),
+            ink_share=round(ink / max(either, 1), 4),
             damaged_tiles=int(lost.sum()),
             stated_magnification=slide.magnification if slide_mpp is None else None,
             in_roi=region is not None,
@@ -58,9 +58,7 @@ class Survey:
         if self.quality.in_roi:
             raise Rejected("no_tissue", "No tissue lies in the region of interest. Check that it is this slide's.")
         if self.quality.ink_share > 0.5:
-            raise Rejected(
-                "no_tissue", "No tissue is left once pen ink is left out. Clean the slide and scan it again."
-            )
+            raise Rejected("no_tissue", "No tissue is left once pen ink is left out. Clean the slide and rescan it.")
         raise Rejected("no_tissue", "No stained tissue was found. Check that the scan covers the section.")
 
     def _cover(self, mask: NDArray[np.bool_]) -> NDArray[np.uint8]:
@@ -77,9 +75,7 @@ class Survey:
         grid = self.grid
         lost = np.zeros((grid.rows, grid.columns), bool)
         for x, y, width, height in self.view.holes:
-            cells = (
-                np.array([[x, y], [x + width - 1, y + height - 1]]) / grid.downsample - (grid.x, grid.y)
-            ) // grid.span
-            (left, top), (right, bottom) = (cells + [[0], [1]]).clip(0).astype(int)
+            start, end = (np.array([[x, y], [x + width, y + height]]) / grid.downsample - (grid.x, grid.y)) / grid.span
+            (left, top), (right, bottom) = np.array([np.floor(start), np.ceil(end)], int).clip(0)
             lost[top:bottom, left:right] = True
         return lost

@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from cattctl import metrics, runs
 from cattctl.engine.backends import Backend, Runner, on_host
-from cattctl.engine.bags import Origin, read_current, slide_stamp
+from cattctl.engine.bags import Bag, Origin, read_current, slide_stamp
 from cattctl.engine.manifest import Fingerprint
+from cattctl.engine.slides.base import Points
 from cattctl.engine.stream import Checkpoint, Job, Progress, Stream
 from cattctl.engine.tiles import Tiles
 from cattctl.errors import Rejected
@@ -71,8 +72,8 @@ class ScoreChecker:
         batch = backend.batch_size(fingerprint.tiling.size)
         with closing(Stream(backend.lanes, [backend], batch, fingerprint.width)) as stream:
 
-            def encode(slide: RunSlide, encoder: Runner, numbers: NDArray[np.intp] | None = None) -> Features:
-                (job,) = stream.run([Job(slide.slide_id, partial(self._open, slide, numbers))], [encoder])
+            def encode(slide: RunSlide, encoder: Runner, coords: Points | None = None) -> Features:
+                (job,) = stream.run([Job(slide.slide_id, partial(self._open, slide, coords))], [encoder])
                 return on_host(job.outcome().features)
 
             for done, slide in enumerate(slides, 1):
@@ -80,23 +81,24 @@ class ScoreChecker:
                     if (whole := self._stored(slide)) is None:
                         yield slide, (encode(slide, exact), encode(slide, quantised))
                     else:
-                        numbers = self._choose_tiles(whole)
-                        yield slide, (whole[numbers], encode(slide, quantised, numbers))
+                        assert whole.layout
+                        numbers = self._choose_tiles(whole.features)
+                        yield slide, (whole.features[numbers], encode(slide, quantised, whole.layout.coords[numbers]))
                 except Rejected as error:
                     log.warning("Not measuring INT8 on %s: %s", slide.slide_id, error)
                 progress("Measuring INT8 scores", done, len(slides))
 
-    def _open(self, slide: RunSlide, numbers: NDArray[np.intp] | None, checkpoint: Checkpoint) -> Tiles:
+    def _open(self, slide: RunSlide, coords: Points | None, checkpoint: Checkpoint) -> Tiles:
         tiles = Tiles(Path(slide.path or ""), slide.mpp, self._fingerprint.tiling, self._run.tissue, checkpoint)
-        tiles.keep(
-            np.sort(np.random.default_rng(0).permutation(len(tiles))[:MAX_TILES]) if numbers is None else numbers
-        )
+        if coords is None:
+            tiles.keep(np.sort(np.random.default_rng(0).permutation(len(tiles))[:MAX_TILES]))
+        else:
+            tiles.keep_at(coords)
         return tiles
 
-    def _stored(self, slide: RunSlide) -> Features | None:
+    def _stored(self, slide: RunSlide) -> Bag | None:
         origin = Origin(self._fingerprint, self._run.tissue, "fp32", slide_stamp(Path(slide.path or ""), slide.mpp))
-        bag = read_current(self._folder / (slide.features or ""), origin)
-        return bag.features if bag else None
+        return read_current(self._folder / (slide.features or ""), origin)
 
     def _choose_tiles(self, features: Features) -> NDArray[np.intp]:
         strongest_first = np.argsort(-np.abs(self._score(None, features)["evidence"]).max(1))

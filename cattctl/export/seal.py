@@ -164,7 +164,7 @@ def _extractor_of(folder: Path, run: Run, extractor: Extractor | None) -> tuple[
     if not extractor and (stated := run.fingerprint):
         kept = folder / runs.EXTRACTOR if (folder / runs.EXTRACTOR).exists() else None
         try:
-            extractor = load_extractor(stated.extractor, stated.tiling.size, kept, stated.tiling.mpp)
+            extractor = load_extractor(stated.extractor, stated.tiling.size, kept, stated.tiling.mpp, stated.tiling.icc)
         except CattctlError as error:
             if kept:
                 raise

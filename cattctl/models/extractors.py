@@ -2,7 +2,7 @@
 
 import hashlib
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import timm
 import torch
@@ -22,6 +22,7 @@ class Extractor(nn.Module):
     scale: Tensor
     shift: Tensor
     resizer: Tensor | None
+    icc: Literal["ignore", "srgb"] = "ignore"  # like `mpp`, it says which tiles the engine is to give it
 
     def __init__(self, name: str, encoder: Encoder, network: Any, tile_size: int, mpp: float) -> None:
         super().__init__()
@@ -81,7 +82,11 @@ def _resizer(tile_size: int, input_size: int, method: str) -> Tensor | None:
 
 
 def load_extractor(
-    name: str, tile_size: int | None = None, weights: Path | None = None, mpp: float | None = None
+    name: str,
+    tile_size: int | None = None,
+    weights: Path | None = None,
+    mpp: float | None = None,
+    icc: str | None = None,
 ) -> Extractor:
     """With its published weights, or those of a file. Never with random ones."""
     name, encoder = find_encoder(name)
@@ -93,7 +98,9 @@ def load_extractor(
     else:
         weights = weights or download_weights(name, encoder)
         load_weights(network := _empty_network(name, encoder), encoder, weights, name)
-    return Extractor(name, encoder, network, tile_size or encoder.tile_size, mpp or encoder.mpp)
+    extractor = Extractor(name, encoder, network, tile_size or encoder.tile_size, mpp or encoder.mpp)
+    extractor.icc = "srgb" if icc == "srgb" else "ignore"
+    return extractor
 
 
 def restore_extractor(name: str, state: State, tile_size: int, mpp: float) -> Extractor:

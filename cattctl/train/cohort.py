@@ -14,6 +14,7 @@ from cattctl.engine import feature_files, slides
 from cattctl.engine.files import files_in
 from cattctl.engine.images import reading
 from cattctl.engine.result import Reason, Request
+from cattctl.engine.slides.search import slides_in
 from cattctl.errors import CattctlError, listed
 from cattctl.train.faults import FaultyRows
 from cattctl.train.labels import Case, plain
@@ -59,7 +60,7 @@ def files_checked_too(find: Callable[[Sequence[Case], Path], Cohort], where: Pat
 
 
 def find_slides(cases: Sequence[Case], folder: Path) -> Cohort:
-    return _match(cases, folder, [(path.name, path, None) for path in files_in(folder, slides.SUFFIXES, "**/*")])
+    return _match(cases, folder, [(path.name, path, None) for path in slides_in(folder, recursive=True)])
 
 
 def find_images(cases: Sequence[Case], folder: Path) -> Cohort:

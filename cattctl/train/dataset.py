@@ -1,5 +1,7 @@
 """A cohort's bags, checked once and then read as they are needed."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from cattctl.engine.feature_files import read_bag
 from cattctl.engine.manifest import Claim
 from cattctl.engine.result import Reason, Request
 from cattctl.engine.stream import Progress
+from cattctl.engine.tiles import Tiles
 from cattctl.errors import CattctlError, Rejected
 from cattctl.models.extractors import Extractor
 from cattctl.runs import sketch_of
@@ -41,6 +44,15 @@ class Sample:
     def features(self) -> Tensor:
         return torch.from_numpy(_read(self.source).features) if self.held is None else self.held
 
+    @contextmanager
+    def opened(self) -> Iterator[Tiles]:
+        """Its slide, with a tile for each row of its features."""
+        layout, slide, origin = _read(self.source).layout, self.slide, self.origin
+        assert layout and slide and origin
+        with Tiles(Path(slide.path), slide.slide_mpp, origin.fingerprint.tiling, origin.tissue) as tiles:
+            tiles.keep_at(layout.coords)
+            yield tiles
+
 
 @dataclass(frozen=True)
 class Dataset:
@@ -55,7 +67,8 @@ def extract_features(engine: Engine, slides: Cohort, cache: Path, progress: Prog
     for case, result in zip(cases, engine.extract_many(slides.sources.values(), cache, progress=progress), strict=True):
         if result.succeeded:
             features.sources[case] = Request(cache / f"{result.slide}.h5")
-        elif result.status == "error":  # the slide is not at fault, so a model without it would be an accident
+        elif result.status == "error" and result.reasons[0].code != "decoder_failed":
+            # The slide is not at fault, so a model without it would be an accident.
             raise CattctlError(f"{case.slide_id}: {result.reasons[0].message} Finished slides are kept.")
         else:
             features.leave_out(case, result.reasons[0])

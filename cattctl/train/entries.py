@@ -5,13 +5,11 @@ import io
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
 
-from cattctl.engine.tiles import Tiles
 from cattctl.errors import Rejected
 from cattctl.models.aggregator import Aggregator, Bags
 from cattctl.models.head import Head
@@ -63,10 +61,9 @@ def _typical_tile(head: Head, sample: Sample) -> str | None:
     tiles = head.standardiser(sample.features())
     number = (tiles - tiles.mean(0)).norm(dim=1).argmin().reshape(1).numpy()
     try:
-        path, origin = Path(sample.slide.path), sample.origin
-        with Tiles(path, sample.slide.slide_mpp, origin.fingerprint.tiling, origin.tissue) as slide:
+        with sample.opened() as slide:
             image = Image.fromarray(slide.read(number)[0])
-    except (Rejected, IndexError) as error:  # it was moved or replaced during training
+    except Rejected as error:  # it was moved or replaced during training
         log.warning("The report shows no tile of %s: %s", sample.case.slide_id, error)
         return None
     image.resize((PICTURE, PICTURE), Image.Resampling.LANCZOS).save(data := io.BytesIO(), "JPEG", quality=85)

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from cattctl.engine import feature_files, slides
+from cattctl.engine import feature_files
 from cattctl.engine.files import files_in
+from cattctl.engine.slides.parts import name_of
+from cattctl.engine.slides.search import slides_in
 from cattctl.errors import CattctlError, listed
 from cattctl.runs import References, Run, RunSlide
 from cattctl.train.cohort import ids_meant, locate
@@ -20,8 +22,8 @@ def find_references(
     run: Run, folder: Path, slide_folder: Path, features: Path | None, predictions: Path | None, slide_mpp: float | None
 ) -> References:
     """Feature files are the run's own or, for an imported run, those among the slides, unless `features` is given."""
-    scans = files_in(slide_folder, slides.SUFFIXES, "**/*")
-    entries = run.slides or tuple(RunSlide(path.stem, None) for path in scans)
+    scans = slides_in(slide_folder, recursive=True)
+    entries = run.slides or tuple(RunSlide(name_of(path), None) for path in scans)
     ids = [entry.slide_id for entry in entries]
     paths = locate(ids, slide_folder, scans)
     stored = {entry.slide_id: folder / entry.features for entry in entries if entry.features}

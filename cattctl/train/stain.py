@@ -14,7 +14,6 @@ from cattctl.engine.files import whole_file
 from cattctl.engine.graphs import Graphs
 from cattctl.engine.slides.base import Pixels
 from cattctl.engine.stream import Progress
-from cattctl.engine.tiles import Tiles
 from cattctl.train.dataset import Sample
 from cattctl.train.resume import digest
 
@@ -70,6 +69,6 @@ def _measure(sample: Sample, encoder: Runner, backend: Backend) -> NDArray[np.fl
     rng, tiling = np.random.default_rng(list(sample.case.slide_id.encode())), sample.origin.fingerprint.tiling
     numbers = np.sort(rng.permutation(sample.tiles)[:TILES_A_SLIDE])
     batches = np.split(numbers, range(size := backend.batch_size(tiling.size), len(numbers), size))
-    with Tiles(Path(sample.slide.path), sample.slide.slide_mpp, tiling, sample.origin.tissue) as tiles:
+    with sample.opened() as tiles:
         restained = np.concatenate([encoder(restain(tiles.read(batch), rng))["features"] for batch in batches])
     return np.asarray(restained - sample.features().numpy()[numbers])

@@ -29,8 +29,8 @@ class Decoder:
         self._time_limit, self._idle = time_limit, deque[socket.socket]()
         self.failure: CattctlError | None = None
         with theirs:  # in a session of its own, so that Ctrl-C reaches the engine alone
-            command = [sys.executable, "-P", "-c", WORKER, *sys.path]
-            self.process = subprocess.Popen(command, stdin=theirs, stdout=subprocess.DEVNULL, start_new_session=True)
+            command, control = [sys.executable, "-P", "-c", WORKER, *sys.path], theirs.fileno()
+            self.process = subprocess.Popen(command, stdin=control, stdout=subprocess.DEVNULL, start_new_session=True)
 
     def ask(self, request: list[Any], checkpoint: Callable[[], None], into: Pixels | None = None) -> Any:
         deadline, channel = time.monotonic() + self._time_limit, None

@@ -100,7 +100,7 @@ def _extents(page: TiffPage) -> NDArray[np.uint64]:
 def _level(planes: Planes) -> StoredLevel:
     page = planes[0]
     size, file = (page.imagewidth, page.imagelength), page.parent.filehandle.fileno()
-    if page.is_final and not page.is_tiled and (page.axes, page.dtype) == ("YXS", np.uint8):
+    if page.is_final and not page.is_tiled and page.axes == "YXS" and page.bitspersample == 8:
         return _raw_level(page, file)
     tile = (page.tilewidth, page.tilelength) if page.is_tiled else (size[0], min(page.rowsperstrip, size[1]))
     count, apart = tile_count(size, tile), page.planarconfig == PLANARCONFIG.SEPARATE
