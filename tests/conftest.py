@@ -10,7 +10,7 @@ from hypothesis import settings
 
 from cattctl import Engine
 from cattctl.synthetic import draw_tissue, write_section
-from tests.helpers import TILE, cattctl
+from tests.helpers import TILE, cattctl, retiled
 
 if not os.environ.get("CATTCTL_TEST_GPU"):
     # Set before Triton or a driver is loaded. Kernels then run on CPU tensors, and a GPU that is there stays unseen.
@@ -112,6 +112,18 @@ def bundle(home, run):
 @pytest.fixture(scope="session")
 def engine(bundle):
     with Engine(bundle, precision="fp32") as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="session")
+def coarse_bundle(home, bundle):
+    """Its tiles span 128 microns, as a real model's do, so a few megapixels make a section."""
+    return retiled(bundle, home / "coarse.catt", TILE, 2.0)
+
+
+@pytest.fixture(scope="session")
+def coarse(coarse_bundle):
+    with Engine(coarse_bundle, precision="fp32", isolate=True) as loaded:
         yield loaded
 
 

@@ -3,6 +3,7 @@
 import csv
 import json
 import zipfile
+from dataclasses import replace
 
 import imagecodecs
 import numpy as np
@@ -12,6 +13,7 @@ from click.testing import CliRunner
 from cattctl.cli import main
 from cattctl.engine.backends import open_backend
 from cattctl.engine.bundle import Bundle, write_bundle
+from cattctl.engine.manifest import Tiling
 from cattctl.synthetic import GLASS, draw_tissue
 
 TILE = 64
@@ -124,6 +126,15 @@ def reseal(source, target, manifest=lambda manifest: manifest, **members):
         contents = {name: bundle.read(name) for name in bundle.manifest.members}
         write_bundle(target, manifest(bundle.manifest), contents | members)
     return target
+
+
+def retiled(source, target, *tiling):
+    """A copy of a bundle that takes other tiles."""
+
+    def change(manifest):
+        return replace(manifest, fingerprint=replace(manifest.fingerprint, tiling=Tiling(*tiling)))
+
+    return reseal(source, target, change)
 
 
 def tamper(source, target, member, change):

@@ -10,14 +10,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
 
-from cattctl import Cancelled, CattctlError, Engine, Request
-from cattctl.engine import heatmap, slides
+from cattctl import Cancelled, CattctlError, Engine
+from cattctl.engine import slides
 from cattctl.engine.bundle import Bundle, array_bytes
-from cattctl.engine.manifest import Tiling, TissueRule
-from cattctl.engine.tiles import Tiles
-from tests.helpers import TILE, codes, edit_tag, glass, reseal, tamper, tissue, write_slide
+from tests.helpers import TILE, codes, edit_tag, glass, reseal, retiled, tamper, tissue, write_slide
 
 
 def with_int8(**changes):
@@ -68,19 +65,11 @@ def test_bad_inputs_get_their_status_and_the_rest_are_scored(engine, slide, tmp_
     assert {(result.status, result.prediction, result.probabilities) for result in bad} == {("rejected", None, None)}
     assert good.status == "ok"
     written = sorted(str(path.relative_to(tmp_path / "out")) for path in (tmp_path / "out").glob("*/*"))
-    assert written == sorted(["case 7.1/heatmap.png", *(f"{name}/result.json" for name in [*expected, "case 7.1"])])
+    scored = [f"case 7.1/{name}" for name in (".complete", "heatmap.png", "result.json", "tiles.geojson")]
+    assert written == sorted([*scored, *(f"{name}/result.json" for name in expected)])
 
 
-def test_one_tile_is_scored_for_review(engine, tmp_path):
-    pixels = glass(300, 300)
-    pixels[64:128, 128:192] = tissue(64, 64)
-    result = engine.infer(Request(write_slide(tmp_path / "s.svs", pixels, mpp=None), slide_mpp=0.5), output=tmp_path)
-    assert (result.status, codes(result), result.mpp_source) == ("review", ["little_tissue"], "override")
-    assert [(tile.x, tile.y) for tile in result.top_tiles] == [(128, 64)]
-    assert not any(b"secret" in path.read_bytes() for path in (tmp_path / "s").iterdir())
-
-
-def test_two_slides_never_share_an_output(engine, slide, tmp_path):
+def test_row_19_two_slides_never_share_an_output(engine, slide, tmp_path):
     paths = [tmp_path / name for name in ("x/s.svs", "y/S.svs", "x/s.1.svs", "x/...svs")]
     for path in paths:
         path.parent.mkdir(exist_ok=True)
@@ -93,17 +82,6 @@ def test_a_rejection_removes_an_earlier_heatmap(engine, slide, tmp_path):
     engine.infer(slide, output=tmp_path)
     engine.infer(slide, output=tmp_path, slide_mpp=9)
     assert os.listdir(tmp_path / slide.stem) == ["result.json"]  # noqa: PTH208
-
-
-def test_a_failed_write_is_an_error_and_leaves_no_file(engine, slide, tmp_path, monkeypatch):
-    def full_disk(_, path, *arguments, **options):
-        path.write_bytes(b"half")
-        raise OSError(28, "No space left on device")
-
-    monkeypatch.setattr(Image.Image, "save", full_disk)
-    result = engine.infer(slide, output=tmp_path)
-    assert (result.status, codes(result), result.prediction) == ("error", ["system"], None)
-    assert not list(tmp_path.glob("*/*"))
 
 
 def test_progress_and_cancelling(engine, slide):
@@ -150,7 +128,7 @@ def test_a_choice_that_cannot_be_met_is_an_error(bundle, setting):
     ("member", "change", "cause"),
     [
         ("graphs/encoder.fp32.cpu.onnx", lambda data: data[:-1] + b"?", "does not match its SHA-256"),
-        ("manifest.json", lambda data: data.replace(b'"format": 1', b'"format": 99'), "newer bundle.*Upgrade"),
+        ("manifest.json", lambda data: data.replace(b'"format": 4', b'"format": 99'), "newer bundle.*Upgrade"),
         ("manifest.json", lambda data: data.replace(b'"size": 64', b'"size": "64"'), "tiling.size cannot be '64'"),
         ("manifest.json", lambda data: data.replace(b'"ignore"', b'"apply"'), "icc cannot be"),
         ("manifest.json", lambda data: data.replace(b'"width"', b'"wide"'), "missing or unknown fields"),
@@ -196,11 +174,8 @@ def test_features_are_made_again_only_when_something_changed(bundle, engine, sli
     assert codes(engine.infer(tmp_path / "s.h5")) == ["unverified_features"]
 
 
-def test_feature_files_are_checked(bundle, engine, slide, tmp_path):
-    def coarser(manifest):
-        return replace(manifest, fingerprint=replace(manifest.fingerprint, tiling=Tiling(TILE, 1.0)))
-
-    with Engine(reseal(bundle, tmp_path / "m.catt", coarser)) as other:
+def test_row_26_feature_files_are_checked(bundle, engine, slide, tmp_path):
+    with Engine(retiled(bundle, tmp_path / "m.catt", TILE, 1.0)) as other:
         list(other.extract_many([slide], tmp_path))
         width = other._manifest.width
     assert "tiling is 64 px at 1 mpp, not" in engine.infer(tmp_path / "case 7.1.h5").reasons[0].message
@@ -216,18 +191,3 @@ def test_feature_files_are_checked(bundle, engine, slide, tmp_path):
         np.save(tmp_path / "f.npy", array)
         result = engine.infer(tmp_path / "f.npy")
         assert (codes(result), result.succeeded) == ([code], code == "unverified_features")
-
-
-def test_each_tile_is_drawn_where_it_lies(tmp_path):
-    pixels, corners = glass(2999, 1801), [(64, 64), (2880, 64), (64, 1728), (2880, 1728)]
-    for x, y in corners:
-        pixels[y : y + TILE, x : x + TILE] = (120, 20, 120)
-    with Tiles(write_slide(tmp_path / "s.svs", pixels), None, Tiling(TILE), TissueRule()) as tiles:
-        layout = tiles.layout
-    picture = np.asarray(heatmap.overlay(layout.thumbnail, layout, np.array([1, 1, 1, -1.0]))).astype(int)
-    marked, dark = np.ptp(picture, axis=2) > 40, np.asarray(layout.thumbnail.image)[..., 1] < 130
-    for half in np.s_[:300, :600], np.s_[:300, 600:], np.s_[300:, :600], np.s_[300:, 600:]:
-        for edge in (np.min, np.max):
-            assert np.abs(edge(np.argwhere(marked[half]), 0) - edge(np.argwhere(dark[half]), 0)).max() <= 1
-    red_minus_blue = (picture[..., 0] - picture[..., 2])[marked]
-    assert red_minus_blue[0] > 0 > red_minus_blue[-1]

@@ -6,6 +6,7 @@ import pytest
 
 from cattctl import Cancelled
 from cattctl.engine.backends import open_backend
+from cattctl.engine.bags import Bag
 from cattctl.engine.stream import Job, Stream
 from cattctl.errors import GpuError
 
@@ -13,7 +14,7 @@ from cattctl.errors import GpuError
 class Counting:
     """Stands in for a slide. A tile's one pixel is its number, and tiles come in reverse."""
 
-    layout, size = None, 1
+    size = 1
 
     def __init__(self, tiles, bad=None):
         self.tiles, self.bad, self.reads, self.closed, self.was_read = tiles, bad, 0, False, threading.Event()
@@ -24,13 +25,16 @@ class Counting:
     def order(self):
         return np.arange(self.tiles)[::-1]
 
-    def read(self, numbers, into):
+    def fill(self, numbers, into):
         assert not self.closed
         self.reads += 1
         self.was_read.set()
         if self.bad in numbers:
             raise ValueError("bad tile")
         into[:, 0, 0, 0], into[:, 0, 0, 1] = divmod(numbers, 256)
+
+    def finish(self, features):
+        return Bag(features)
 
     def close(self):
         self.closed = True

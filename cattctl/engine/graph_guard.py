@@ -26,7 +26,7 @@ def require_self_contained(graph: bytes, has_weights: bool) -> None:
     allowance = iter(range(MAX_FIELDS))
 
     def check(kind: str, message: memoryview, depth: int) -> None:
-        if kind == "function" or (kind == "domain" and message not in (b"", b"ai.onnx")):
+        if kind == "function" or (kind == "domain" and bytes(message) not in (b"", b"ai.onnx")):
             raise ValueError("a graph has a custom operator")
         if kind == "outside" or (kind == "weights" and not (has_weights and _is_own(message, allowance))):
             raise ValueError("a graph names data outside the bundle")
@@ -40,7 +40,7 @@ def require_self_contained(graph: bytes, has_weights: bool) -> None:
 
 
 def _is_own(entry: memoryview, allowance: Iterator[int]) -> bool:
-    fields = dict(_fields(entry, allowance))
+    fields = {number: bytes(content) for number, content in _fields(entry, allowance)}
     return fields.get(KEY) != b"location" or fields.get(VALUE) == WEIGHTS_FILE.encode()
 
 

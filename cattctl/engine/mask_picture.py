@@ -28,9 +28,7 @@ def draw_survey(survey: Survey, name: str, tiling: Tiling) -> Image.Image:
     page.paste(view.image, (MARGIN, HEADER))
     page.paste(marked, (2 * MARGIN + marked.width, HEADER))
     draw, quality, top = ImageDraw.Draw(page), survey.quality, HEADER + marked.height + 14
-    found = (
-        f"{survey.keep.sum():,} tiles of {tiling}; tissue {quality.tissue_mm2:.3g} sq mm; ink {quality.ink_share:.0%}"
-    )
+    found = f"{survey.keep.sum():,} tiles of {tiling}; {quality.tissue_mm2:.3g} sq mm; ink {quality.ink_share:.0%}"
     write_line(draw, MARGIN, 12, name, size=20)
     write_line(draw, MARGIN, 42, found, size=17)
     for number, label in enumerate(["tiles", *masks]):

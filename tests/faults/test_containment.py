@@ -1,0 +1,193 @@
+"""A crash, a hang, a kill or a full disk costs no more than it must."""
+
+import json
+import os
+import random
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from cattctl import Cancelled, Engine
+from cattctl.engine import files
+from cattctl.engine.slides import isolated
+from tests.helpers import TILE, cattctl, codes, json_lines, retiled
+
+# In the decoder's process, a slide's name says how to fail.
+FAULTY = """
+import ctypes, os, pathlib, resource, sys, time
+sys.path[:] = sys.argv[1:]
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+from cattctl.engine.slides import worker
+real = worker.Worker._answer
+def answer(self, channel, method, *arguments):
+    if method == "open":
+        self.path = pathlib.Path(arguments[0])
+    moment = "tiles" if method == "fill" and arguments[-1] == 64 else method
+    if self.path.stem == f"crash in {moment}":
+        ctypes.string_at(0)
+    if self.path.stem == f"hang in {moment}":
+        self.path.with_suffix(".tmp").write_text(str(os.getpid()))
+        self.path.with_suffix(".tmp").rename(self.path.with_suffix(".pid"))
+        time.sleep(600)
+    real(self, channel, method, *arguments)
+worker.Worker._answer = answer
+worker.main()
+"""
+
+
+def command(*arguments, worker=isolated.WORKER):
+    start = (
+        f"from cattctl.engine.slides import isolated; isolated.WORKER = {worker!r}; import cattctl.cli as c; c.main()"
+    )
+    return [sys.executable, "-c", start, *map(str, arguments)]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def has_ended(marker):
+    try:
+        return "zombie" in Path(f"/proc/{marker.read_text()}/status").read_text()
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+
+
+@pytest.fixture
+def named(slide, tmp_path, monkeypatch):
+    monkeypatch.setattr(isolated, "WORKER", FAULTY)
+    return lambda name: Path(shutil.copy(slide, tmp_path / f"{name}.svs"))
+
+
+def test_a_decoder_that_crashes_costs_one_slide(bundle, engine, slide, named):
+    batch = [
+        slide,
+        named("crash in open"),
+        slide,
+        named("crash in fill"),
+        named("crash in tiles"),
+        named("crash in close"),
+    ]
+    results = json_lines(cattctl("infer", *batch, "-m", bundle, "--precision", "fp32", "--json", status=1))
+    assert [result["status"] for result in results] == ["ok", "error", "ok", "error", "error", "ok"]
+    assert all("crashed (Segmentation fault)" in results[number]["reasons"][0]["message"] for number in (1, 3, 4))
+    assert results[0]["probabilities"] == results[2]["probabilities"] == engine.infer(slide).probabilities
+
+
+def test_a_decoder_that_hangs_is_stopped_and_costs_one_slide(bundle, slide, named):
+    with Engine(bundle, isolate=True, time_limit=6) as engine:
+        *hung, good = engine.infer_many([named("hang in open"), path := named("hang in tiles"), slide])
+        assert has_ended(path.with_suffix(".pid"))
+    assert ([codes(result) for result in hung], good.status) == ([["decoder_failed"]] * 2, "ok")
+
+
+def test_cancelling_does_not_wait_for_a_hung_decoder(bundle, slide, named):
+    path, cancel = named("hang in tiles"), threading.Event()
+    threading.Thread(target=lambda: (wait_until(path.with_suffix(".pid").exists), cancel.set())).start()
+    with Engine(bundle, isolate=True, time_limit=1e6) as engine:
+        with pytest.raises(Cancelled):
+            engine.infer(path, cancel=cancel)
+        assert engine.infer(slide).status == "ok"
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_ctrl_c_or_a_kill_leaves_no_decoder_behind(bundle, slide, named, stop):
+    marker = (path := named("hang in tiles")).with_suffix(".pid")
+    arguments = command("infer", path, slide, "-m", bundle, "--time-limit", 1e6, worker=FAULTY)
+    interruptible = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.default_int_handler)}
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, **interruptible) as process:
+        wait_until(marker.exists)
+        process.send_signal(stop)
+        assert b"Traceback" not in process.communicate(timeout=60)[1]
+    wait_until(lambda: has_ended(marker))
+
+
+def contents(folder):
+    """All but how long each slide took, which the receipt's hashes follow."""
+    found = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    for name in found:
+        if name.endswith("result.json"):
+            found[name] = json.loads(found[name]) | {"seconds": None}
+        elif name.endswith(".complete"):
+            found[name] = json.loads(found[name])["key"]
+    return found
+
+
+def test_row_25_twenty_kills_and_a_rerun_give_what_an_undisturbed_run_does(bundle, cohort, tmp_path):
+    inputs, out, rng = [cohort, cohort], tmp_path / "out", random.Random(0)
+    cattctl("infer", *inputs, "-m", bundle, "-o", tmp_path / "undisturbed")
+    for _ in range(20):
+        begun = len(list(out.glob("*")))
+        with subprocess.Popen(command("infer", *inputs, "-m", bundle, "-o", out), stdout=subprocess.DEVNULL) as process:
+            wait_until(lambda begun=begun: len(list(out.glob("*"))) > begun or process.poll() is not None)
+            time.sleep(rng.uniform(0, 0.06))
+            process.kill()
+        assert process.returncode == -signal.SIGKILL
+        assert all(json.loads(path.read_text())["status"] == "ok" for path in out.glob("*/result.json"))
+    cattctl("infer", *inputs, "-m", bundle, "-o", out)
+    assert contents(out) == contents(tmp_path / "undisturbed")
+
+
+def test_row_25_a_rerun_skips_only_what_is_complete_for_the_same_slide_bundle_and_settings(bundle, slide, tmp_path):
+    path, out = Path(shutil.copy(slide, tmp_path / "s.svs")), tmp_path / "out"
+
+    def is_kept(*options, model=bundle):
+        done = cattctl("infer", path, "-m", model, "-o", out, "--json", *options)
+        assert json_lines(done) == [json.loads((out / "s/result.json").read_text())]
+        return "Keeping" in done.stderr
+
+    assert [is_kept(), is_kept(), is_kept("--threads", 1), is_kept("--overwrite")] == [False, True, True, False]
+    for options in (["--slide-mpp", 0.5], ["--precision", "fp32"]):
+        assert [is_kept(*options), is_kept(*options), is_kept()] == [False, True, False]
+    assert [is_kept(model=retiled(bundle, tmp_path / "m.catt", TILE, 0.51)), is_kept()] == [False, False]
+    for change in (
+        (out / "s/heatmap.png").unlink,
+        lambda: os.truncate(out / "s/tiles.geojson", 100),
+        lambda: (out / "s/.complete").write_text("[1"),
+        lambda: shutil.copy2(shutil.copy2(path, tmp_path / "same size and time"), path),
+    ):
+        change()
+        assert [is_kept(), is_kept()] == [False, True]
+
+
+def test_a_partial_file_goes_once_its_writer_is_dead(tmp_path):
+    (dead := subprocess.Popen(["true"])).wait()
+    writers = {"dead": f"{files.HOST}-{dead.pid}", "reborn": f"{files.HOST}-{os.getpid()}", "old": "elsewhere-1"}
+    writers |= {"alive": f"{files.HOST}-{os.getppid()}", "remote": f"elsewhere-{dead.pid}"}
+    for name, writer in writers.items():
+        (tmp_path / f".{writer}-0-{name}.partial").touch()
+    os.utime(next(tmp_path.glob(".*old.partial")), (0, 0))
+    files.write_text(tmp_path / "file", "")
+    assert {path.stem.rpartition("-")[2] for path in tmp_path.glob(".*")} == {"alive", "remote"}
+
+
+@contextmanager
+def full_disk(room):
+    """The system itself refuses to write more than `room` bytes of any file."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize("room", [0, 3000, 12000])
+def test_a_full_disk_is_an_error_and_leaves_no_file(engine, slide, tmp_path, room):
+    with full_disk(room):
+        results = [engine.infer(slide, output=tmp_path), *engine.extract_many([slide], tmp_path)]
+    assert [(result.status, codes(result), result.prediction) for result in results] == [
+        ("error", ["system"], None)
+    ] * 2
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
