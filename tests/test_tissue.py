@@ -114,7 +114,9 @@ def test_row_12_ink_does_not_spread_through_the_dark_nuclei_that_it_crosses(ink)
     assert masks.tissue[SECTION & ~box(0, 2550, WIDTH, 3450)].mean() > 0.99
 
 
-@pytest.mark.parametrize("stain", [(H_AND_E, 0.2), (COUNTERSTAIN, 1)], ids=["faded", "counterstain"])
+@pytest.mark.parametrize(
+    "stain", [(H_AND_E, 0.2), ((215, 185, 215), 0.2), (COUNTERSTAIN, 1)], ids=["faded", "pale and faded", "IHC"]
+)
 def test_row_13_pale_tissue_is_found_beside_a_dark_brown_spot(stain):
     masks = find_masks(drawn((SECTION, *stain), (disc(3000, 3000, 600), DAB)), RULE)
     assert_only_the_section(masks)
@@ -263,6 +265,15 @@ def test_real_tissue_inside_a_pen_line_is_kept(data):
         inside = overview(path, USUAL_MPP, Image.Resampling.NEAREST) > 0
         masks = find_masks(overview(path.with_name(path.name.replace(".region.png", ".jpg")), USUAL_MPP), RULE)
         assert masks.tissue[inside].mean() > 0.7, path.name
+
+
+def test_most_real_tissue_is_found_when_faded(data):
+    for path in sorted((data / "pen").glob("mskcc_*.jpg")):
+        pixels = overview(path, USUAL_MPP)
+        masks = find_masks(pixels, RULE)
+        glass = np.median(pixels[~(masks.tissue | masks.ink)], axis=0)
+        faded = (0.2 * pixels + 0.8 * glass).round().astype(np.uint8)
+        assert find_masks(faded, RULE).tissue[masks.tissue].mean() > 0.5, path.name
 
 
 def real_overview(path, mpp):

@@ -83,20 +83,24 @@ def _neighbourhood(rule: TissueRule) -> int:
 
 def _stained(pixels: Pixels, neighbourhoods: Pixels, glass: Planes, rule: TissueRule) -> Mask:
     def by_pixel(light: Planes) -> list[Mask]:
-        least, most = light.min(0), light.max(0)
-        chroma, depth = most - least, 1 - least
+        chroma, depth = _chroma(light), 1 - light.min(0)
         stained = (chroma >= rule.min_chroma) & (chroma > LEAST_SATURATION * depth)
-        pink = (chroma > EOSIN_SATURATION * depth) & (light[1] == least)
-        plain = stained & (pink | (chroma >= 1.5 * rule.min_chroma))
-        return [plain, stained | (pink & (chroma >= rule.min_chroma / 2))]
+        pink = (chroma >= rule.min_chroma / 2) & (chroma > EOSIN_SATURATION * depth) & (1 - light[1] == depth)
+        return [stained & (pink | (chroma >= 1.5 * rule.min_chroma)), stained | pink, pink]
 
-    # Noise has colour pixel by pixel, but none on average.
-    (tinted,) = _where(neighbourhoods, glass, lambda light: [_chroma(light) >= rule.min_chroma / 4])
-    stained, faint = _where(pixels, glass, by_pixel)
-    # Colour cannot tell fat or a faint counterstain from an air bubble or a smear, but only tissue has thin lines.
+    def on_average(light: Planes) -> list[Mask]:
+        """Noise has colour pixel by pixel, but none on average."""
+        return [_chroma(light) >= rule.min_chroma / 4, by_pixel(light)[-1]]
+
+    stained, faint, pink = _where(pixels, glass, by_pixel)
+    tinted, all_pink = (
+        enlarged(mask, _neighbourhood(rule), pink.shape) for mask in _where(neighbourhoods, glass, on_average)
+    )
+    # A fainter colour may be a smear or a shadow, unless it has the thin lines of fat or is evenly pink like eosin.
     green = np.ascontiguousarray(pixels[..., 1])
-    stained |= faint & (widened(green, 1) - green >= WALL_CONTRAST)
-    return stained & enlarged(tinted, _neighbourhood(rule), stained.shape)
+    lines = faint & (widened(green, 1) - green >= WALL_CONTRAST)
+    found: Mask = (stained | lines | (pink & all_pink)) & tinted
+    return found
 
 
 def _ink(pixels: Pixels, glass: Planes, fill: Mask, rule: TissueRule) -> Mask:
