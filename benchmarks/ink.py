@@ -75,9 +75,7 @@ def main():
     large = [np.asarray(Image.open(path).resize(LARGE, Image.Resampling.BILINEAR)) for path in paths]
     for method in METHODS:
         ms, mb = np.transpose([cost(pixels, TissueRule(method)) for pixels in large])
-        print(
-            f"{method}, {LARGE[0]} x {LARGE[1]}: median {np.median(ms):.0f} ms, at most {ms.max():.0f} ms and {mb.max():.0f} MB"
-        )
+        print(f"{method}, {LARGE}: median {np.median(ms):.0f} ms, at most {ms.max():.0f} ms and {mb.max():.0f} MB")
 
     if options.overlays:
         options.overlays.mkdir(parents=True, exist_ok=True)

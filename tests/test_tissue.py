@@ -203,6 +203,11 @@ def test_row_17_three_small_fragments_are_kept_at_any_scale(mpp):
     assert found.sum() * mpp**2 == pytest.approx(3 * np.pi * 250**2, rel=0.15)
 
 
+def test_row_17_a_crumb_of_tissue_as_small_as_dust_is_kept():
+    crumb = box(1600, 1600, 1632, 1632)
+    assert np.array_equal(find_masks(drawn((crumb, H_AND_E)), RULE).tissue, crumb)
+
+
 @pytest.mark.parametrize("shape", [(1, 1), (1, 300), (300, 1), (5, 5)])
 def test_an_overview_of_a_few_pixels_is_judged(shape):
     assert find_masks(np.full((*shape, 3), H_AND_E, np.uint8), RULE).tissue.all()

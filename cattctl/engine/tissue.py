@@ -39,6 +39,7 @@ FLAT = 2  # grey levels
 # Saturation is chroma over the most that is absorbed, so a deeper shadow needs more tint to pass for stain.
 LEAST_SATURATION = 0.1  # well under that of the greyest mixture of haematoxylin and DAB
 EOSIN_SATURATION = 0.3
+VIVID = 0.1  # chroma
 WALL_CONTRAST = 5  # grey levels by which a fat cell's wall is darker than its inside
 CLEAR_TINT = 12  # grey levels between two channels
 LEAST_GRAIN = 0.4  # the usual step between neighbours, over the usual distance from the median; noise gives 1.4
@@ -72,35 +73,38 @@ def find_masks(pixels: Pixels, rule: TissueRule) -> Masks:
     if not _looks_like_a_slide(pixels, neighbourhoods):
         raise Rejected("not_brightfield", "The image shows no glass or stain. Give a brightfield scan of a slide.")
     glass = _glass_colour(sample, neighbourhoods)
-    stained, ink = _stained(pixels, neighbourhoods, glass, rule), _ink(pixels, glass, fill, rule)
+    (stained, vivid), ink = _stained(pixels, neighbourhoods, glass, rule), _ink(pixels, glass, fill, rule)
     clear = ~(ink | fill)
-    return Masks(without_specks(without_gaps(stained & clear, FAT_CELL / rule.mpp) & clear, SPECK / rule.mpp), ink)
+    tissue = without_specks(without_gaps(stained & clear, FAT_CELL / rule.mpp) & clear, SPECK / rule.mpp)
+    return Masks(tissue | (vivid & clear), ink)
 
 
 def _neighbourhood(rule: TissueRule) -> int:
     return max(1, round(NEIGHBOURHOOD / rule.mpp))
 
 
-def _stained(pixels: Pixels, neighbourhoods: Pixels, glass: Planes, rule: TissueRule) -> Mask:
+def _stained(pixels: Pixels, neighbourhoods: Pixels, glass: Planes, rule: TissueRule) -> tuple[Mask, Mask]:
+    """All stain, and the vivid H&E that is no dust however small."""
+
     def by_pixel(light: Planes) -> list[Mask]:
         chroma, depth = _chroma(light), 1 - light.min(0)
         stained = (chroma >= rule.min_chroma) & (chroma > LEAST_SATURATION * depth)
         pink = (chroma >= rule.min_chroma / 2) & (chroma > EOSIN_SATURATION * depth) & (1 - light[1] == depth)
-        return [stained & (pink | (chroma >= 1.5 * rule.min_chroma)), stained | pink, pink]
+        vivid = pink & (chroma >= VIVID) & (light[2] - light[1] >= VIVID / 2)
+        return [stained & (pink | (chroma >= 1.5 * rule.min_chroma)), stained | pink, vivid, pink]
 
     def on_average(light: Planes) -> list[Mask]:
         """Noise has colour pixel by pixel, but none on average."""
         return [_chroma(light) >= rule.min_chroma / 4, by_pixel(light)[-1]]
 
-    stained, faint, pink = _where(pixels, glass, by_pixel)
+    stained, faint, vivid, pink = _where(pixels, glass, by_pixel)
     tinted, all_pink = (
         enlarged(mask, _neighbourhood(rule), pink.shape) for mask in _where(neighbourhoods, glass, on_average)
     )
     # A fainter colour may be a smear or a shadow, unless it has the thin lines of fat or is evenly pink like eosin.
     green = np.ascontiguousarray(pixels[..., 1])
     lines = faint & (widened(green, 1) - green >= WALL_CONTRAST)
-    found: Mask = (stained | lines | (pink & all_pink)) & tinted
-    return found
+    return (stained | lines | (pink & all_pink)) & tinted, vivid
 
 
 def _ink(pixels: Pixels, glass: Planes, fill: Mask, rule: TissueRule) -> Mask:
