@@ -114,7 +114,9 @@ def test_row_12_ink_does_not_spread_through_the_dark_nuclei_that_it_crosses(ink)
     assert masks.tissue[SECTION & ~box(0, 2550, WIDTH, 3450)].mean() > 0.99
 
 
-@pytest.mark.parametrize("stain", [(H_AND_E, 0.2), (COUNTERSTAIN, 1)], ids=["faded", "counterstain"])
+@pytest.mark.parametrize(
+    "stain", [(H_AND_E, 0.2), ((215, 185, 215), 0.2), (COUNTERSTAIN, 1)], ids=["faded", "pale and faded", "IHC"]
+)
 def test_row_13_pale_tissue_is_found_beside_a_dark_brown_spot(stain):
     masks = find_masks(drawn((SECTION, *stain), (disc(3000, 3000, 600), DAB)), RULE)
     assert_only_the_section(masks)
@@ -201,6 +203,11 @@ def test_row_17_three_small_fragments_are_kept_at_any_scale(mpp):
     assert found.sum() * mpp**2 == pytest.approx(3 * np.pi * 250**2, rel=0.15)
 
 
+def test_row_17_a_crumb_of_tissue_as_small_as_dust_is_kept():
+    crumb = box(1600, 1600, 1632, 1632)
+    assert np.array_equal(find_masks(drawn((crumb, H_AND_E)), RULE).tissue, crumb)
+
+
 @pytest.mark.parametrize("shape", [(1, 1), (1, 300), (300, 1), (5, 5)])
 def test_an_overview_of_a_few_pixels_is_judged(shape):
     assert find_masks(np.full((*shape, 3), H_AND_E, np.uint8), RULE).tissue.all()
@@ -263,6 +270,15 @@ def test_real_tissue_inside_a_pen_line_is_kept(data):
         inside = overview(path, USUAL_MPP, Image.Resampling.NEAREST) > 0
         masks = find_masks(overview(path.with_name(path.name.replace(".region.png", ".jpg")), USUAL_MPP), RULE)
         assert masks.tissue[inside].mean() > 0.7, path.name
+
+
+def test_most_real_tissue_is_found_when_faded(data):
+    for path in sorted((data / "pen").glob("mskcc_*.jpg")):
+        pixels = overview(path, USUAL_MPP)
+        masks = find_masks(pixels, RULE)
+        glass = np.median(pixels[~(masks.tissue | masks.ink)], axis=0)
+        faded = (0.2 * pixels + 0.8 * glass).round().astype(np.uint8)
+        assert find_masks(faded, RULE).tissue[masks.tissue].mean() > 0.5, path.name
 
 
 def real_overview(path, mpp):
