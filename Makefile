@@ -6,7 +6,7 @@ SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-fra
 # Packages are installed uncompiled, so Python must keep what it compiles on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint sanitize bench
+.PHONY: demo test lint sanitize fuzz bench
 
 demo: .venv/installed-train
 	$(BIN)/cattctl demo -o demo
@@ -28,6 +28,14 @@ sanitize: .venv/installed-dev
 	cd build/sanitize/lib && ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc CATTCTL_SANITIZED=1 \
 		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
 		"$(CURDIR)/$(BIN)/python" -m pytest --capture=sys --import-mode=append "$(CURDIR)/tests/test_readers.py"
+
+# Coverage-guided fuzzing of the C core. It needs clang with libFuzzer (Debian: clang libclang-rt-dev).
+FUZZ_SECONDS ?= 600
+fuzz: .venv/installed-dev
+	$(BIN)/python -m tests.fuzz.seeds build/fuzz/corpus
+	clang -g -O1 -fsanitize=fuzzer $(SANITIZE) -I cattctl/engine/slides/core tests/fuzz/core_fuzzer.c \
+		$(filter-out %/module.c,$(filter %.c,$(CORE))) -ljpeg -o build/fuzz/core_fuzzer
+	cd build/fuzz && ./core_fuzzer -max_total_time=$(FUZZ_SECONDS) -timeout=10 corpus
 
 bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks.speed $(ARGS)

@@ -26,7 +26,7 @@ def ycbcr(pixels):
 
 def write_aperio_j2k(path, pixels, mpp, compression, **tags):
     tiles = squares(ycbcr(pixels) if compression == 33003 else pixels)
-    coded = (imagecodecs.jpeg2k_encode(tile, level=42, codecformat="j2k", mct=compression == 33005) for tile in tiles)
+    coded = (imagecodecs.jpeg2k_encode(tile, codecformat="j2k", mct=compression == 33005) for tile in tiles)
     settings = {"description": f"Aperio Image Library\n|MPP = {mpp}", "metadata": None, "photometric": "rgb", **tags}
     tifffile.imwrite(
         path, coded, shape=pixels.shape, dtype="u1", tile=(SIDE, SIDE), compression=compression, **settings

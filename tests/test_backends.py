@@ -102,7 +102,7 @@ def test_slides_and_their_features_score_as_on_the_cpu(site, gpu_bundle, engine,
         assert file["features"].dtype == np.float32 and (tmp_path / extracted.slide / "heatmap.png").exists()
 
 
-def test_a_cuda_provider_that_did_not_load_is_an_error(gpu, gpu_bundle, monkeypatch):
+def test_row_27_a_cuda_provider_that_did_not_load_is_an_error(gpu, gpu_bundle, monkeypatch):
     monkeypatch.setattr(gpu.session, "loads", False)
     with pytest.raises(CattctlError, match="CUDA provider did not load"):
         Engine(gpu_bundle, backend="cuda")

@@ -119,7 +119,7 @@ def test_a_machine_that_gets_int8_wrong_uses_float_and_says_so(bundle, slide, tm
 @pytest.mark.parametrize(
     "setting", [{"precision": "fp16"}, {"precision": "int4"}, {"backend": "cuda"}, {"device": "cuda:0"}, {"threads": 0}]
 )
-def test_a_choice_that_cannot_be_met_is_an_error(bundle, setting):
+def test_row_27_a_choice_that_cannot_be_met_is_an_error(bundle, setting):
     with pytest.raises(CattctlError):
         Engine(bundle, **setting)
 

@@ -59,7 +59,7 @@ def test_a_wheel_scores_without_pytorch_and_names_the_extra_for_training(
     assert ".[train]" in call(scripts / "cattctl", "demo", "-o", tmp_path / "demo", check=False).stderr
 
 
-def test_a_git_install_scores_with_no_network(scripts, source, bundle, slide):
+def test_row_29_a_git_install_scores_with_no_network(scripts, source, bundle, slide):
     if not shutil.which("unshare") or call(*NO_NETWORK, "true", check=False).returncode:
         pytest.skip("this machine cannot make a network namespace")
     for words in (

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from cattctl.export.convert import head_graph
 from cattctl.models.aggregator import Bags
@@ -111,3 +112,22 @@ def test_one_graph_takes_any_bag_and_holds_no_w_matrix_and_no_path(host, graft):
         np.testing.assert_allclose(outputs["evidence"], FoldedHead(head)(bag(tiles))["evidence"], atol=1e-5)
     assert [WIDTH, WIDTH] not in [list(tensor.dims) for tensor in graph.model.graph.initializer]
     assert b".py" not in b"".join(node.SerializeToString() for node in graph.model.graph.node)
+
+
+class LargestTensor(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        output = function(*args, **kwargs or {})
+        self.size = max(self.size, output.numel() if isinstance(output, torch.Tensor) else 0)
+        return output
+
+
+@pytest.mark.parametrize("host", ["abmil", "dsmil", "transmil"])
+def test_row_23_no_tensor_grows_faster_than_the_bag(host):
+    head, sizes = random_head(host, Graft(5), members=1).to("meta"), []
+    for tiles in (50_000, 200_000):
+        with LargestTensor() as largest:
+            head(torch.empty(tiles, WIDTH, device="meta"))
+        sizes.append(largest.size)
+    assert 3.5 < sizes[1] / sizes[0] < 4.5

@@ -118,7 +118,7 @@ def test_weights_that_are_kept_apart_reach_the_builder(monkeypatch):
         build(narrow.model.SerializeToString(), batch=8)
 
 
-def test_an_encoder_that_overflows_gets_no_fp16_graph(weights, caplog):
+def test_row_22_an_encoder_that_overflows_gets_no_fp16_graph(weights, caplog):
     extractor = load_extractor("timm:test_resnet", TILE, weights)
     next(extractor.network.parameters()).mul_(1e6)
     encoders = Encoders(contents := Contents(), extractor, None)

@@ -194,7 +194,7 @@ def test_an_engine_is_built_at_first_use_and_then_kept(load_head):
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: b"", lambda data: data[:-1] + b"?"])
-def test_a_damaged_engine_is_built_again_with_a_notice(gpu, load_head, damage):
+def test_row_28_a_damaged_engine_is_built_again_with_a_notice(gpu, load_head, damage):
     load_head()
     (path,) = gpu.cache.glob("engines/*")
     path.write_bytes(damage(path.read_bytes()))
@@ -202,7 +202,7 @@ def test_a_damaged_engine_is_built_again_with_a_notice(gpu, load_head, damage):
     assert builds == 1 and "is damaged" in notice and load_head()[0] == 0
 
 
-def test_a_stale_engine_is_replaced_with_a_notice(gpu, load_head):
+def test_row_28_a_stale_engine_is_replaced_with_a_notice(gpu, load_head):
     load_head()
     gpu.trt.__version__ = "11.2.0"
     builds, notice = load_head()

@@ -194,7 +194,7 @@ def test_users_text_stays_text_in_the_report_and_the_table(tmp_path):
     assert {row["label"] for row in predictions(tmp_path / "run")} == {"<script>", "'=cmd()"}
 
 
-def test_bad_slides_are_listed_and_cached_features_are_not_made_again(run, cohort, tiny, tmp_path, monkeypatch):
+def test_row_16_bad_slides_are_listed_and_cached_features_are_not_made_again(run, cohort, tiny, tmp_path, monkeypatch):
     slides, opened, real_open = shutil.copytree(cohort, tmp_path / "slides"), [], Tiles.__init__
     shutil.copytree(run / "features", tmp_path / "run/features")
     (tmp_path / "run/features/s01.h5").write_bytes(b"cut short")
@@ -211,7 +211,7 @@ def test_bad_slides_are_listed_and_cached_features_are_not_made_again(run, cohor
         assert "s02" in text and "No stained tissue" in text and "s03" in text
 
 
-def test_features_of_two_encoders_do_not_mix(run, cohort, tmp_path):
+def test_row_26_features_of_two_encoders_do_not_mix(run, cohort, tmp_path):
     features = shutil.copytree(run / "features", tmp_path / "features")
     (features / "s05.h5").unlink()
     np.save(features / "s05.npy", np.ones((3, runs.load_run(run).head.width), np.float32))

@@ -10,6 +10,7 @@ import pytest
 from cattctl import Engine
 from cattctl.engine.feature_files import read_bag
 from cattctl.engine.manifest import Tiling, TissueRule
+from cattctl.engine.slides.search import slides_in
 from cattctl.engine.tiles import Tiles
 from tests.faults import steps
 from tests.formats import write_as
@@ -70,7 +71,7 @@ def usual(home, bundle):
 
 
 def test_every_real_slide_is_listed(data):
-    assert {path.name for path in (data / "slides").iterdir()} == REAL.keys()
+    assert {path.name for path in slides_in(data / "slides")} == REAL.keys()
 
 
 @pytest.mark.parametrize("name", REAL)

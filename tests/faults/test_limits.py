@@ -18,7 +18,7 @@ from cattctl import CattctlError, Engine
 from cattctl.engine import bags
 from cattctl.engine.bundle import Bundle
 from cattctl.engine.graph_guard import require_self_contained
-from tests.helpers import codes, reseal, tissue, write_slide
+from tests.helpers import codes, random_bag, reseal, tissue, write_slide
 
 HEAD = "graphs/head.fp32.cpu.onnx"
 
@@ -149,3 +149,12 @@ def test_row_22_one_nan_never_becomes_a_score(engine, tmp_path):
     (features := np.ones((50, engine._manifest.width), np.float16))[17, 3] = np.nan
     np.save(path := tmp_path / "f.npy", features)
     assert (codes(result := engine.infer(path)), result.probabilities) == (["not_finite"], None)
+
+
+def test_row_23_every_row_of_a_huge_bag_counts(engine, tmp_path):
+    features, scores = random_bag(200_000, engine._manifest.width), []
+    for last in (0, 1e4):
+        features[-1] = last
+        np.save(tmp_path / "f.npy", features)
+        scores.append((result := engine.infer(tmp_path / "f.npy")).probabilities)
+    assert result.tiles == 200_000 and scores[0] != scores[1]

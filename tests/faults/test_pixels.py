@@ -166,7 +166,7 @@ def test_row_24_each_mark_is_drawn_and_exported_where_it_lies(bundle, tmp_path, 
     pixels = glass(2999, 1801)
     corners = [(x * span, y * span) for y in (1, 1801 // span - 1) for x in (1, 2999 // span - 1)]
     for x, y in corners:
-        pixels[y : y + span, x : x + span] = tissue(span, span) // 2 + (20, 0, 20)
+        pixels[y : y + span, x : x + span] = np.minimum(tissue(4 * span, 4 * span)[::4, ::4], (255, 110, 255))
     path, tiling = write_slide(tmp_path / "s.svs", pixels, 2, "zlib"), (TILE, 2 * span / TILE)
     with Engine(retiled(bundle, tmp_path / "m.catt", *tiling)) as engine:
         engine.infer(path, output=tmp_path)
@@ -176,7 +176,7 @@ def test_row_24_each_mark_is_drawn_and_exported_where_it_lies(bundle, tmp_path, 
     with tiles.Tiles(path, None, Tiling(*tiling), TissueRule()) as opened:
         layout = opened.layout
     picture = np.asarray(heatmap.overlay(layout.thumbnail, layout, np.array([1, 1, 1, -1.0]))).astype(int)
-    marked, dark = np.ptp(picture, axis=2) > 40, np.asarray(layout.thumbnail.image)[..., 1] < 150
+    marked, dark = np.ptp(picture, axis=2) > 40, np.asarray(layout.thumbnail.image)[..., 1] < 170
     for half in np.s_[:300, :600], np.s_[:300, 600:], np.s_[300:, :600], np.s_[300:, 600:]:
         for edge in (np.min, np.max):
             assert np.abs(edge(np.argwhere(marked[half]), 0) - edge(np.argwhere(dark[half]), 0)).max() <= 1

@@ -1,7 +1,6 @@
 """The formats with a vendor's own layout, such as NDPI, MRXS, SCN, Philips, BIF and CZI."""
 
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 
 import openslide
@@ -12,6 +11,7 @@ from cattctl.engine.slides.base import (
     Fill,
     Level,
     Pixels,
+    Points,
     Slide,
     parse_mpp,
     parse_number,
@@ -20,6 +20,8 @@ from cattctl.engine.slides.base import (
 )
 from cattctl.engine.slides.codecs import flattened
 from cattctl.engine.slides.mosaic import blocks_to_keep, mosaic
+from cattctl.engine.slides.resample import resample
+from cattctl.errors import Rejected
 
 BLOCK = 512  # a row of these across a band fits OpenSlide's own cache of 32 MiB, so it too decodes a tile once
 NOMINAL_POWER = ("aperio", "hamamatsu")  # others state the objective, whatever lens follows it
@@ -47,7 +49,18 @@ class OpenSlideSlide(Slide):
     def filler(self, level: int, span: int, at_once: int = 1) -> Fill:
         size, block = (self.levels[level].width, self.levels[level].height), (BLOCK, BLOCK)
         kept = blocks_to_keep(size[0], block, span, at_once, BAND)
-        return mosaic(size, block, partial(self._load, level), span, kept)
+        by_blocks = mosaic(
+            size, block, lambda column, row: self._read(level, column * BLOCK, row * BLOCK, BLOCK), span, kept
+        )
+
+        def fill(origins: Points, batch: Pixels) -> None:
+            try:
+                by_blocks(origins, batch)
+            except Rejected:  # the damage may lie in a square's block but outside the square
+                for (x, y), target in zip(origins.tolist(), batch, strict=True):
+                    resample(self._read(level, x, y, span), target)
+
+        return fill
 
     def close(self) -> None:
         self._slide.close()
@@ -62,10 +75,10 @@ class OpenSlideSlide(Slide):
         except openslide.OpenSlideError as error:
             raise unreadable(error) from error
 
-    def _load(self, level: int, column: int, row: int) -> Pixels:
+    def _read(self, level: int, left: int, top: int, span: int) -> Pixels:
         # OpenSlide takes whole level-0 pixels, and interpolates if they fall between the level's own.
-        x, y = (round(cell * BLOCK * self.levels[level].downsample) for cell in (column, row))
-        request = (x, y), level, (BLOCK, BLOCK)
+        x, y = (round(start * self.levels[level].downsample) for start in (left, top))
+        request = (x, y), level, (span, span)
         try:
             region = self._slide.read_region(*request)
         except openslide.OpenSlideError:  # any thread's error ends the handle, so only a new one shows whose it was

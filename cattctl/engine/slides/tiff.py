@@ -30,7 +30,8 @@ Planes = list[TiffPage]  # of one level: a page with every colour, or a page for
 def open_tiff(path: Path) -> StoredSlide | None:
     """None if the file is of a kind that is left to OpenSlide."""
     with ExitStack() as cleanup, parsing("TIFF"):
-        tiff = cleanup.enter_context(TiffFile(path))
+        # Or tifffile would take the name's word for NDPI's wide offsets, which only a large file needs.
+        tiff = cleanup.enter_context(TiffFile(path, is_ndpi=None if path.stat().st_size >> 32 else False))
         if _has_vendor_layout(tiff.pages.first):
             return None
         pages = [page.aspage() for page in islice(tiff.pages, MAX_PAGES + 1)]
