@@ -23,7 +23,10 @@ def cores():
 
 
 def peak_mb():
-    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+    """With the processes that are still at its service."""
+    children = " ".join(path.read_text() for path in Path("/proc/self/task").glob("*/children")).split()
+    statuses = (Path(f"/proc/{process}/status").read_text() for process in ("self", *children))
+    return sum(int(peak) for status in statuses for peak in re.findall(r"VmHWM:\s*(\d+)", status)) * 1024 / 1e6
 
 
 def open_tiles(slide):
@@ -100,14 +103,14 @@ def lazyslide(bundle, workers):
     return run
 
 
-def engine(bundle, precision):
+def engine(bundle, precision, **settings):
     from cattctl import Engine
 
-    loaded = Engine(bundle, precision=precision)
+    loaded = Engine(bundle, precision=precision, **settings)
 
     def run(slide):
         result = loaded.infer(slide)
-        assert result.succeeded and result.runtime.reader == "native", result
+        assert result.succeeded and result.runtime.reader != "openslide", result
         return result.tiles
 
     return run
@@ -146,13 +149,14 @@ def read_pillow(bundle):
     return run
 
 
-def read_native(bundle):
+def read_ours(bundle, in_blocks=False):
     from cattctl.engine.slides import open_slide
     from cattctl.engine.slides.base import reading_order
+    from cattctl.engine.slides.openslide import OpenSlideSlide
 
     def run(slide):
         corners, level, span = places(slide)
-        with open_slide(slide) as opened:
+        with (OpenSlideSlide if in_blocks else open_slide)(slide) as opened:
             origins = np.rint(np.array(corners) / opened.levels[level].downsample).astype(np.int64)
             read = opened.squares(level, span, TILE)
             return sum(len(read(batch)) for batch in np.array_split(origins[reading_order(origins)], len(origins) // 4))
@@ -168,11 +172,13 @@ SIDES = {
     "lazyslide_workers": partial(lazyslide, workers=True),
     "fp32": partial(engine, precision="fp32"),
     "int8": partial(engine, precision="int8"),
+    "int8_isolated": partial(engine, precision="int8", isolate=True),
     "close_call": close_call,
     "encoder_fp32": partial(encoder, precision="fp32"),
     "encoder_int8": partial(encoder, precision="int8"),
     "read_pillow": read_pillow,
-    "read_native": read_native,
+    "read_native": read_ours,
+    "read_blocks": partial(read_ours, in_blocks=True),
 }
 
 if __name__ == "__main__":

@@ -21,7 +21,13 @@ from cattctl.synthetic import GLASS, draw_tissue, write_section, write_svs
 
 SIZE, MPP = (24000, 18000), 0.2527
 BASELINES = ("usual", "usual_workers", "lazyslide", "lazyslide_workers")
-PAIRS = (("fp32", "encoder_fp32"), ("int8", "encoder_int8"), ("read_native", "read_pillow"))
+PAIRS = (
+    ("fp32", "encoder_fp32"),
+    ("int8", "encoder_int8"),
+    ("int8_isolated", "int8"),
+    ("read_native", "read_pillow"),
+    ("read_blocks", "read_pillow"),
+)
 LARGE = "int8_large"
 
 
