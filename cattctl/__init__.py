@@ -9,6 +9,8 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 from cattctl.engine.engine import Engine
 from cattctl.engine.profile import Stage
 from cattctl.engine.result import Quality, Reason, Request, Result, TopTile
+from cattctl.engine.slides.parts import files_of
+from cattctl.engine.slides.search import slides_in
 from cattctl.errors import Cancelled, CattctlError
 from cattctl.version import VERSION as __version__
 
@@ -23,6 +25,8 @@ __all__ = [
     "Stage",
     "TopTile",
     "__version__",
+    "files_of",
+    "slides_in",
 ]
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())

@@ -82,6 +82,11 @@ class Engine:
         return self._manifest.decision.classes if self._manifest.decision else ()
 
     @property
+    def model(self) -> Model:
+        """The bundle's `name` and `sha256`, as each result gives them."""
+        return self._model
+
+    @property
     def kind(self) -> str:
         """What it scores: `slide`, `features` or `image`. An `encoder` only makes features."""
         return self._manifest.kind
@@ -184,4 +189,6 @@ def _frame(request: Request) -> Frame:
     """An array is copied at once, since a video feed will write its next frame there."""
     if request.roi is not None:
         raise CattctlError("A region of interest applies to slides, and this bundle scores images.")
-    return Frame(np.array(request.path) if is_array(request) else Path(request.path), request.external_id)
+    return Frame(
+        np.array(request.path) if is_array(request) else Path(request.path), request.external_id, request.name or ""
+    )

@@ -11,9 +11,8 @@ from PIL import Image
 
 from cattctl.engine.files import sha256_of, whole_file, write_text
 from cattctl.engine.outcomes import explain
-from cattctl.engine.result import SCHEMA, Result
+from cattctl.engine.result import Result
 from cattctl.engine.slides.parts import files_of
-from cattctl.records import parse_record
 
 RESULT, RECEIPT = "result.json", ".complete"
 OWN_FILES = (RECEIPT, RESULT, "heatmap.png", "tiles.geojson", "maps/*.png")
@@ -59,8 +58,7 @@ def completed(folder: Path, key: str) -> Result | None:
     with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
         receipt = json.loads((folder / RECEIPT).read_bytes())
         if receipt["key"] == key and all(sha256_of(folder / name) == x for name, x in receipt["files"].items()):
-            fields = json.loads((folder / RESULT).read_bytes())
-            return parse_record(Result, fields) if fields.pop("schema") == SCHEMA else None
+            return Result.from_dict(json.loads((folder / RESULT).read_bytes()))
     return None
 
 

@@ -35,7 +35,7 @@ def is_stored(request: Request) -> bool:
 
 
 def wanted_name(request: Request) -> str:
-    return request.key or ("frame" if is_array(request) else name_of(Path(request.path)))
+    return request.name or request.key or ("frame" if is_array(request) else name_of(Path(request.path)))
 
 
 def roi_file(request: Request) -> Path | None:

@@ -2,7 +2,9 @@
 
 import os
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self
+
+from cattctl.records import parse_record
 
 SCHEMA = 1
 
@@ -18,6 +20,7 @@ class Request:
     external_id: str | None = field(default=None, kw_only=True)
     key: str | None = field(default=None, kw_only=True)  # which array of an .npz
     roi: str | os.PathLike[str] | None = field(default=None, kw_only=True)  # a GeoJSON file of what to score
+    name: str | None = field(default=None, kw_only=True)  # of its result and its folder, in place of the file's
 
 
 @dataclass(frozen=True)
@@ -95,3 +98,10 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         return {"schema": SCHEMA, **asdict(self)}
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> Self:
+        """Of this release or an earlier one. Raises ValueError for anything else."""
+        if fields.get("schema") != SCHEMA:
+            raise ValueError(f"it is not a result of schema {SCHEMA}")
+        return parse_record(cls, {name: value for name, value in fields.items() if name != "schema"})

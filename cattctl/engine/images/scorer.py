@@ -93,7 +93,9 @@ class ImageScorer:
         def jobs() -> Iterator[Job]:
             while run := list(islice(waiting, self._run_length)):
                 for frame in run:
-                    frame.name = names.claim(frame.source.stem if isinstance(frame.source, Path) else "frame")
+                    frame.name = names.claim(
+                        frame.name or (frame.source.stem if isinstance(frame.source, Path) else "frame")
+                    )
                 runs.append(run)
                 yield self._job(run, draws=output is not None)
 
