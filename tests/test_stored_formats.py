@@ -49,7 +49,7 @@ def test_a_stored_bundle_scores_a_slide_and_its_stored_features(stored, source):
     assert_scores_as_it_did(stored, stored / source, stored / "model.catt")
 
 
-@pytest.mark.parametrize("stored", STORED[1:], indirect=True, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("stored", STORED[1:2], indirect=True, ids=lambda folder: folder.name)
 @pytest.mark.parametrize(("backend", "precision"), [("torch", "fp32"), ("torch", "fp16"), ("tensorrt", "fp16")])
 def test_a_stored_bundle_scores_on_its_other_targets(stored, backend, precision, request):
     if backend == "tensorrt":

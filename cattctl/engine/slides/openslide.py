@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
 import openslide
 
 from cattctl.engine.slides.base import (
-    BAND,
     Box,
     Fill,
     Level,
@@ -19,11 +19,10 @@ from cattctl.engine.slides.base import (
     unreadable,
 )
 from cattctl.engine.slides.codecs import flattened
-from cattctl.engine.slides.mosaic import blocks_to_keep, mosaic
 from cattctl.engine.slides.resample import resample
-from cattctl.errors import Rejected
 
-BLOCK = 512  # a row of these across a band fits OpenSlide's own cache of 32 MiB, so it too decodes a tile once
+BLOCK_PIXELS = 2 << 20
+CACHE_BYTES = 64 << 20  # holds the stored tiles that two rows of squares share across a band
 NOMINAL_POWER = ("aperio", "hamamatsu")  # others state the objective, whatever lens follows it
 
 
@@ -47,18 +46,14 @@ class OpenSlideSlide(Slide):
         self._background = "#" + properties.get("openslide.background-color", "FFFFFF")
 
     def filler(self, level: int, span: int, at_once: int = 1) -> Fill:
-        size, block = (self.levels[level].width, self.levels[level].height), (BLOCK, BLOCK)
-        kept = blocks_to_keep(size[0], block, span, at_once, BAND)
-        by_blocks = mosaic(
-            size, block, lambda column, row: self._read(level, column * BLOCK, row * BLOCK, BLOCK), span, kept
-        )
-
         def fill(origins: Points, batch: Pixels) -> None:
-            try:
-                by_blocks(origins, batch)
-            except Rejected:  # the damage may lie in a square's block but outside the square
-                for (x, y), target in zip(origins.tolist(), batch, strict=True):
-                    resample(self._read(level, x, y, span), target)
+            """OpenSlide spends more on painting a pixel than on decoding it, so a block holds only wanted squares."""
+            most, is_next = max(1, BLOCK_PIXELS // span**2), (np.diff(origins, axis=0) == (span, 0)).all(1)
+            for row in np.split(np.arange(len(origins)), np.flatnonzero(~is_next) + 1):
+                for numbers in np.split(row, range(most, len(row), most)):
+                    block = self._read(level, origins[numbers[0]], (len(numbers) * span, span))
+                    for number, square in zip(numbers, np.hsplit(block, len(numbers)), strict=True):
+                        resample(np.ascontiguousarray(square), batch[number])
 
         return fill
 
@@ -67,18 +62,19 @@ class OpenSlideSlide(Slide):
 
     def _open(self) -> openslide.OpenSlide:
         try:
-            return openslide.OpenSlide(self._path)
+            (slide := openslide.OpenSlide(self._path)).set_cache(openslide.OpenSlideCache(CACHE_BYTES))
         except openslide.OpenSlideUnsupportedFormatError as error:
             mirax = self._path.suffix.lower() == ".mrxs"
             cause = "its folder of data is not beside it" if mirax else "it is cut short, or in no known slide format"
             raise unreadable(cause) from error
         except openslide.OpenSlideError as error:
             raise unreadable(error) from error
+        return slide
 
-    def _read(self, level: int, left: int, top: int, span: int) -> Pixels:
+    def _read(self, level: int, corner: Points, size: tuple[int, int]) -> Pixels:
         # OpenSlide takes whole level-0 pixels, and interpolates if they fall between the level's own.
-        x, y = (round(start * self.levels[level].downsample) for start in (left, top))
-        request = (x, y), level, (span, span)
+        x, y = (round(start * self.levels[level].downsample) for start in corner.tolist())
+        request = (x, y), level, size
         try:
             region = self._slide.read_region(*request)
         except openslide.OpenSlideError:  # any thread's error ends the handle, so only a new one shows whose it was
