@@ -8,6 +8,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 from cattctl.engine.engine import Engine
 from cattctl.engine.profile import Stage
+from cattctl.engine.reports.batch import write_index
 from cattctl.engine.result import Quality, Reason, Request, Result, TopTile
 from cattctl.engine.slides.parts import files_of
 from cattctl.engine.slides.search import slides_in
@@ -27,6 +28,7 @@ __all__ = [
     "__version__",
     "files_of",
     "slides_in",
+    "write_index",
 ]
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())

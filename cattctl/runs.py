@@ -15,6 +15,7 @@ from torch import nn
 
 from cattctl.engine.files import whole_file, write_text
 from cattctl.engine.manifest import Claim, Decision, Fingerprint, Tiling, TissueRule
+from cattctl.engine.trust import Calibration, Reference
 from cattctl.errors import CattctlError
 from cattctl.models.extractors import Extractor
 from cattctl.models.head import Head, HeadSpec
@@ -49,7 +50,9 @@ class Run:
     imported: bool = False  # if so, `fingerprint` is only the user's word
     sorted_tiles: bool = False  # whether it learned from tiles put in order by their coordinates
     tissue: TissueRule = field(default_factory=TissueRule)
-    training: dict[str, Any] = field(default_factory=dict)  # for the record: nothing reads it
+    calibration: Calibration | None = None
+    reference: Reference | None = None
+    training: dict[str, Any] = field(default_factory=dict)  # for the record, and the model card
     producer: str = f"cattctl {VERSION}"
     format: int = FORMAT
 

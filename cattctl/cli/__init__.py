@@ -26,7 +26,6 @@ TRAIN_EXTRA = {
     "onnx",
     "onnxscript",
     "safetensors",
-    "jinja2",
     "huggingface_hub",
 }
 

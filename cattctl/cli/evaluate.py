@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from cattctl.cli import options
-from cattctl.cli.console import ProgressBar, print_fields
+from cattctl.cli.console import ProgressBar, print_fields, print_table
 from cattctl.cli.table_options import read_cohort, table_options, take_layout
 from cattctl.engine.bundle import Bundle
 from cattctl.engine.engine import Engine
@@ -20,6 +20,8 @@ from cattctl.train.cohort import files_checked_too, find_images
 @options.inputs
 @options.images
 @table_options
+@click.option("--by", metavar="COLUMN", help="Give the figures for each value of this column too, such as a scanner.")
+@click.option("--recalibrate", type=click.Path(dir_okay=False, path_type=Path), help="Write a copy of the bundle, calibrated on these slides.")
 @options.as_json
 @options.slide_mpp
 @options.runtime
@@ -29,6 +31,8 @@ def evaluate(
     slides: Path | None,
     features: Path | None,
     images: Path | None,
+    by: str | None,
+    recalibrate: Path | None,
     as_json: bool,
     slide_mpp: float | None,
     **runtime: Any,
@@ -36,10 +40,13 @@ def evaluate(
     """Measure a bundle against a label table, such as the one that trains it."""
     layout = take_layout(runtime, bool(images))
     if images:
-        options.refuse("with --images", slides=slides, features=features, slide_mpp=slide_mpp)
+        options.refuse("with --images", slides=slides, features=features, slide_mpp=slide_mpp, recalibrate=recalibrate)
     else:
         options.require_one_input(slides, features)
+    if recalibrate and recalibrate.resolve() == model.resolve():
+        raise click.UsageError("--recalibrate writes a copy. Give it another name than the model's.")
     from cattctl.train import evaluate as of_slides
+    from cattctl.train.recalibrate import evaluate_and_recalibrate
     from cattctl.train.images import evaluate as of_images
     from cattctl.train.images.table import read_image_table
 
@@ -49,16 +56,23 @@ def evaluate(
         raise click.UsageError(f"{model} needs {'--slides or --features' if images else '--images'}.")
     if images:
         with files_checked_too(find_images, images):
-            table = read_image_table(labels, decision.classes if decision else (), layout=layout)
+            table = read_image_table(labels, decision.classes if decision else (), by, layout)
         cohort = find_images(list(table.rows), images).announced()
     else:
-        _, cohort = read_cohort(labels, layout, slides, features, slide_mpp)
+        _, cohort = read_cohort(labels, layout, slides, features, slide_mpp, by)
     with Engine(model, isolate=True, **runtime) as engine, ProgressBar() as bar:
-        report = of_images.evaluate(engine, table, cohort, bar) if images else of_slides.evaluate(engine, cohort, bar)
+        if images:
+            report = of_images.evaluate(engine, table, cohort, bar)
+        elif recalibrate:
+            with Bundle(model) as source:
+                report = evaluate_and_recalibrate(engine, cohort, source, recalibrate, bar)
+        else:
+            report = of_slides.evaluate(engine, cohort, bar)
     if as_json:
         click.echo(json.dumps(report))
     else:
         _print_report(report)
+        _print_groups(by, report)
     if report["left_out"]:
         raise click.exceptions.Exit(1)
 
@@ -75,4 +89,28 @@ def _print_report(report: dict[str, Any]) -> None:
     for label, row in zip(report["classes"], report.get("confusion", ()), strict=False):
         calls = (f"{count} called {call}" for call, count in zip(report["classes"], row, strict=True))
         fields.append((f"label {label}", ", ".join(calls)))
+    if report["reasons"]:
+        fields.append(("reasons", _counts(report["reasons"])))
+    if copy := report.get("recalibrated"):
+        figures = ", ".join(f"{name} {copy[name]:.3f}" for name in ("ece", "accuracy", "balanced_accuracy"))
+        fields.append(("recalibrated", f"{copy['path']}; cross-validated on these slides: {figures}"))
     print_fields(fields)
+
+
+def _print_groups(column: str | None, report: dict[str, Any]) -> None:
+    if column and "groups" in report:
+        names = "scored", "left_out", "review", "auc", "map", "accuracy", "balanced_accuracy", "ece", "accuracy_of_ok"
+        rows = (
+            [group or "(empty)", *(_cell(found.get(name, "")) for name in names), _counts(found["reasons"])]
+            for group, found in report["groups"].items()
+        )
+        click.echo()
+        print_table([[column, *names, "reasons"], *rows])
+
+
+def _cell(value: object) -> str:
+    return f"{value:.3f}" if isinstance(value, float) else str(value)
+
+
+def _counts(reasons: dict[str, int]) -> str:
+    return ", ".join(f"{count} {code}" for code, count in reasons.items())

@@ -1,6 +1,8 @@
 """`cattctl infer` and `cattctl extract`."""
 
 import json
+import logging
+from cattctl.engine.reports.batch import INDEX, write_index
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +15,8 @@ from cattctl.cli.console import ProgressBar
 from cattctl.engine.engine import Engine
 from cattctl.engine.quality import describe_quality
 from cattctl.engine.result import Result
+
+log = logging.getLogger(__name__)
 
 COLOURS = {"ok": "green", "review": "yellow", "rejected": "red", "error": "red"}
 REMEDIES = {
@@ -57,7 +61,8 @@ def infer(
         results = engine.infer_many(
             paths, slide_mpp=slide_mpp, roi=roi, output=output, resume=not overwrite, progress=bar
         )
-        print_results(results, bar, as_json)
+        indexed = output and (_is_batch(inputs) or (output / INDEX).exists())
+        print_results(_then_index(results, output) if output and indexed else results, bar, as_json)
 
 
 @click.command()
@@ -90,6 +95,16 @@ def extract(
         ProgressBar() as bar,
     ):
         print_results(engine.extract_many(paths, output, slide_mpp=slide_mpp, roi=roi, progress=bar), bar, as_json)
+
+
+def _then_index(results: Iterable[Result], output: Path) -> Iterator[Result]:
+    """A result in error may have left no file, and must still be listed."""
+    failed = []
+    for result in results:
+        failed += [result] * (result.status == "error")
+        yield result
+    write_index(output, failed)
+    log.info("The batch's index is %s", output / INDEX)
 
 
 def _is_batch(inputs: tuple[Path, ...]) -> bool:

@@ -1,6 +1,8 @@
 """`cattctl info`."""
 
 import json
+import math
+import re
 from dataclasses import asdict
 from pathlib import Path
 
@@ -14,6 +16,8 @@ from cattctl.engine.manifest import Graph, Manifest
 from cattctl.engine.result import Request
 from cattctl.engine.slides.parts import start_of
 
+NON_COMMERCIAL = r"\bNC\b|non.?commercial|research"
+HEADLINES = ("auc", "accuracy", "balanced_accuracy", "f1", "map", "cf1", "of1")
 KINDS = {
     "slide": "scores slides",
     "features": "scores feature files only",
@@ -32,7 +36,7 @@ KINDS = {
 def info(
     path: Path, output: Path | None, model: Path | None, slide_mpp: float | None, roi: Path | None, as_json: bool
 ) -> None:
-    """Describe a bundle or a slide."""
+    """Print a bundle's model card, or describe a slide."""
     if path.suffix.lower() == ".catt" or start_of(path).startswith(b"PK"):
         options.refuse("with a bundle", output=output, model=model, slide_mpp=slide_mpp, roi=roi)
         with Bundle(path) as bundle:
@@ -68,9 +72,35 @@ def manifest_fields(manifest: Manifest) -> list[tuple[str, str]]:
     if manifest.check:
         figures = (f"{name.replace('_', ' ')} {value:.2g}" for name, value in manifest.check.items())
         fields.append(("Checked", ", ".join(figures)))
+    fields += _card_fields(manifest)
     fields += [(graph_title(graph), _describe_graph(graph)) for graph in manifest.graphs]
     fields += [("Licence", f"{part}: {licence}") for part, licence in manifest.licences.items()]
+    fields += [
+        ("Warning", f"The {part} is not for commercial use, and nor is this bundle, which holds it.")
+        for part, licence in manifest.licences.items()
+        if re.search(NON_COMMERCIAL, licence, re.IGNORECASE)
+    ]
     return [*fields, *([("Note", manifest.note)] if manifest.note else [])]
+
+
+def _card_fields(manifest: Manifest) -> list[tuple[str, str]]:
+    fields, of_images = [], manifest.kind == "image"
+    if card := manifest.card:
+        counts = {"images" if of_images else "slides": card.cases, "patients": card.patients, "sites": card.sites}
+        sizes = (", ".join(f"{n:,} {name}" for name, n in part.items() if n) for part in (counts, card.by_class))
+        fields.append(("Data", "; ".join(sizes)))
+        shown = (f"{name} {x['mean']:.3f} ± {x['std']:.3f}" for name, x in card.metrics.items() if name in HEADLINES)
+        fields.append(("Held out", ", ".join(shown) or "not measured: the run had no folds"))
+    if not manifest.decision or of_images:
+        return fields
+    if calibration := manifest.calibration:
+        error, before, uncertain = (calibration.figures.get(name, math.nan) for name in ("ece", "ece_before", "uncertain"))
+        source = f"on {calibration.slides} {'local' if calibration.local else 'out-of-fold'} slides"
+        fields.append(("Calibration", f"{source}: error {error:.3f}, from {before:.3f}; {uncertain:.0%} of them uncertain"))
+    else:
+        fields.append(("Calibration", "none, so it does not abstain. `evaluate --recalibrate` adds one"))
+    reference = "it flags slides unlike those that it has seen" if manifest.references else "none, so it scores any tissue"
+    return [*fields, ("Reference", reference)]
 
 
 def graph_title(graph: Graph) -> str:

@@ -4,7 +4,7 @@ import logging
 import math
 import os
 import threading
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +21,7 @@ from cattctl.engine.inputs import Opener, is_array
 from cattctl.engine.placement import Wishes, place
 from cattctl.engine.profile import Stage
 from cattctl.engine.result import Model, Request, Result
+from cattctl.engine.scoring import Score
 from cattctl.engine.slide_scorer import SlideScorer
 from cattctl.engine.slides.isolated import TIME_LIMIT, Decoders
 from cattctl.engine.stream import Progress, Stream
@@ -59,6 +60,7 @@ class Engine:
         threads, handles = usable_cores() if threads is None else threads, handles_of(cuda_context, cuda_stream)
         wishes = Wishes(backend, device, precision, batch_size, threads, handles)
         self._auto = precision == "auto"
+        self._observe: Callable[[str, Score], None] | None = None  # recalibration needs more than a result holds
         with ExitStack() as cleanup:
             bundle = cleanup.enter_context(Bundle(Path(model)))
             self._manifest = manifest = bundle.manifest
@@ -175,7 +177,7 @@ class Engine:
 
     def _slides(self, progress: Progress | None, cancel: threading.Event | None) -> SlideScorer:
         parts = self._manifest, self._model, self._placed, self._stream, self._opener
-        return SlideScorer(*parts, self._auto, progress, cancel)
+        return SlideScorer(*parts, self._auto, progress, cancel, self._observe)
 
 
 def _request(source: Input, slide_mpp: float | None, roi: PathLike | None) -> Request:

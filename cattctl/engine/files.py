@@ -78,7 +78,7 @@ class Names:
     """Gives each input a name of its own: the one that it wants, then "name (2)" and so on."""
 
     def __init__(self) -> None:
-        self._taken: set[str] = set()
+        self._taken = {"index.html", "results.csv"}  # which stand beside the folders
         self._repeats: dict[str, int] = {}
 
     def claim(self, wanted: str) -> str:

@@ -15,13 +15,17 @@ from cattctl.engine.result import Result
 from cattctl.engine.slides.parts import files_of
 
 RESULT, RECEIPT = "result.json", ".complete"
-OWN_FILES = (RECEIPT, RESULT, "heatmap.png", "tiles.geojson", "maps/*.png")
+OWN_FILES = (RECEIPT, RESULT, "report.html", "heatmap.png", "tiles.geojson", "maps/*.png")
 
 Writer = Callable[[Path], object]
 
 
 def png(picture: Image.Image) -> Writer:
     return lambda path: picture.save(path, "PNG", compress_level=3)
+
+
+def text(content: str) -> Writer:
+    return lambda path: path.write_text(content, "utf-8", "replace")  # a file's name need not be valid Unicode
 
 
 def work_key(source: Path, *settings: object) -> str:

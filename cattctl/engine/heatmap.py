@@ -22,8 +22,7 @@ def draw_heatmap(layout: Layout, score: Score, result: Result) -> Image.Image:
     view = layout.thumbnail
     if (enlargement := SMALLEST_MAP / max(view.image.size)) > 1:
         view = view.rescaled(view.scale / enlargement, Image.Resampling.BICUBIC)
-    # One extreme tile would otherwise turn all the others neutral.
-    limit = float(np.quantile(np.abs(score.evidence), 0.98)) or 1.0
+    limit = colour_limit(score)
     picture = overlay(view, layout, score.evidence / limit)
 
     page = Image.new("RGB", (max(picture.width, MIN_WIDTH) + 2 * MARGIN, HEADER + picture.height + FOOTER), "white")
@@ -41,16 +40,26 @@ def draw_heatmap(layout: Layout, score: Score, result: Result) -> Image.Image:
     return page
 
 
+def colour_limit(score: Score) -> float:
+    """One extreme tile would otherwise turn all the others neutral."""
+    return float(np.quantile(np.abs(score.evidence), 0.98)) or 1.0
+
+
 def overlay(view: Overview, layout: Layout, strength: NDArray[np.float32]) -> Image.Image:
     """The stain is greyed, or its red and blue would read as evidence."""
-    pixels = np.array(view.image.convert("L").point(lambda grey: 60 + grey * 195 // 255).convert("RGB"))
-    corners = layout.coords - (view.x, view.y)
+    picture = view.image.convert("L").point(lambda grey: 60 + grey * 195 // 255).convert("RGB")
+    picture.paste(layer := heat_layer(view, layout, strength, 0.7), mask=layer)
+    return picture
+
+
+def heat_layer(view: Overview, layout: Layout, strength: NDArray[np.float32], opacity: float) -> Image.Image:
+    """In RGBA. `opacity` is that of the strongest tiles."""
+    pixels, corners = np.zeros((*view.image.size[::-1], 4), np.uint8), layout.coords - (view.x, view.y)
     starts = np.rint(corners / view.scale).astype(int)
     ends = np.maximum(np.rint((corners + layout.span) / view.scale).astype(int), starts + 1)
-    colours, opacity = _colours(strength), 0.3 + 0.4 * np.abs(strength).clip(max=1)
-    for (left, top), (right, bottom), colour, alpha in zip(starts, ends, colours, opacity, strict=True):
-        square = pixels[top:bottom, left:right]
-        square[:] = square * (1 - alpha) + colour * alpha
+    colours = np.column_stack([_colours(strength), 255 * opacity * np.interp(np.abs(strength), (0, 1), (3 / 7, 1))])
+    for (left, top), (right, bottom), colour in zip(starts, ends, colours.astype(np.uint8), strict=True):
+        pixels[top:bottom, left:right] = colour
     return Image.fromarray(pixels)
 
 

@@ -1,6 +1,7 @@
 """From a request to the tiles or the stored features that it stands for."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,15 +14,18 @@ from cattctl.engine.grid import STATE_MPP
 from cattctl.engine.images.reading import is_plain_image
 from cattctl.engine.manifest import Fingerprint, Graph, Manifest
 from cattctl.engine.regions import read_region, region_file
-from cattctl.engine.result import Request
+from cattctl.engine.result import Request, TopTile
+from cattctl.engine.slides import open_slide
+from cattctl.engine.slides.base import MAX_SPAN, Pixels
 from cattctl.engine.slides.isolated import Decoders
 from cattctl.engine.slides.parts import name_of
 from cattctl.engine.stream import Checkpoint
 from cattctl.engine.tiles import Tiles
-from cattctl.errors import Rejected
+from cattctl.errors import DecoderFailed, Rejected
 
 log = logging.getLogger(__name__)
 
+LARGEST_CLOSE_UP = 1024
 IMAGES = "An endoscopy image needs a bundle trained with --images."
 
 
@@ -71,6 +75,20 @@ class Opener:
                 message = f"A plain image does not state its microns per pixel (mpp). {STATE_MPP} {IMAGES}"
                 raise Rejected("no_mpp", message) from error
             raise
+
+    def close_ups(self, request: Request, tiles: list[TopTile]) -> list[Pixels | None]:
+        """From level 0. None for one that cannot be read there, which is no reason to lose the score."""
+        path, found = Path(request.path), {}
+        unless_damaged = suppress(Rejected, DecoderFailed)
+        with unless_damaged, self._decoders.open(path, lambda: None) if self._decoders else open_slide(path) as slide:
+            span = tiles[0].size
+            level = next(i for i, x in enumerate(slide.levels) if span / x.downsample <= MAX_SPAN)
+            span = round(span / (downsample := slide.levels[level].downsample))
+            read = slide.squares(level, span, min(span, LARGEST_CLOSE_UP))
+            for tile in tiles:
+                with unless_damaged:
+                    (found[tile],) = read((np.array([[tile.x, tile.y]]) / downsample).astype(np.int64))
+        return [found.get(tile) for tile in tiles]
 
     def origin(self, request: Request, graph: Graph | None) -> Origin:
         """Of the features that this graph would make of the slide as it is now."""

@@ -1,12 +1,13 @@
 """What a bundle says about itself. docs/formats.md describes each field."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cattctl.engine.slides.base import MAX_SPAN, Icc
+from cattctl.engine.trust import Calibration, Card, Reference
 from cattctl.version import VERSION
 
 FORMAT = 4
@@ -116,6 +117,10 @@ class Decision:
     def winner(self, probabilities: NDArray[np.floating]) -> int:
         return int(np.argmax(probabilities - np.array(self.thresholds)))
 
+    def calibrated(self, calibration: Calibration | None) -> "Decision":
+        """The same rule, for probabilities that have been through the calibration."""
+        return replace(self, thresholds=tuple(calibration.apply(self.thresholds, self.link).tolist())) if calibration else self
+
     def slack(self, probabilities: NDArray[np.floating]) -> float:
         """How far each probability may move before the prediction can change.
 
@@ -160,6 +165,9 @@ class Manifest:
     keeps_stored_order: bool = False  # such a head learned from another tool's files as they were stored
     image: ImageRule | None = None
     backbone: str | None = None  # an image model's
+    calibration: Calibration | None = None  # `decision` is then about calibrated probabilities
+    references: tuple[Reference, ...] = ()
+    card: Card | None = None
     licences: dict[str, str] = field(default_factory=dict)
     note: str | None = None
     members: dict[str, str] = field(default_factory=dict)
@@ -167,6 +175,10 @@ class Manifest:
     format: int = FORMAT
 
     def __post_init__(self) -> None:
+        if self.calibration and not (self.decision and len(self.calibration.offsets) == len(self.decision.classes)):
+            raise ValueError("a calibration needs an offset for each class")
+        if any(len(reference.centre) != self.width for reference in self.references):
+            raise ValueError("a reference needs a value for each feature")
         exact = {graph.role for graph in self.graphs if graph.precision == "fp32"}
         if self.kind == "image" or self.image:
             decides = self.decision and self.decision.rule == "each" and not self.width % len(self.decision.classes)

@@ -85,6 +85,7 @@ class Result:
     mpp: float | None = None
     mpp_source: Literal["file", "override"] | None = None
     quality: Quality | None = None
+    novelty: float | None = None  # above 1, the slide is unlike those of training
     model: Model
     runtime: Runtime
     device: str = "cpu"

@@ -11,6 +11,7 @@ from cattctl.engine.bags import Bag
 from cattctl.engine.layout import Layout
 from cattctl.engine.manifest import Decision, Graph, Manifest
 from cattctl.engine.result import Reason, TopTile
+from cattctl.engine.trust import Calibration, lead
 from cattctl.errors import CattctlError
 
 TOP_TILES = 10
@@ -27,6 +28,9 @@ class Score:
     slack: float
     evidence: NDArray[np.float32]  # each tile's, for the predicted class
     dictionary: list[float] | None
+    raw: NDArray[np.float32]  # the head's own probabilities
+    mean: NDArray[np.float32]  # of the features
+    novelty: float | None
 
     def top_tiles(self, layout: Layout) -> list[TopTile]:
         best = np.argsort(-self.evidence, kind="stable")[:TOP_TILES]
@@ -40,20 +44,36 @@ def ordered(bag: Bag, manifest: Manifest) -> Bag:
     return bag if not manifest.order or (manifest.keeps_stored_order and foreign) else bag.in_order(manifest.order)
 
 
-def score_bag(head: Runner, decision: Decision, bag: Bag) -> Score:
+def score_bag(head: Runner, manifest: Manifest, bag: Bag) -> Score:
+    decision, calibration = manifest.decision, manifest.calibration
+    assert decision
     outputs = {name: on_host(output) for name, output in head(bag.features).items()}
-    require_finite(outputs["total"] if "total" in outputs else on_host(bag.features))  # older heads have no total
-    probabilities = outputs["probabilities"]
-    require_finite(probabilities)
-    require_finite(outputs["evidence"])
+    total = outputs["total"] if "total" in outputs else on_host(bag.features).sum(0)  # older heads have no total
+    raw, mean = outputs["probabilities"], total / len(bag.features)
+    for values in (mean, raw, outputs["evidence"]):
+        require_finite(values)
+    probabilities = calibration.apply(raw, decision.link).astype(np.float32) if calibration else raw
     winner = decision.winner(probabilities)
     return Score(
         decision.classes[winner],
         dict(zip(decision.classes, map(rounded, probabilities), strict=True)),
-        decision.slack(probabilities),
+        _raw_slack(raw, winner, decision, calibration) if calibration else decision.slack(raw),
         outputs["evidence"][:, winner],
         list(map(rounded, outputs["dictionary"][winner])) if "dictionary" in outputs else None,
+        raw,
+        mean,
+        min((round(float(reference.novelty(mean)), 3) for reference in manifest.references), default=None),
     )
+
+
+def _raw_slack(raw: NDArray[np.float32], winner: int, decision: Decision, calibration: Calibration) -> float:
+    """How far the head's own probabilities may move before the call changes, since that is what export measures."""
+    against, safe, unsafe = np.where(np.arange(len(raw)) == winner, -1, 1), 0.0, 1.0
+    while unsafe - safe > 1e-6:
+        move = (safe + unsafe) / 2
+        holds = decision.winner(calibration.apply(raw + move * against, decision.link)) == winner
+        safe, unsafe = (move, unsafe) if holds else (safe, move)
+    return safe
 
 
 def rounded(value: np.float32) -> float:
@@ -91,12 +111,22 @@ def is_close_call(slack: float, graphs: Sequence[Graph]) -> bool:
     return bool(rounding) and slack <= sum(rounding)
 
 
-def decision_doubts(score: Score, decision: Decision) -> list[Reason]:
+def decision_doubts(score: Score, manifest: Manifest) -> list[Reason]:
     """With a sigmoid for each class, the model can say yes to none of them, or to several."""
-    passing = sum(
-        p >= threshold for p, threshold in zip(score.probabilities.values(), decision.thresholds, strict=True)
-    )
-    if decision.link == "softmax" or passing == 1:
+    decision, probabilities = manifest.decision, list(score.probabilities.values())
+    assert decision
+    passing = np.greater_equal(probabilities, decision.thresholds).sum()
+    clearness = lead(probabilities, decision.thresholds, decision.classes.index(score.prediction))
+    if decision.link == "sigmoid" and passing != 1:
+        found = "No class passes its threshold" if not passing else f"{passing} classes pass their thresholds"
+        found += ", so the call is only the likeliest"
+    elif manifest.calibration and clearness < manifest.calibration.band:
+        found = "The model is not sure enough of this call for it to be relied on"
+    else:
         return []
-    found = "No class passes its threshold" if not passing else f"{passing} classes pass their thresholds"
-    return [Reason("uncertain", f"{found}, so the call is only the likeliest. Have a person look at the slide.")]
+    return [Reason("uncertain", f"{found}. Have a person look at the slide.")]
+
+
+def novelty_doubts(score: Score) -> list[Reason]:
+    message = "It does not look like the slides that the model learned from. Check its organ, stain and scanner."
+    return [Reason("unlike_training", message)] if (score.novelty or 0) > 1 else []

@@ -22,6 +22,7 @@ from cattctl.engine.layout import Layout
 from cattctl.engine.manifest import Manifest
 from cattctl.engine.placement import Placement
 from cattctl.engine.quality import slide_doubts
+from cattctl.engine.reports.slide import slide_report, view_of
 from cattctl.engine.result import Model, Reason, Request, Result, Runtime, Seconds, Status
 from cattctl.engine.scoring import Score
 from cattctl.engine.stream import Checkpoint, Job, Progress, Stream
@@ -54,6 +55,7 @@ class SlideScorer:
     auto: bool
     progress: Progress | None
     cancel: threading.Event | None
+    observe: Callable[[str, Score], None] | None
 
     def score(self, requests: Iterable[Request], output: Path | None, resume: bool) -> Generator[Result]:
         def open_input(given: _Input, checkpoint: Checkpoint) -> Tiles | Bag:
@@ -70,9 +72,11 @@ class SlideScorer:
                 log.info("Keeping the result of %s: its slide, bundle and settings have not changed.", given.name)
                 return given.earlier
             result, score = self._score(job, given.request)
+            if score and self.observe:
+                self.observe(job.name, score)
             if output is None:
                 return result
-            files = _files(job.bag.layout, score, result) if score and job.bag and job.bag.layout else ()
+            files = self._files(given.request, job.bag.layout if job.bag else None, score, result)
             with self.stream.clock.timing("write"):
                 return folders.save(result, files, output / job.name, given.key)
 
@@ -128,7 +132,6 @@ class SlideScorer:
     def _score(self, job: Job, request: Request) -> tuple[Result, Score | None]:
         manifest, placed = self.manifest, self.placed
         precision, rescored = placed.precision, False
-        assert manifest.decision
         try:
             if inputs.is_stored(request):
                 (bag, score), graphs = self._run_head(job), [placed.head_graph]
@@ -148,7 +151,9 @@ class SlideScorer:
             reasons += scoring.precision_doubts(score.slack, graphs)
         except Exception as error:
             return self._failure(job, request, precision, error), None
-        reasons += scoring.decision_doubts(score, manifest.decision) + slide_doubts(bag.layout, manifest.tissue)
+        # A close call in few bits is in the abstention band too, and needs saying only once.
+        reasons += scoring.decision_doubts(score, manifest) * all(reason.code != "uncertain" for reason in reasons)
+        reasons += scoring.novelty_doubts(score) + slide_doubts(bag.layout, manifest.tissue)
         result = self._result(job, request, precision, "review" if reasons else "ok", reasons)
         return replace(
             result,
@@ -156,6 +161,7 @@ class SlideScorer:
             probabilities=score.probabilities,
             top_tiles=score.top_tiles(bag.layout) if bag.layout and bag.layout.span else [],
             dictionary=score.dictionary,
+            novelty=score.novelty,
             runtime=replace(result.runtime, rescored=rescored),
         ), score
 
@@ -173,10 +179,9 @@ class SlideScorer:
         return None
 
     def _run_head(self, job: Job) -> tuple[Bag, Score]:
-        assert self.manifest.decision
         with self.stream.clock.timing("score"):
             job.bag = bag = scoring.ordered(job.outcome(), self.manifest)
-            return bag, scoring.score_bag(self.placed.heads[job.device], self.manifest.decision, bag)
+            return bag, scoring.score_bag(self.placed.heads[job.device], self.manifest, bag)
 
     def _result(self, job: Job, request: Request, precision: str, status: Status, reasons: list[Reason]) -> Result:
         layout = job.bag.layout if job.bag else None
@@ -201,9 +206,13 @@ class SlideScorer:
         result, job.bag = self._result(job, request, precision, status, [reason]), None
         return result
 
-
-def _files(layout: Layout, score: Score, result: Result) -> Iterator[tuple[str, folders.Writer]]:
-    if layout.thumbnail:
-        yield "heatmap.png", folders.png(draw_heatmap(layout, score, result))
-    if layout.span:
-        yield "tiles.geojson", partial(write_tiles, layout, score)
+    def _files(
+        self, request: Request, layout: Layout | None, score: Score | None, result: Result
+    ) -> Iterator[tuple[str, folders.Writer]]:
+        view = None
+        if score and layout and layout.span:
+            yield "tiles.geojson", partial(write_tiles, layout, score)
+        if score and layout and layout.thumbnail:
+            yield "heatmap.png", folders.png(draw_heatmap(layout, score, result))
+            view = view_of(layout, score, self.opener.close_ups(request, result.top_tiles))
+        yield "report.html", folders.text(slide_report(result, self.manifest, view))

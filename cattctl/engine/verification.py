@@ -91,7 +91,7 @@ def _exact_scores(bundle: Bundle, inputs: Sequence[Request], progress: Progress)
 
 
 def _compare(bundle: Bundle, site: Site, graph: Graph, exact: dict[Request, Result], progress: Progress) -> Check:
-    """The largest move of a probability. INT8 must keep within the error that export measured."""
+    """The largest move of a probability. INT8 must keep within the error that export measured, before calibration."""
     backend, device, moves = site[0], str(site[1]), []
     title = backend, device, graph.precision, f"scores of {len(exact)}"
     try:
@@ -103,4 +103,5 @@ def _compare(bundle: Bundle, site: Site, graph: Graph, exact: dict[Request, Resu
     except CattctlError as error:
         return Check(*title, problem=str(error))
     measured = graph.parity.get("move_limit", graph.score_error)
-    return Check(*title, max(moves), measured if graph.precision == "int8" else TOLERANCE[graph.precision])
+    limit, calibration = measured if graph.precision == "int8" else TOLERANCE[graph.precision], bundle.manifest.calibration
+    return Check(*title, max(moves), limit * (max(1, calibration.scale) if calibration else 1))

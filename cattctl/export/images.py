@@ -17,6 +17,7 @@ from cattctl.engine.manifest import ImageRule, Manifest, most_moved
 from cattctl.engine.slides.base import Pixels
 from cattctl.errors import CattctlError, Rejected
 from cattctl.export import parity, seal
+from cattctl.export.card import card_of
 from cattctl.export.contents import Contents, Encoders
 from cattctl.export.score_check import ScoreCheck
 from cattctl.image_runs import ImageRun, RunImage, load_image_run
@@ -55,6 +56,7 @@ def export_image_run(folder: Path, path: Path, options: seal.Options) -> Manifes
         decision=run.decision,
         image=run.image,
         backbone=run.model.backbone,
+        card=card_of(folder, [image.labels for image in run.images], run.training),
         licences={"backbone": run.licence},
         note=options.note,
     )

@@ -16,6 +16,7 @@ from cattctl.engine.slides.base import Pixels
 from cattctl.engine.stream import Progress
 from cattctl.errors import CattctlError
 from cattctl.export import calibration, score_check
+from cattctl.export.card import card_of
 from cattctl.export.contents import Contents, Encoders, is_kept
 from cattctl.export.encoder_check import EncoderChecker
 from cattctl.export.engines import build_engines
@@ -118,13 +119,16 @@ def export_run(
         fingerprint,
         run.tissue,
         run.head.architecture,
-        run.decision,
+        run.decision.calibrated(run.calibration),
         verified=bool(check or own_features or not extractor),
         check=check.figures if check and not own_features else {},
         claim=check.claim if check and run.imported else run.claim,
         imported=run.imported,
         order=None if not run.head.ordered else check.order if check and not run.sorted_tiles else "yx",
         keeps_stored_order=run.head.ordered and not run.sorted_tiles,
+        calibration=run.calibration,
+        references=(run.reference,) if run.reference else (),
+        card=card_of(folder, [[slide.label] for slide in run.slides if slide.label], run.training),
         licences={"encoder": extractor.encoder.licence} if extractor else {},
         note=options.note,
     )

@@ -31,10 +31,12 @@ class Cohort:
 
     sources: dict[Case, Request] = field(default_factory=dict)
     left_out: dict[str, Reason] = field(default_factory=dict)
+    dropped: list[Case] = field(default_factory=list)  # those of `left_out` that have a file
 
     def leave_out(self, case: Case, reason: Reason) -> None:
         log.warning("Leaving out %s: %s", case.slide_id, reason.message)
         self.sources.pop(case, None)
+        self.dropped.append(case)
         self.left_out[case.slide_id] = reason
 
     def announced(self) -> Self:

@@ -1,5 +1,7 @@
 """A sealed model's figures on a labelled cohort."""
 
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -11,7 +13,7 @@ from cattctl.engine.result import Result
 from cattctl.engine.stream import Progress
 from cattctl.errors import CattctlError
 from cattctl.train.cohort import Cohort
-from cattctl.train.labels import Case, class_numbers
+from cattctl.train.labels import Case, category, class_numbers
 
 SCHEMA = 1
 
@@ -20,21 +22,50 @@ def evaluate(engine: Engine, cohort: Cohort, progress: Progress | None = None) -
     if classes := engine.classes:
         class_numbers(list(cohort.sources), classes)  # a wrong label stops the work before it starts
     scored = scored_cases(engine, cohort, progress)
-    labels = np.array(class_numbers(list(scored), classes))
-    probabilities = np.array([list((result.probabilities or {}).values()) for result in scored.values()])
-    calls = np.array([classes.index(result.prediction) for result in scored.values()])
+
+    def figures(cases: list[Case]) -> dict[str, Any]:
+        results, labels = [scored[case] for case in cases], np.array(class_numbers(cases, classes))
+        probabilities = np.array([list((result.probabilities or {}).values()) for result in results])
+        calls = np.array([classes.index(result.prediction) for result in results])
+        relied_on = np.array([result.status == "ok" for result in results])
+        return {
+            **metrics.measure(labels, probabilities, calls),
+            "ece": metrics.calibration_error(labels, probabilities),
+            **({"accuracy_of_ok": float(np.mean((labels == calls)[relied_on]))} if relied_on.any() else {}),
+            "confusion": metrics.confusion(labels, calls, len(classes)),
+        }
+
+    results = [{"slide_id": case.slide_id, "label": case.label, **result.to_dict()} for case, result in scored.items()]
+    return summary(classes, cohort, scored, figures) | {"results": results}
+
+
+def summary(
+    classes: Sequence[str], cohort: Cohort, scored: dict[Case, Result], figures: Callable[[list[Case]], dict[str, Any]]
+) -> dict[str, Any]:
+    """Of all the cases, and of each group if they have groups."""
+
+    def counted(cases: list[Case]) -> dict[str, Any]:
+        results = [scored[case] for case in cases]
+        return (figures(cases) if cases else {}) | {
+            "scored": len(results),
+            "review": sum(result.status == "review" for result in results),
+            "rescored": sum(result.runtime.rescored for result in results),
+            "reasons": dict(Counter(reason.code for result in results for reason in result.reasons)),
+        }
+
+    groups, names = defaultdict[str, list[Case]](list), dict[str, str]()
+    for case in (*scored, *cohort.dropped):
+        groups[names.setdefault(category(case.group or ""), case.group or "")].append(case)
+    by_group = {
+        name: counted([case for case in cases if case in scored]) | {"left_out": sum(x not in scored for x in cases)}
+        for name, cases in sorted(groups.items())
+    }
     return {
         "schema": SCHEMA,
-        **metrics.measure(labels, probabilities, calls),
+        **counted(list(scored)),
         "classes": list(classes),
-        "confusion": metrics.confusion(labels, calls, len(classes)),
-        "scored": len(scored),
-        "review": sum(result.status == "review" for result in scored.values()),
-        "rescored": sum(result.runtime.rescored for result in scored.values()),
         "left_out": {slide_id: asdict(reason) for slide_id, reason in cohort.left_out.items()},
-        "results": [
-            {"slide_id": case.slide_id, "label": case.label, **result.to_dict()} for case, result in scored.items()
-        ],
+        **({"groups": by_group} if any(groups) else {}),
     }
 
 

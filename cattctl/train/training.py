@@ -18,7 +18,7 @@ from cattctl.metrics import Labels
 from cattctl.models.grafts import Graft
 from cattctl.models.head import HeadSpec
 from cattctl.runs import Run, RunSlide
-from cattctl.train import dictionary, splits
+from cattctl.train import dictionary, splits, trust
 from cattctl.train.audit import Audit, audit_run, site_folds
 from cattctl.train.dataset import Dataset, Sample
 from cattctl.train.deconfound import Remedies, erased_count
@@ -100,7 +100,11 @@ def train(study: Study, data: Dataset, folder: Path, device: torch.device, progr
     audit = audit_run(cases, labels, classes, folds, held_out, new_sites)
     summary, seconds = held_out.summary() if held_out else {}, sum(fit.seconds for fit in (*fits, final))
 
-    origin = samples[0].origin
+    origin, learned, calibration = samples[0].origin, [samples[i] for i in whole.training.tolist()], None
+    # What a user's split only tests must leave no trace in the model.
+    if held_out and trust.is_enough((usable := held_out.rows(np.isin(held_out.slides, whole.training))).labels, len(classes)):
+        balanced = recipe.balance or study.remedies.site
+        calibration = trust.fit_calibration(usable.labels, usable.probabilities, final.decision, balanced)
     fold_of = {index: number for number, fold in enumerate(folds) for index in fold.test.tolist()}
     run = Run(
         spec,
@@ -110,7 +114,11 @@ def train(study: Study, data: Dataset, folder: Path, device: torch.device, progr
         claim=samples[0].claim,
         sorted_tiles=samples[0].placed,
         tissue=origin.tissue if origin else TissueRule(),
+        calibration=calibration,
+        reference=trust.fit_reference(np.stack([x.mean for x in learned]), splits.groups_of([x.case for x in learned])),
         training={
+            "patients": len({case.patient for case in cases} - {None}),
+            "sites": len({case.site for case in cases} - {None}),
             "folds": len(folds),
             "splits": [split.source for split in study.splits],
             "final_slides": len(whole.training),
@@ -124,7 +132,7 @@ def train(study: Study, data: Dataset, folder: Path, device: torch.device, progr
         },
     )
     progress("Writing the report", 0, 1)
-    entries = describe_entries(final.head, [samples[i] for i in whole.training.tolist()])
+    entries = describe_entries(final.head, learned)
     texts = {
         "predictions.csv": _predictions(run, held_out),
         "metrics.json": json.dumps(summary, indent=1) + "\n",

@@ -11,7 +11,8 @@ from cattctl.engine.engine import Engine
 from cattctl.engine.stream import Progress
 from cattctl.errors import listed
 from cattctl.train.cohort import Cohort
-from cattctl.train.evaluate import SCHEMA, scored_cases
+from cattctl.train.evaluate import scored_cases, summary
+from cattctl.train.labels import Case
 from cattctl.train.images.table import ImageTable
 
 log = logging.getLogger(__name__)
@@ -19,21 +20,17 @@ log = logging.getLogger(__name__)
 
 def evaluate(engine: Engine, table: ImageTable, cohort: Cohort, progress: Progress) -> dict[str, Any]:
     scored, names = scored_cases(engine, cohort, progress), engine.classes
-    targets, results = table.targets(list(scored)), list(scored.values())
-    probabilities = np.array([list((result.probabilities or {}).values()) for result in results])
-    calls = np.array([np.isin(names, result.prediction or []) for result in results])
+    targets = table.targets(list(scored))
     if absent := [name for name, column in zip(names, targets.T, strict=True) if not column.any()]:
         log.warning("No image has %s, so mAP leaves that out.", listed(absent))
-    return {
-        "schema": SCHEMA,
-        **metrics.measure_labels(targets, probabilities, calls, names),
-        "classes": list(names),
-        "scored": len(results),
-        "review": sum(result.status == "review" for result in results),
-        "rescored": sum(result.runtime.rescored for result in results),
-        "left_out": {name: asdict(reason) for name, reason in cohort.left_out.items()},
-        "results": [
-            {"file": case.slide_id, "label": np.array(names)[row].tolist(), **result.to_dict()}
-            for (case, result), row in zip(scored.items(), targets, strict=True)
-        ],
-    }
+
+    def figures(cases: list[Case]) -> dict[str, float]:
+        probabilities = np.array([list((scored[case].probabilities or {}).values()) for case in cases])
+        calls = np.array([np.isin(names, scored[case].prediction or []) for case in cases])
+        return metrics.measure_labels(table.targets(cases), probabilities, calls, names)
+
+    results = [
+        {"file": case.slide_id, "label": np.array(names)[row].tolist(), **result.to_dict()}
+        for (case, result), row in zip(scored.items(), targets, strict=True)
+    ]
+    return summary(names, cohort, scored, figures) | {"results": results}
