@@ -4,6 +4,7 @@ import csv
 import json
 import zipfile
 from dataclasses import replace
+from importlib.resources import files
 
 import imagecodecs
 import numpy as np
@@ -27,6 +28,12 @@ def cattctl(*arguments, status=0, env=None):
 
 def json_lines(result):
     return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def assert_fits_the_schema(result):
+    import jsonschema
+
+    jsonschema.validate(result, json.loads((files("cattctl") / "result.schema.json").read_text()))
 
 
 def codes(result):
@@ -129,10 +136,12 @@ def reseal(source, target, manifest=lambda manifest: manifest, **members):
 
 
 def retiled(source, target, *tiling):
-    """A copy of a bundle that takes other tiles."""
+    """A copy of a bundle that takes other tiles, and so has no grounds to doubt its scores."""
 
     def change(manifest):
-        return replace(manifest, fingerprint=replace(manifest.fingerprint, tiling=Tiling(*tiling)))
+        return replace(
+            manifest, fingerprint=replace(manifest.fingerprint, tiling=Tiling(*tiling)), calibration=None, references=()
+        )
 
     return reseal(source, target, change)
 

@@ -65,8 +65,12 @@ def test_bad_inputs_get_their_status_and_the_rest_are_scored(engine, slide, tmp_
     assert {(result.status, result.prediction, result.probabilities) for result in bad} == {("rejected", None, None)}
     assert good.status == "ok"
     written = sorted(str(path.relative_to(tmp_path / "out")) for path in (tmp_path / "out").glob("*/*"))
-    scored = [f"case 7.1/{name}" for name in (".complete", "heatmap.png", "result.json", "tiles.geojson")]
-    assert written == sorted([*scored, *(f"{name}/result.json" for name in expected)])
+    scored = [
+        f"case 7.1/{name}" for name in (".complete", "heatmap.png", "report.html", "result.json", "tiles.geojson")
+    ]
+    assert written == sorted(
+        [*scored, *(f"{name}/{file}" for name in expected for file in ("report.html", "result.json"))]
+    )
 
 
 def test_row_19_two_slides_never_share_an_output(engine, slide, tmp_path):
@@ -81,7 +85,7 @@ def test_row_19_two_slides_never_share_an_output(engine, slide, tmp_path):
 def test_a_rejection_removes_an_earlier_heatmap(engine, slide, tmp_path):
     engine.infer(slide, output=tmp_path)
     engine.infer(slide, output=tmp_path, slide_mpp=9)
-    assert os.listdir(tmp_path / slide.stem) == ["result.json"]  # noqa: PTH208
+    assert {path.name for path in (tmp_path / slide.stem).iterdir()} == {"report.html", "result.json"}
 
 
 def test_progress_and_cancelling(engine, slide):

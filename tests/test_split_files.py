@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cattctl import CattctlError, runs
+from cattctl.csv_files import csv_text
 from cattctl.train.labels import Case
 from cattctl.train.split_files import read_splits
-from cattctl.train.tables import csv_text
 from tests.helpers import cattctl, feature_cohort, figures, predictions
 
 CASES = [Case(name, "x", patient) for name, patient in (("007", "p"), ("12", "p"), ("a.1", "q"), ("b", "r"))]

@@ -9,10 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cattctl import CattctlError, runs
+from cattctl.csv_files import csv_text
 from cattctl.synthetic import write_section
 from cattctl.train.cohort import find_slides
 from cattctl.train.labels import Case, Layout, class_numbers, read_labels
-from cattctl.train.tables import MAX_BYTES, csv_text, read_table
+from cattctl.train.tables import MAX_BYTES, read_table
 from tests.helpers import cattctl, feature_cohort, predictions
 
 CLEAN = "slide_id,label,mpp\n007,tumour,0.25\n1e3,normal,\nNA,tumour,\n"

@@ -8,9 +8,9 @@ import numpy as np
 
 from cattctl.cli import options
 from cattctl.cli.console import ProgressBar
+from cattctl.csv_files import csv_text
 from cattctl.engine.files import whole_file, write_text
 from cattctl.synthetic import write_section
-from cattctl.train.tables import csv_text
 
 SLIDES = 32
 NOTE = "This model is for show only: it was trained on drawings, and its scores of real tissue mean nothing."

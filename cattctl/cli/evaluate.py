@@ -21,7 +21,11 @@ from cattctl.train.cohort import files_checked_too, find_images
 @options.images
 @table_options
 @click.option("--by", metavar="COLUMN", help="Give the figures for each value of this column too, such as a scanner.")
-@click.option("--recalibrate", type=click.Path(dir_okay=False, path_type=Path), help="Write a copy of the bundle, calibrated on these slides.")
+@click.option(
+    "--recalibrate",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Write a copy of the bundle, calibrated on these slides.",
+)
 @options.as_json
 @options.slide_mpp
 @options.runtime
@@ -46,9 +50,9 @@ def evaluate(
     if recalibrate and recalibrate.resolve() == model.resolve():
         raise click.UsageError("--recalibrate writes a copy. Give it another name than the model's.")
     from cattctl.train import evaluate as of_slides
-    from cattctl.train.recalibrate import evaluate_and_recalibrate
     from cattctl.train.images import evaluate as of_images
     from cattctl.train.images.table import read_image_table
+    from cattctl.train.recalibrate import evaluate_and_recalibrate
 
     with Bundle(model) as bundle:  # an Engine may take minutes to build for a GPU, so the table is read first
         kind, decision = bundle.manifest.kind, bundle.manifest.decision
@@ -101,7 +105,7 @@ def _print_groups(column: str | None, report: dict[str, Any]) -> None:
     if column and "groups" in report:
         names = "scored", "left_out", "review", "auc", "map", "accuracy", "balanced_accuracy", "ece", "accuracy_of_ok"
         rows = (
-            [group or "(empty)", *(_cell(found.get(name, "")) for name in names), _counts(found["reasons"])]
+            [group, *(_cell(found.get(name, "")) for name in names), _counts(found["reasons"])]
             for group, found in report["groups"].items()
         )
         click.echo()

@@ -2,7 +2,6 @@
 
 import json
 import logging
-from cattctl.engine.reports.batch import INDEX, write_index
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +13,7 @@ from cattctl.cli import options
 from cattctl.cli.console import ProgressBar
 from cattctl.engine.engine import Engine
 from cattctl.engine.quality import describe_quality
+from cattctl.engine.reports.batch import INDEX, write_index
 from cattctl.engine.result import Result
 
 log = logging.getLogger(__name__)

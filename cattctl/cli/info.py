@@ -94,12 +94,18 @@ def _card_fields(manifest: Manifest) -> list[tuple[str, str]]:
     if not manifest.decision or of_images:
         return fields
     if calibration := manifest.calibration:
-        error, before, uncertain = (calibration.figures.get(name, math.nan) for name in ("ece", "ece_before", "uncertain"))
+        error, before, uncertain = (
+            calibration.figures.get(name, math.nan) for name in ("ece", "ece_before", "uncertain")
+        )
         source = f"on {calibration.slides} {'local' if calibration.local else 'out-of-fold'} slides"
-        fields.append(("Calibration", f"{source}: error {error:.3f}, from {before:.3f}; {uncertain:.0%} of them uncertain"))
+        fields.append(
+            ("Calibration", f"{source}: error {error:.3f}, from {before:.3f}; {uncertain:.0%} of them uncertain")
+        )
     else:
         fields.append(("Calibration", "none, so it does not abstain. `evaluate --recalibrate` adds one"))
-    reference = "it flags slides unlike those that it has seen" if manifest.references else "none, so it scores any tissue"
+    reference = (
+        "it flags slides unlike those that it has seen" if manifest.references else "none, so it scores any tissue"
+    )
     return [*fields, ("Reference", reference)]
 
 

@@ -119,7 +119,11 @@ class Decision:
 
     def calibrated(self, calibration: Calibration | None) -> "Decision":
         """The same rule, for probabilities that have been through the calibration."""
-        return replace(self, thresholds=tuple(calibration.apply(self.thresholds, self.link).tolist())) if calibration else self
+        return (
+            replace(self, thresholds=tuple(calibration.apply(self.thresholds, self.link).tolist()))
+            if calibration
+            else self
+        )
 
     def slack(self, probabilities: NDArray[np.floating]) -> float:
         """How far each probability may move before the prediction can change.

@@ -103,5 +103,8 @@ def _compare(bundle: Bundle, site: Site, graph: Graph, exact: dict[Request, Resu
     except CattctlError as error:
         return Check(*title, problem=str(error))
     measured = graph.parity.get("move_limit", graph.score_error)
-    limit, calibration = measured if graph.precision == "int8" else TOLERANCE[graph.precision], bundle.manifest.calibration
+    limit, calibration = (
+        measured if graph.precision == "int8" else TOLERANCE[graph.precision],
+        bundle.manifest.calibration,
+    )
     return Check(*title, max(moves), limit * (max(1, calibration.scale) if calibration else 1))

@@ -15,7 +15,10 @@ def card_of(folder: Path, labels: Sequence[Sequence[str]], training: Mapping[str
     """`labels` are each slide's or image's. An imported run has none."""
     if not labels:
         return None
-    path, counts = folder / "metrics.json", {name: training.get(name) or None for name in ("folds", "patients", "sites")}
+    path, counts = (
+        folder / "metrics.json",
+        {name: training.get(name) or None for name in ("folds", "patients", "sites")},
+    )
     by_class = dict(sorted(Counter(label for own in labels for label in own).items()))
     try:
         metrics = json.loads(path.read_bytes()) if path.exists() else {}

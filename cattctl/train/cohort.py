@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Self
 
+from cattctl.csv_files import inert
 from cattctl.engine import feature_files, slides
 from cattctl.engine.files import files_in
 from cattctl.engine.images import reading
@@ -18,7 +19,7 @@ from cattctl.engine.slides.search import slides_in
 from cattctl.errors import CattctlError, listed
 from cattctl.train.faults import FaultyRows
 from cattctl.train.labels import Case, plain
-from cattctl.train.tables import MAX_LISTED, inert
+from cattctl.train.tables import MAX_LISTED
 
 log = logging.getLogger(__name__)
 

@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from cattctl.csv_files import csv_text
 from cattctl.engine.files import write_text
 from cattctl.engine.stream import Progress
 from cattctl.train import bootstrap
 from cattctl.train.dataset import Dataset
 from cattctl.train.resume import Checkpoints
 from cattctl.train.splits import patients_of
-from cattctl.train.tables import csv_text
 from cattctl.train.training import Outcome, Study, train
 
 

@@ -13,7 +13,7 @@ from cattctl.engine.result import Result
 from cattctl.engine.stream import Progress
 from cattctl.errors import CattctlError
 from cattctl.train.cohort import Cohort
-from cattctl.train.labels import Case, category, class_numbers
+from cattctl.train.labels import Case, class_numbers
 
 SCHEMA = 1
 
@@ -53,9 +53,9 @@ def summary(
             "reasons": dict(Counter(reason.code for result in results for reason in result.reasons)),
         }
 
-    groups, names = defaultdict[str, list[Case]](list), dict[str, str]()
+    groups = defaultdict[str, list[Case]](list)
     for case in (*scored, *cohort.dropped):
-        groups[names.setdefault(category(case.group or ""), case.group or "")].append(case)
+        groups[case.group or ""].append(case)
     by_group = {
         name: counted([case for case in cases if case in scored]) | {"left_out": sum(x not in scored for x in cases)}
         for name, cases in sorted(groups.items())

@@ -1,6 +1,5 @@
 """A copy of a bundle that is calibrated on a site's own slides, and knows their look."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +22,9 @@ from cattctl.train.splits import groups_of
 FOLDS, LEAST_AUC = 5, 0.6
 
 
-def evaluate_and_recalibrate(engine: Engine, cohort: Cohort, source: Bundle, target: Path, progress: Progress) -> dict[str, Any]:
+def evaluate_and_recalibrate(
+    engine: Engine, cohort: Cohort, source: Bundle, target: Path, progress: Progress
+) -> dict[str, Any]:
     _labels(list(cohort.sources), engine.classes)  # before the long work
     heard = {}
     engine._observe = lambda name, score: heard.update({name: (score.raw, score.mean)})
@@ -31,14 +32,20 @@ def evaluate_and_recalibrate(engine: Engine, cohort: Cohort, source: Bundle, tar
     labels, groups = _labels(cases, engine.classes), groups_of([replace(case, group=None) for case in cases])
     raw, means = (np.array(part, float) for part in zip(*(heard[x["slide"]] for x in report["results"]), strict=True))
     if (auc := metrics.auc(labels, raw)) < LEAST_AUC:
-        raise CattctlError(f"The model's AUC on these slides is {auc:.2f}, which no calibration can mend. Train it again.")
+        raise CattctlError(
+            f"The model's AUC on these slides is {auc:.2f}, which no calibration can mend. Train it again."
+        )
     assert manifest.decision
     count = len(engine.classes)
-    decision = replace(manifest.decision, thresholds=(0.5 if manifest.decision.link == "sigmoid" else 1 / count,) * count)
+    decision = replace(
+        manifest.decision, thresholds=(0.5 if manifest.decision.link == "sigmoid" else 1 / count,) * count
+    )
 
     unseen = np.empty_like(raw)
     for known, rest in StratifiedGroupKFold(FOLDS).split(raw, labels, groups):
-        unseen[rest] = trust.fit_calibration(labels[known], raw[known], decision, local=True).apply(raw[rest], decision.link)
+        unseen[rest] = trust.fit_calibration(labels[known], raw[known], decision, local=True).apply(
+            raw[rest], decision.link
+        )
     own, reference = manifest.references[:1], trust.fit_reference(means, groups)
     copy = replace(
         manifest,

@@ -21,10 +21,6 @@ MAX_LISTED = 20  # faults of one kind in a message
 # #N/A is not among them, since it stands for an empty cell.
 SPREADSHEET_ERRORS = {"#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#SPILL!", "#VALUE!"}
 
-# A spreadsheet may also start a cell after a semicolon or a tab, and may skip what is blank before a formula.
-CELL_START, BLANK = r"(?:^|(?<=[;\t\r\n]))", r'[\s\x00-\x1f\u200b-\u200f\u2060\ufeff"]*'
-FORMULA = re.compile(rf"^(?=[\t\r])|{CELL_START}(?={BLANK}(?:[=@\uff1d\uff20\uff0b\uff0d]|[+-](?!\d*\Z)))")
-
 
 class NoHeader(CattctlError):
     """No row has the required columns."""
@@ -181,14 +177,3 @@ def _checked(cell: str) -> str:
     if cell in SPREADSHEET_ERRORS:
         return Unclear(f"a cell holds the error {cell} (correct or clear it)")
     return Unclear("a cell runs over several lines (join them, or close its quote)") if "\n" in cell else cell
-
-
-def inert(text: str) -> str:
-    """What a spreadsheet would run as a formula gets an apostrophe before it."""
-    return FORMULA.sub("'", text)
-
-
-def csv_text(rows: Iterable[Sequence[object]]) -> str:
-    cells = ([inert(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
-    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(cells)
-    return text.getvalue()

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from cattctl import runs
+from cattctl.csv_files import csv_text
 from cattctl.engine.manifest import TissueRule
 from cattctl.engine.stream import Progress
 from cattctl.errors import CattctlError, listed
@@ -31,7 +32,6 @@ from cattctl.train.recipe import Recipe
 from cattctl.train.report import render_report
 from cattctl.train.resume import Checkpoints
 from cattctl.train.splits import Fold, Split
-from cattctl.train.tables import csv_text
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +102,9 @@ def train(study: Study, data: Dataset, folder: Path, device: torch.device, progr
 
     origin, learned, calibration = samples[0].origin, [samples[i] for i in whole.training.tolist()], None
     # What a user's split only tests must leave no trace in the model.
-    if held_out and trust.is_enough((usable := held_out.rows(np.isin(held_out.slides, whole.training))).labels, len(classes)):
+    if held_out and trust.is_enough(
+        (usable := held_out.rows(np.isin(held_out.slides, whole.training))).labels, len(classes)
+    ):
         balanced = recipe.balance or study.remedies.site
         calibration = trust.fit_calibration(usable.labels, usable.probabilities, final.decision, balanced)
     fold_of = {index: number for number, fold in enumerate(folds) for index in fold.test.tolist()}

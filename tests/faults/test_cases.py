@@ -14,7 +14,7 @@ from cattctl.engine.slides.search import slides_in
 from cattctl.engine.tiles import Tiles
 from tests.faults import steps
 from tests.formats import write_as
-from tests.helpers import TILE, cattctl, codes, retiled
+from tests.helpers import TILE, assert_fits_the_schema, cattctl, codes, retiled
 
 HERE = Path(__file__).parent
 CASES, REAL = (tomllib.loads((HERE / name).read_text("utf-8")) for name in ("cases.toml", "real.toml"))
@@ -36,7 +36,7 @@ def build(case, folder):
 
 
 def assert_says(result, expected):
-    fields = result.to_dict()
+    assert_fits_the_schema(fields := result.to_dict())
     found = fields | fields["runtime"] | (fields["quality"] or {}) | {"codes": codes(result)}
     assert (result.probabilities is not None) == result.succeeded
     for name, value in expected.items():

@@ -3,8 +3,8 @@
 import base64
 import hashlib
 import io
-from importlib.resources import files
 from dataclasses import dataclass
+from importlib.resources import files
 
 from PIL import Image
 

@@ -1,7 +1,6 @@
 """A sealed multi-label model's figures on labelled images."""
 
 import logging
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -12,8 +11,8 @@ from cattctl.engine.stream import Progress
 from cattctl.errors import listed
 from cattctl.train.cohort import Cohort
 from cattctl.train.evaluate import scored_cases, summary
-from cattctl.train.labels import Case
 from cattctl.train.images.table import ImageTable
+from cattctl.train.labels import Case
 
 log = logging.getLogger(__name__)
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from cattctl import metrics
+from cattctl.csv_files import csv_text
 from cattctl.engine.manifest import Decision, ImageRule
 from cattctl.engine.stream import Progress
 from cattctl.errors import listed
@@ -30,7 +31,6 @@ from cattctl.train.images.report import render_report
 from cattctl.train.optimise import Workshop
 from cattctl.train.resume import Checkpoints, digest
 from cattctl.train.splits import Fold, Split
-from cattctl.train.tables import csv_text
 
 log = logging.getLogger(__name__)
 
