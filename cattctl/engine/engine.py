@@ -4,7 +4,7 @@ import logging
 import math
 import os
 import threading
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from cattctl.engine.backends import usable_cores
 from cattctl.engine.backends.devices import handles_of
 from cattctl.engine.bundle import Bundle
+from cattctl.engine.dicom_outputs import DicomOutputs
 from cattctl.engine.images.scorer import Frame, ImageScorer
 from cattctl.engine.inputs import Opener, is_array
 from cattctl.engine.placement import Wishes, place
@@ -38,6 +39,7 @@ class Engine:
     A bundle or setting that cannot be used raises `CattctlError`. A bad input never raises: its result says why.
     `cuda_context` and `cuda_stream` lend the tensorrt backend the caller's own, as integers or pycuda's objects.
     With `isolate`, slides are decoded in other processes, and one that is silent for `time_limit` seconds is stopped.
+    `class_codes` gives classes their codes in DICOM reports, each as (value, scheme, meaning).
     """
 
     def __init__(
@@ -53,6 +55,7 @@ class Engine:
         cuda_stream: object = None,
         isolate: bool = False,
         time_limit: float = TIME_LIMIT,
+        class_codes: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
         if not 0 < time_limit < math.inf:
             raise CattctlError(f"The time limit must be a number of seconds above 0, not {time_limit}.")
@@ -63,6 +66,7 @@ class Engine:
             bundle = cleanup.enter_context(Bundle(Path(model)))
             self._manifest = manifest = bundle.manifest
             self._model = Model(manifest.name, bundle.sha256)
+            self._dicom = DicomOutputs(self.classes, class_codes or {})
             self._placed = placed = cleanup.enter_context(closing(place(bundle, wishes)))
             decoders = cleanup.enter_context(closing(Decoders(time_limit))) if isolate else None
             self._stream = Stream(threads, placed.backends, placed.batch_size, manifest.width)
@@ -174,7 +178,7 @@ class Engine:
         return (_request(source, slide_mpp, roi) for source in sources)
 
     def _slides(self, progress: Progress | None, cancel: threading.Event | None) -> SlideScorer:
-        parts = self._manifest, self._model, self._placed, self._stream, self._opener
+        parts = self._manifest, self._model, self._placed, self._stream, self._opener, self._dicom
         return SlideScorer(*parts, self._auto, progress, cancel)
 
 

@@ -16,6 +16,7 @@ from cattctl.engine.slides.parts import files_of
 
 RESULT, RECEIPT = "result.json", ".complete"
 OWN_FILES = (RECEIPT, RESULT, "heatmap.png", "tiles.geojson", "maps/*.png")
+DICOM_FILES = ("dicom/report.dcm", "dicom/heatmap.dcm", "dicom/not_written.txt")
 
 Writer = Callable[[Path], object]
 
@@ -63,6 +64,6 @@ def completed(folder: Path, key: str) -> Result | None:
 
 
 def _clear(folder: Path) -> None:
-    for pattern in OWN_FILES:
+    for pattern in (*OWN_FILES, *DICOM_FILES):
         for stale in folder.glob(pattern):
             stale.unlink(missing_ok=True)

@@ -18,3 +18,4 @@ class Layout:
     thumbnail: Overview | None = None
     quality: Quality | None = None
     corner: tuple[int, int] = (0, 0)  # of the slide's bounds
+    pitch: float | None = None  # from one tile to the next: `span` before it was rounded

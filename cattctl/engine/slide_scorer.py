@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ import numpy as np
 from cattctl.engine import bags, folders, inputs, outcomes, provenance, scoring
 from cattctl.engine.backends import on_host
 from cattctl.engine.bags import Bag, Origin
+from cattctl.engine.dicom_outputs import DicomOutputs
 from cattctl.engine.files import Names
 from cattctl.engine.geojson import write_tiles
 from cattctl.engine.heatmap import draw_heatmap
@@ -51,6 +53,7 @@ class SlideScorer:
     placed: Placement
     stream: Stream
     opener: inputs.Opener
+    dicom: DicomOutputs
     auto: bool
     progress: Progress | None
     cancel: threading.Event | None
@@ -73,6 +76,8 @@ class SlideScorer:
             if output is None:
                 return result
             files = _files(job.bag.layout, score, result) if score and job.bag and job.bag.layout else ()
+            if score and job.bag and job.bag.layout:
+                files = chain(files, self.dicom.files(Path(given.request.path), job.bag.layout, score, result))
             with self.stream.clock.timing("write"):
                 return folders.save(result, files, output / job.name, given.key)
 
@@ -122,7 +127,8 @@ class SlideScorer:
         engine = VERSION, self.model.sha256, self.placed.backends[0].name, self.placed.precision, self.auto
         settings = request.slide_mpp, request.key, request.external_id
         with suppress(OSError, TypeError):  # opening it will say what is wrong
-            return folders.work_key(Path(request.path), *engine, *settings, inputs.roi_hash(request))
+            path = Path(request.path)
+            return folders.work_key(path, *engine, *settings, inputs.roi_hash(request), self.dicom.key(path))
         return None
 
     def _score(self, job: Job, request: Request) -> tuple[Result, Score | None]:

@@ -50,6 +50,7 @@ class Tiles:
             require_room(len(self))
             coords = grid.to_level0(self.origins)
             self.layout = Layout(coords, grid.level0_span, survey.mpp, slide.reader, survey.thumbnail, quality, corner)
+            self.layout = replace(self.layout, pitch=grid.span * grid.downsample)
             self.size, self._mpp, self._band = tiling.size, tiling.mpp, slide.band
             self._fill = slide.tile_filler(grid.level, grid.span, read_at_once, tiling.icc)
             self._damaged, self._blurred, self._in_all = (

@@ -45,7 +45,7 @@ def open_dicom(path: Path) -> StoredSlide | None:
         by_size = defaultdict(list)
         for part in files_of(path):
             header = pydicom.dcmread(file := cleanup.enter_context(part.open("rb")), stop_before_pixels=True)
-            if header.SOPClassUID == uid.VLWholeSlideMicroscopyImageStorage and header.ImageType[2] == "VOLUME":
+            if is_level(header):
                 by_size[header.TotalPixelMatrixColumns, header.TotalPixelMatrixRows].append(_Instance(header, file))
         if not by_size:
             raise Rejected("wrong_input", "This DICOM series holds no whole-slide image. Give all of a slide's files.")
@@ -55,6 +55,11 @@ def open_dicom(path: Path) -> StoredSlide | None:
         slide.stated_mpp, slide.icc_profile = mpp, profile
         return slide
     return None
+
+
+def is_level(header: Any) -> bool:
+    """Not the label, an overview or another kind of object."""
+    return bool(header.SOPClassUID == uid.VLWholeSlideMicroscopyImageStorage and header.ImageType[2] == "VOLUME")
 
 
 def _stated_mpp(header: Any) -> tuple[float, float] | None:
