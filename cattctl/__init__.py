@@ -7,6 +7,7 @@ import os
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 from cattctl.engine.engine import Engine
+from cattctl.engine.inputs import named
 from cattctl.engine.profile import Stage
 from cattctl.engine.result import Quality, Reason, Request, Result, TopTile
 from cattctl.engine.slides.parts import files_of
@@ -26,6 +27,7 @@ __all__ = [
     "TopTile",
     "__version__",
     "files_of",
+    "named",
     "slides_in",
 ]
 

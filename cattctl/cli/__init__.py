@@ -46,6 +46,8 @@ class _Group(click.Group):
 def _explain(error: Exception) -> str:
     if isinstance(error, ModuleNotFoundError) and error.name in TRAIN_EXTRA:
         return f'This command needs the train extra ({error.name} is missing). From the source: pip install ".[train]"'
+    if isinstance(error, ModuleNotFoundError) and error.name == "ray":
+        return '--ray needs the ray extra. From the source: pip install ".[ray]"'
     if isinstance(error, CattctlError | OSError):
         return str(error)
     return f"Unexpected {type(error).__name__}: {error}. Run again with --debug for the traceback."

@@ -1,18 +1,23 @@
 """`cattctl infer` and `cattctl extract`."""
 
 import json
+import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
-from cattctl.cli import options
+from cattctl.cli import machines, options
 from cattctl.cli.console import ProgressBar
+from cattctl.cluster import shards
 from cattctl.engine.engine import Engine
 from cattctl.engine.quality import describe_quality
-from cattctl.engine.result import Result
+from cattctl.engine.result import Request, Result
+
+if TYPE_CHECKING:
+    from cattctl.cluster.runner import Cluster
 
 COLOURS = {"ok": "green", "review": "yellow", "rejected": "red", "error": "red"}
 REMEDIES = {
@@ -35,6 +40,14 @@ REMEDIES = {
 @options.runtime
 @options.isolation
 @options.profile
+@machines.options
+@click.option(
+    "--class-code",
+    nargs=4,
+    multiple=True,
+    metavar="CLASS VALUE SCHEME MEANING",
+    help="A class's code in DICOM reports. Repeat it for each class.",
+)
 def infer(
     inputs: tuple[Path, ...],
     model: Path,
@@ -45,19 +58,22 @@ def infer(
     roi: Path | None,
     isolate: bool | None,
     profile: bool,
+    ray: str | None,
+    shard: machines.Shard | None,
+    class_code: tuple[tuple[str, ...], ...],
     **runtime: Any,
 ) -> None:
     """Score slides, feature files, images, or folders of them."""
     runtime["isolate"] = _is_batch(inputs) if isolate is None else isolate
-    with Engine(model, **runtime) as engine, _profiling(engine, profile), ProgressBar() as bar:
+    runtime["class_codes"] = {name: code for name, *code in class_code}
+    with _started(model, ray, profile, runtime) as (engine, stdout), ProgressBar() as bar:
         if images := engine.kind == "image":
             options.refuse("with a bundle for images", slide_mpp=slide_mpp, roi=roi)
         paths = options.expand(inputs, features=True, images=images)
         _require_own_regions(roi, paths)
-        results = engine.infer_many(
-            paths, slide_mpp=slide_mpp, roi=roi, output=output, resume=not overwrite, progress=bar
-        )
-        print_results(results, bar, as_json)
+        requests = _requests(paths, slide_mpp, roi, shard)
+        results = engine.infer_many(requests, output=output, resume=not overwrite, progress=bar)
+        print_results(results, bar, as_json, stdout)
 
 
 @click.command()
@@ -70,6 +86,7 @@ def infer(
 @options.runtime
 @options.isolation
 @options.profile
+@machines.options
 def extract(
     inputs: tuple[Path, ...],
     model: Path,
@@ -79,17 +96,41 @@ def extract(
     roi: Path | None,
     isolate: bool | None,
     profile: bool,
+    ray: str | None,
+    shard: machines.Shard | None,
     **runtime: Any,
 ) -> None:
     """Write each slide's features. Files that are already current are kept."""
     paths, runtime["isolate"] = options.expand(inputs), _is_batch(inputs) if isolate is None else isolate
     _require_own_regions(roi, paths)
-    with (
-        Engine(model, **options.float_unless_named(runtime)) as engine,
-        _profiling(engine, profile),
-        ProgressBar() as bar,
-    ):
-        print_results(engine.extract_many(paths, output, slide_mpp=slide_mpp, roi=roi, progress=bar), bar, as_json)
+    with _started(model, ray, profile, options.float_unless_named(runtime)) as (engine, stdout), ProgressBar() as bar:
+        results = engine.extract_many(_requests(paths, slide_mpp, roi, shard), output, progress=bar)
+        print_results(results, bar, as_json, stdout)
+
+
+@contextmanager
+def _started(
+    model: Path, ray: str | None, profile: bool, runtime: dict[str, Any]
+) -> Iterator[tuple["Engine | Cluster", TextIO | None]]:
+    """What does the work, and where its results are printed."""
+    if ray is None:
+        with Engine(model, **runtime) as engine, _profiling(engine, profile):
+            yield engine, None
+        return
+    options.refuse("with --ray", profile=profile or None)
+    from cattctl.cluster.runner import Cluster
+
+    # Ray prints the death of a worker on standard output, which is for results alone.
+    stdout = sys.stdout
+    with redirect_stdout(sys.stderr), Cluster(ray, model, **runtime) as cluster:
+        yield cluster, stdout
+
+
+def _requests(
+    paths: list[Path], slide_mpp: float | None, roi: Path | None, part: machines.Shard | None
+) -> list[Request]:
+    requests = [Request(path, slide_mpp=slide_mpp, roi=roi) for path in paths]
+    return shards.shard(requests, *part) if part else requests
 
 
 def _is_batch(inputs: tuple[Path, ...]) -> bool:
@@ -114,11 +155,13 @@ def _profiling(engine: Engine, wanted: bool) -> Iterator[None]:
             click.echo("\n".join([*lines, f"Bottleneck: {slowest}. {REMEDIES[slowest]}"]), err=True)
 
 
-def print_results(results: Iterable[Result], bar: ProgressBar, as_json: bool = False) -> None:
+def print_results(
+    results: Iterable[Result], bar: ProgressBar, as_json: bool = False, stdout: TextIO | None = None
+) -> None:
     failed = False
     for result in results:
         bar.clear()
-        click.echo(json.dumps(result.to_dict()) if as_json else _describe(result))
+        click.echo(json.dumps(result.to_dict()) if as_json else _describe(result), stdout)
         failed |= not result.succeeded
     if failed:
         raise click.exceptions.Exit(1)

@@ -1,6 +1,8 @@
 """From a request to the tiles or the stored features that it stands for."""
 
 import logging
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +10,7 @@ import numpy as np
 from cattctl.engine import bags, feature_files, provenance
 from cattctl.engine.bags import Bag, Origin
 from cattctl.engine.bundle import graph_member
-from cattctl.engine.files import sha256_of
+from cattctl.engine.files import Names, sha256_of
 from cattctl.engine.grid import STATE_MPP
 from cattctl.engine.images.reading import is_plain_image
 from cattctl.engine.manifest import Fingerprint, Graph, Manifest
@@ -40,6 +42,12 @@ def wanted_name(request: Request) -> str:
 
 def roi_file(request: Request) -> Path | None:
     return None if request.roi is None else region_file(Path(request.roi), wanted_name(request))
+
+
+def named(requests: Iterable[Request]) -> list[Request]:
+    """Each with the name and the region's file that one call would give it, so that several calls can share them."""
+    names = Names()
+    return [replace(request, name=names.claim(wanted_name(request)), roi=roi_file(request)) for request in requests]
 
 
 def roi_hash(request: Request) -> str:

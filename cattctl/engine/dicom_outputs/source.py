@@ -27,7 +27,9 @@ class Source:
         self.levels = sorted(filter(is_level, headers), key=lambda level: -level.TotalPixelMatrixColumns)
         self.base = base = self.levels[0]
         measures = _first(_first(base, "SharedFunctionalGroupsSequence"), "PixelMeasuresSequence")
-        missing = [name for name in NEEDED if not base.get(name)] + ["PixelSpacing"] * (not measures.get("PixelSpacing"))
+        missing = [name for name in NEEDED if not base.get(name)] + ["PixelSpacing"] * (
+            not measures.get("PixelSpacing")
+        )
         if missing:
             raise ValueError(f"the slide's files lack {', '.join(missing)}. Export them again with a whole header.")
         self.spacing, self.thickness = np.array(measures.PixelSpacing, float), measures.get("SliceThickness")
@@ -38,7 +40,10 @@ class Source:
         for name in IDENTITY:
             base.add_new(name, pydicom.datadict.dictionary_VR(name), None)
 
-        origin, axes = _first(base, "TotalPixelMatrixOriginSequence"), [f"{x}OffsetInSlideCoordinateSystem" for x in "XYZ"]
+        origin, axes = (
+            _first(base, "TotalPixelMatrixOriginSequence"),
+            [f"{x}OffsetInSlideCoordinateSystem" for x in "XYZ"],
+        )
         self.caveat = NO_ORIGIN if any(origin.get(axis) is None for axis in axes[:2]) else None
         position = [float(origin.get(axis) or 0) for axis in axes]
         origin.update(dict(zip(axes, position, strict=True)))

@@ -1,0 +1,37 @@
+"""Joining a Ray cluster that is already running."""
+
+import logging
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+import ray
+
+from cattctl import CattctlError
+
+PATIENCE = 10  # seconds
+
+
+@contextmanager
+def connected(address: str) -> Iterator[None]:
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    try:
+        if address != "auto":
+            _knock(address)
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise CattctlError(f"Cannot join the Ray cluster at {address}: {error}") from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _knock(address: str) -> None:
+    """Ray would try a dead address for minutes, and would take `local` as an order to start a cluster of its own."""
+    parts = urlsplit(address if "://" in address else f"//{address}")
+    if not (parts.hostname and parts.port):
+        raise ValueError("give the head's HOST:PORT, or auto.")
+    socket.create_connection((parts.hostname, parts.port), PATIENCE).close()
