@@ -35,12 +35,13 @@ def evidence_map(source: Source, stamp: Stamp, layout: Layout, score: Score) -> 
         plane_positions=[hd.PlanePositionSequence("SLIDE", centre.tolist(), pixel_matrix_position=(1, 1))],
         tile_pixel_array=True,
         tile_size=pixels.shape,
-        dimension_organization_type="TILED_FULL",
+        dimension_organization_type="TILED_SPARSE",  # so the frame states its place, which dciodvfy requires
         content_label="EVIDENCE",
         content_description=meaning,
         **stamp.arguments("heatmap", 9002),
     )
     dataset.FloatPixelPaddingValue = dataset.FloatPixelPaddingRangeLimit = np.nan
     dataset.ImageComments = " ".join(filter(None, [NOTICE, source.caveat]))
-    dataset.DimensionOrganizationSequence[0].DimensionOrganizationUID = stamp.uid("dimensions")
+    for item in (*dataset.DimensionOrganizationSequence, *dataset.DimensionIndexSequence):
+        item.DimensionOrganizationUID = stamp.uid("dimensions")
     return dataset
