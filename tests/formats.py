@@ -58,8 +58,8 @@ def item(**fields):
     return dataset
 
 
-def write_dicom(folder, pixels, mpp, downsamples=(1, 4), iccprofile=None, syntax=uid.JPEGBaseline8Bit):
-    """A file for each level, named as an archive names them."""
+def write_dicom(folder, pixels, mpp, downsamples=(1, 4), iccprofile=None, syntax=uid.JPEGBaseline8Bit, **fields):
+    """A file for each level, named as an archive names them. `fields` go in each header, and None takes one out."""
     folder.mkdir(parents=True, exist_ok=True)
     study, series, reference = (uid.generate_uid(entropy_srcs=[str(folder), name]) for name in "abc")
     for down in downsamples:
@@ -75,6 +75,7 @@ def write_dicom(folder, pixels, mpp, downsamples=(1, 4), iccprofile=None, syntax
             PatientName="secret",
             ImageType=["ORIGINAL", "PRIMARY", "VOLUME", "NONE"],
             DimensionOrganizationType="TILED_FULL",
+            ImageOrientationSlide=[0, -1, 0, -1, 0, 0],
             TotalPixelMatrixColumns=width,
             TotalPixelMatrixRows=height,
             NumberOfFrames=len(frames),
@@ -87,6 +88,9 @@ def write_dicom(folder, pixels, mpp, downsamples=(1, 4), iccprofile=None, syntax
             SamplesPerPixel=3,
             HighBit=7,
         )
+        header.update(fields)
+        for name in (name for name, value in fields.items() if value is None):
+            del header[name]
         header.PixelData = ENCODERS[syntax](frames)
         header.file_meta = pydicom.dataset.FileMetaDataset(item(TransferSyntaxUID=syntax))
         header.save_as(folder / f"IM{down:04}", enforce_file_format=True)

@@ -11,6 +11,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "off",  # no URL. Else the head reports to its makers that statistics are off
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback only. Else Ray finds its address by a route to 8.8.8.8
     "RAY_AUTH_MODE": "token",
     "RAY_health_check_period_ms": "1000",  # a lost node is noticed sooner

@@ -87,9 +87,7 @@ class Cluster:
         requests, (method, *arguments) = [_absolute(request) for request in named(given)], call
         waiting, deaths, done = deque(range(len(requests))), Counter[int](), dict[int, Result]()
         engines = min(self._shares.engines, len(requests))
-        log.info(
-            "Using %d engines, each with %d cores%s.", engines, self._shares.cores, " and a GPU" * self._shares.gpus
-        )
+        log.info("Engines: %d. Cores for each: %d. GPUs for each: %d.", engines, self._shares.cores, self._shares.gpus)
         for _ in range(engines - len(self._idle) - len(self._busy)):
             self._start_worker()
 

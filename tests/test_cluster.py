@@ -1,0 +1,189 @@
+"""Shards and a Ray cluster against one local run."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+from cattctl import CattctlError
+from cattctl.cluster.shares import Shares, share_out
+from tests.formats import write_dicom
+from tests.helpers import cattctl, json_lines, tissue
+from tests.ray_nodes import two_nodes
+
+CODE = "--class-code", "tumour", "108369006", "SCT", "Neoplasm"
+INPUTS = "a", "b"
+NAMES = ["s00", "s01", "s02", "s03", "S00 (2)", "empty", "scan"]
+
+
+def region(side):
+    return json.dumps({"type": "Polygon", "coordinates": [[[0, 0], [side, 0], [side, 512], [0, 512], [0, 0]]]})
+
+
+@pytest.fixture
+def work(tmp_path, cohort, bundle, monkeypatch):
+    """Relative paths to slides with a repeated name, a bad file and a DICOM series, and a region for each."""
+    for folder in (*INPUTS, "regions"):
+        (tmp_path / folder).mkdir()
+    for number in range(4):
+        shutil.copy(cohort / f"s{number:02}.svs", tmp_path / "a")
+    shutil.copy(cohort / "s05.svs", tmp_path / "b/S00.svs")
+    (tmp_path / "b/empty.svs").touch()
+    write_dicom(tmp_path / "b/scan", tissue(512, 384), 0.5)
+    for number, name in enumerate(NAMES):
+        (tmp_path / f"regions/{name.split()[0]}.geojson").write_text(region(512 - 32 * number))
+    shutil.copy(bundle, tmp_path / "m.catt")
+    monkeypatch.chdir(tmp_path)
+    return *INPUTS, "-m", "m.catt", "--roi", "regions", "--json", "--threads", "1", "--no-isolate"
+
+
+def untimed(results):
+    return [result | {"seconds": None} for result in results]
+
+
+def contents(folder):
+    """Only a result's seconds may differ, and so the hash of it in its receipt."""
+
+    def read(path):
+        if path.name == ".complete":
+            return json.loads(path.read_bytes())["key"]
+        return untimed([json.loads(path.read_bytes())]) if path.name == "result.json" else path.read_bytes()
+
+    return {str(path.relative_to(folder)): read(path) for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(("command", "numbers"), [("infer", (1, 2, 3)), ("extract", (0, 1, 2))])
+def test_shards_together_give_the_files_of_one_run(work, command, numbers):
+    local = json_lines(cattctl(command, *work, "-o", "local", status=1))
+    assert [result["slide"] for result in local] == NAMES
+    assert [result["status"] for result in local].count("rejected") == 1
+    for number in numbers:
+        shard = cattctl(command, *work, "-o", "shards", "--shard", f"{number}/3", status=int(number % 3 == 0))
+        assert untimed(json_lines(shard)) == untimed(local[(number - 1) % 3 :: 3])
+    assert contents("shards") == contents("local")
+
+
+def test_a_shard_may_be_empty_but_not_misspelt(slide, bundle):
+    assert not cattctl("infer", slide, "-m", bundle, "--shard", "2/2").stdout
+    for wrong in ("3/2", "0/0", "-1/2", "2", "a/b"):
+        assert "I/N" in cattctl("infer", slide, "-m", bundle, "--shard", wrong, status=2).stderr
+
+
+@contextmanager
+def client(nodes, *arguments):
+    command = sys.executable, "-m", "cattctl", *arguments, "--ray", nodes.address
+    with subprocess.Popen(command, env=nodes.environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def outcome(process):
+    printed, notices = process.communicate()
+    assert process.returncode == 1, notices.decode()
+    return [json.loads(line) for line in printed.splitlines()], notices.decode()
+
+
+class Trap:
+    """A region's file that is a pipe, so that the worker that reads it is held in the middle of its slide."""
+
+    def __init__(self, name):
+        self._path = Path(f"regions/{name}.geojson").resolve()
+        self._region = self._path.read_text()
+        self._path.unlink()
+        os.mkfifo(self._path)
+        self._pipe, self._caught = os.open(self._path, os.O_RDWR), {os.getpid()}
+
+    def catch(self, client):
+        while client.poll() is None:
+            for process in {int(entry.name) for entry in Path("/proc").glob("[0-9]*")} - self._caught:
+                with suppress(OSError):
+                    if any(link.readlink() == self._path for link in Path(f"/proc/{process}/fd").iterdir()):
+                        self._caught.add(process)
+                        return process
+            time.sleep(0.2)
+        pytest.fail(client.stderr.read().decode())
+
+    def remove(self):
+        self._path.unlink()
+        self._path.write_text(self._region)
+
+
+def test_two_ray_nodes_give_the_files_of_a_local_run_though_a_worker_and_then_a_node_die(work):
+    scores = json_lines(cattctl("infer", *work, *CODE, "-o", "local", status=1))
+    features = json_lines(cattctl("extract", *work, "-o", "local features", status=1))
+    assert "scan/dicom/report.dcm" in contents("local") and len(contents("local features")) == 6
+    with two_nodes() as nodes:
+        traps = Trap("s02"), Trap("s03")
+        with client(nodes, "infer", *work, *CODE, "--isolate", "-o", "ray") as run:
+            workers = [trap.catch(run) for trap in traps]
+            assert workers[0] != workers[1] and Path("ray/s01/result.json").exists()
+            for trap in traps:
+                trap.remove()
+            nodes.lose_the_second()
+            for worker in workers:
+                with suppress(ProcessLookupError):
+                    os.kill(worker, signal.SIGKILL)
+            results, notices = outcome(run)
+        assert untimed(results) == untimed(scores)
+        assert contents("ray") == contents("local")
+        assert "A worker died on s02" in notices and "A worker died on s03" in notices
+        assert notices.count("Loaded tiny") == 1
+
+        with client(nodes, "extract", *work, "-o", "ray features") as run:
+            assert untimed(outcome(run)[0]) == untimed(features)
+        assert contents("ray features") == contents("local features")
+
+        trap = Trap("s01")
+        with client(nodes, "infer", *work, *CODE, "--isolate", "-o", "ray") as run:
+            for _ in range(3):
+                os.kill(trap.catch(run), signal.SIGKILL)
+            again, notices = outcome(run)
+        lost = again.pop(1)
+        assert (lost["slide"], lost["status"], lost["probabilities"]) == ("s01", "error", None)
+        assert contents("ray/s01") == {"result.json": untimed([lost])}
+        assert untimed(again) == untimed(scores[:1] + scores[2:]) and notices.count("Keeping the result") == 5
+
+        with client(nodes, "infer", "a", "-m", "b/empty.svs") as run:
+            results, notices = outcome(run)
+        assert not results and "empty.svs" in notices and "Traceback" not in notices
+
+
+def test_ray_names_its_extra(slide, bundle, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    assert ".[ray]" in cattctl("infer", slide, "-m", bundle, "--ray", "auto", status=1).stderr
+    assert "--profile" in cattctl("infer", slide, "-m", bundle, "--ray", "auto", "--profile", status=2).stderr
+
+
+BIG, SMALL, HEAD = {"CPU": 32.0, "GPU": 4.0}, {"CPU": 12.0}, {"memory": 1.0}
+
+
+@pytest.mark.parametrize(
+    ("nodes", "wishes", "expected"),
+    [
+        ([HEAD, BIG, BIG, SMALL], ("auto", "auto", None), Shares(8, 8, 1)),
+        ([BIG], ("auto", "cuda", 16), Shares(2, 16, 1)),
+        ([BIG], ("tensorrt", "auto", 2), Shares(4, 2, 1)),
+        ([HEAD, BIG, SMALL], ("cpu", "auto", None), Shares(3, 12, 0)),
+        ([BIG, SMALL], ("auto", "cpu", 4), Shares(11, 4, 0)),
+        ([SMALL], ("tensorrt", "auto", None), "offers a GPU"),
+        ([SMALL], ("auto", "cuda", None), "offers a GPU"),
+        ([HEAD], ("auto", "auto", None), "offers a core"),
+        ([SMALL], ("auto", "auto", 16), "fewer threads"),
+        ([BIG], ("auto", "cuda:1", None), "Ray gives each engine its GPU"),
+    ],
+)
+def test_each_gpu_or_group_of_cores_gets_an_engine(nodes, wishes, expected):
+    if isinstance(expected, Shares):
+        assert share_out(nodes, *wishes) == expected
+    else:
+        with pytest.raises(CattctlError, match=expected):
+            share_out(nodes, *wishes)
