@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -77,8 +78,8 @@ def test_a_shard_may_be_empty_but_not_misspelt(slide, bundle):
 
 
 @contextmanager
-def client(nodes, *arguments):
-    command = sys.executable, "-m", "cattctl", *arguments, "--ray", nodes.address
+def client(nodes, *arguments, address=None):
+    command = sys.executable, "-m", "cattctl", *arguments, "--ray", address or nodes.address
     with subprocess.Popen(command, env=nodes.environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         try:
             yield process
@@ -155,6 +156,11 @@ def test_two_ray_nodes_give_the_files_of_a_local_run_though_a_worker_and_then_a_
         with client(nodes, "infer", "a", "-m", "b/empty.svs") as run:
             results, notices = outcome(run)
         assert not results and "empty.svs" in notices and "Traceback" not in notices
+
+        with socket.socket() as deaf:
+            deaf.bind(("127.0.0.1", 0))
+            with client(nodes, "infer", *work, address=f"127.0.0.1:{deaf.getsockname()[1]}") as run:
+                assert "Cannot join the Ray cluster" in outcome(run)[1]
 
 
 def test_ray_names_its_extra(slide, bundle, monkeypatch):

@@ -43,7 +43,7 @@ def scan(tmp_path):
 
 
 def read(folder):
-    return hd.sr.srread(folder / "dicom/report.dcm"), hd.pm.pmread(folder / "dicom/heatmap.dcm")
+    return hd.sr.srread(folder / "dicom/report.dcm"), hd.pm.ParametricMap.from_file(folder / "dicom/heatmap.dcm")
 
 
 def slide_group(report):
@@ -100,8 +100,8 @@ def test_both_objects_hold_the_result_and_refer_to_the_slide(engine, scan, tmp_p
     ("orientation", "down", "slide_mpp"), [([0, -1, 0, -1, 0, 0], 1, None), ([-1, 0, 0, 0, -1, 0], 4, 0.5)]
 )
 def test_a_marked_tile_lies_at_its_millimetres(bundle, tmp_path, orientation, down, slide_mpp):
-    """The second is read from a level that is 3.997 times smaller, and its file states a wrong mpp."""
-    span, pixels, stated = TILE * down, glass(2801, 1201), 0.6 if slide_mpp else 0.5
+    """The second is read from a level that is 3.998 times smaller, and its file states a wrong mpp."""
+    span, pixels, stated = TILE * down, glass(2803, 1403), 0.6 if slide_mpp else 0.5
     x, y = 9 * span, 2 * span
     pixels[y : y + span, x : x + span] = np.minimum(tissue(span, span), (255, 110, 255))
     path = write_scan(tmp_path / "scan", pixels, stated, ImageOrientationSlide=orientation)
@@ -120,7 +120,9 @@ def test_a_marked_tile_lies_at_its_millimetres(bundle, tmp_path, orientation, do
     ((row, column),) = np.argwhere(~np.isnan(heatmap.get_total_pixel_matrix()))
     place = hd.spatial.ImageToReferenceTransformer.for_image(heatmap, for_total_pixel_matrix=True)
     square = np.array([(0, 0), (1, 0), (1, 1), (0, 1), (0, 0)], float)
-    assert place(np.add(square, (column, row))) == pytest.approx(expected(corners), **near)
+    outline = place(np.add(square, (column, row)))
+    assert outline == pytest.approx(expected(corners), **near)
+    assert outline[0] == pytest.approx(group.roi.value[0], abs=stated / 2000)  # the map's pixels do not drift
 
 
 def test_a_review_says_so_and_why(engine, tmp_path):

@@ -43,15 +43,15 @@ class Cluster:
             nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
             wishes = settings.get("backend", "auto"), settings.get("device", "auto"), settings.get("threads")
             self._shares = shares = share_out(nodes, *wishes)
-            self._actor = ray.remote(num_cpus=shares.cores, num_gpus=shares.gpus)(Worker)
+            self._actor: Any = ray.remote(num_cpus=shares.cores, num_gpus=shares.gpus)(Worker)
             self._model, self._settings = model.absolute(), settings | {"threads": shares.cores}
             if not shares.gpus:  # its node may have a GPU that Ray has not given it
                 self._settings["device"] = "cpu"
             self._start_worker()  # one alone, so that a bad bundle fails once and a TensorRT engine is built once
             while not self._loaded:
                 self._next_answer()
-            self.kind = self._loaded.kind
-            self._cleanup = cleanup.pop_all()
+            self.kind: str = self._loaded.kind
+            self._cleanup: ExitStack = cleanup.pop_all()
 
     def infer_many(
         self,

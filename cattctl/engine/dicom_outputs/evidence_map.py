@@ -41,6 +41,8 @@ def evidence_map(source: Source, stamp: Stamp, layout: Layout, score: Score) -> 
         **stamp.arguments("heatmap", 9002),
     )
     dataset.FloatPixelPaddingValue = dataset.FloatPixelPaddingRangeLimit = np.nan
+    if "SpecimenDescriptionSequence" not in dataset:
+        dataset.Laterality = None  # needed, if only as unknown, of what is not a specimen
     dataset.ImageComments = " ".join(filter(None, [NOTICE, source.caveat]))
     for item in (*dataset.DimensionOrganizationSequence, *dataset.DimensionIndexSequence):
         item.DimensionOrganizationUID = stamp.uid("dimensions")

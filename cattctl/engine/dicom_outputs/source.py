@@ -36,9 +36,12 @@ class Source:
 
         base.pop("PerFrameFunctionalGroupsSequence", None)  # it can be huge
         base.decode()  # what is copied from it will be written as UTF-8
-        self.identity = {name: base.get(name) for name in IDENTITY}
+        self.identity = pydicom.Dataset()
         for name in IDENTITY:
-            base.add_new(name, pydicom.datadict.dictionary_VR(name), None)
+            if name in base:
+                self.identity.add(base[name])
+                del base[name]
+            setattr(base, name, None)
 
         origin, axes = (
             _first(base, "TotalPixelMatrixOriginSequence"),
@@ -46,7 +49,8 @@ class Source:
         )
         self.caveat = NO_ORIGIN if any(origin.get(axis) is None for axis in axes[:2]) else None
         position = [float(origin.get(axis) or 0) for axis in axes]
-        origin.update(dict(zip(axes, position, strict=True)))
+        for axis, offset in zip(axes, position, strict=True):
+            setattr(origin, axis, offset)
         base.TotalPixelMatrixOriginSequence = [origin]
         self._transform = hd.spatial.ImageToReferenceTransformer(
             position, base.ImageOrientationSlide, measures.PixelSpacing
@@ -58,4 +62,4 @@ class Source:
 
 
 def _first(dataset: pydicom.Dataset, sequence: str) -> pydicom.Dataset:
-    return (dataset.get(sequence) or [pydicom.Dataset()])[0]
+    return next(iter(dataset.get(sequence) or []), pydicom.Dataset())
