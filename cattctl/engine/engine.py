@@ -4,7 +4,7 @@ import logging
 import math
 import os
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -13,14 +13,16 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from cattctl.engine import folders
 from cattctl.engine.backends import usable_cores
 from cattctl.engine.backends.devices import handles_of
 from cattctl.engine.bundle import Bundle
+from cattctl.engine.dicom_outputs import DicomOutputs
 from cattctl.engine.images.scorer import Frame, ImageScorer
-from cattctl.engine.inputs import Opener, is_array
+from cattctl.engine.inputs import Opener, is_array, named
 from cattctl.engine.placement import Wishes, place
 from cattctl.engine.profile import Stage
-from cattctl.engine.result import Model, Request, Result
+from cattctl.engine.result import Model, Reason, Request, Result, Runtime, Seconds
 from cattctl.engine.scoring import Score
 from cattctl.engine.slide_scorer import SlideScorer
 from cattctl.engine.slides.isolated import TIME_LIMIT, Decoders
@@ -39,6 +41,7 @@ class Engine:
     A bundle or setting that cannot be used raises `CattctlError`. A bad input never raises: its result says why.
     `cuda_context` and `cuda_stream` lend the tensorrt backend the caller's own, as integers or pycuda's objects.
     With `isolate`, slides are decoded in other processes, and one that is silent for `time_limit` seconds is stopped.
+    `class_codes` gives classes their codes in DICOM reports, each as (value, scheme, meaning).
     """
 
     def __init__(
@@ -54,6 +57,7 @@ class Engine:
         cuda_stream: object = None,
         isolate: bool = False,
         time_limit: float = TIME_LIMIT,
+        class_codes: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
         if not 0 < time_limit < math.inf:
             raise CattctlError(f"The time limit must be a number of seconds above 0, not {time_limit}.")
@@ -65,6 +69,7 @@ class Engine:
             bundle = cleanup.enter_context(Bundle(Path(model)))
             self._manifest = manifest = bundle.manifest
             self._model = Model(manifest.name, bundle.sha256)
+            self._dicom = DicomOutputs(self.classes, class_codes or {})
             self._placed = placed = cleanup.enter_context(closing(place(bundle, wishes)))
             decoders = cleanup.enter_context(closing(Decoders(time_limit))) if isolate else None
             self._stream = Stream(threads, placed.backends, placed.batch_size, manifest.width)
@@ -153,6 +158,19 @@ class Engine:
             raise CattctlError(f"{self._model.name} scores images, and makes no features. Use `infer`.")
         return self._slides(progress, cancel).extract(self._requests(sources, slide_mpp, roi), Path(output))
 
+    def abandon(self, request: Request, message: str, *, output: PathLike | None = None) -> Result:
+        """An `error` for an input that killed the processes that tried it. In `output`, it replaces an older score."""
+        result = Result(
+            slide=str(named([request])[0].name),
+            status="error",
+            reasons=[Reason("system", message)],
+            model=self._model,
+            runtime=Runtime(backend=self._placed.backends[0].name, precision=self._placed.precision),
+            seconds=Seconds(0.0),
+            external_id=request.external_id,
+        )
+        return result if output is None else folders.save(result, (), Path(output, result.slide))
+
     def profile(self) -> dict[str, Stage]:
         """The time so far in `open`, `read`, `encode`, `score` and `write`. The busiest stage is the bottleneck."""
         return self._stream.clock.stages()
@@ -176,7 +194,7 @@ class Engine:
         return (_request(source, slide_mpp, roi) for source in sources)
 
     def _slides(self, progress: Progress | None, cancel: threading.Event | None) -> SlideScorer:
-        parts = self._manifest, self._model, self._placed, self._stream, self._opener
+        parts = self._manifest, self._model, self._placed, self._stream, self._opener, self._dicom
         return SlideScorer(*parts, self._auto, progress, cancel, self._observe)
 
 

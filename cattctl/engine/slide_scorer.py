@@ -15,6 +15,7 @@ import numpy as np
 from cattctl.engine import bags, folders, inputs, outcomes, provenance, scoring
 from cattctl.engine.backends import on_host
 from cattctl.engine.bags import Bag, Origin
+from cattctl.engine.dicom_outputs import DicomOutputs
 from cattctl.engine.files import Names
 from cattctl.engine.geojson import write_tiles
 from cattctl.engine.heatmap import draw_heatmap
@@ -52,6 +53,7 @@ class SlideScorer:
     placed: Placement
     stream: Stream
     opener: inputs.Opener
+    dicom: DicomOutputs
     auto: bool
     progress: Progress | None
     cancel: threading.Event | None
@@ -126,7 +128,8 @@ class SlideScorer:
         engine = VERSION, self.model.sha256, self.placed.backends[0].name, self.placed.precision, self.auto
         settings = request.slide_mpp, request.key, request.external_id
         with suppress(OSError, TypeError):  # opening it will say what is wrong
-            return folders.work_key(Path(request.path), *engine, *settings, inputs.roi_hash(request))
+            path = Path(request.path)
+            return folders.work_key(path, *engine, *settings, inputs.roi_hash(request), self.dicom.key(path))
         return None
 
     def _score(self, job: Job, request: Request) -> tuple[Result, Score | None]:
@@ -212,6 +215,8 @@ class SlideScorer:
         view = None
         if score and layout and layout.span:
             yield "tiles.geojson", partial(write_tiles, layout, score)
+        if score and layout:
+            yield from self.dicom.files(Path(request.path), layout, score, result)
         if score and layout and layout.thumbnail:
             yield "heatmap.png", folders.png(draw_heatmap(layout, score, result))
             view = view_of(layout, score, self.opener.close_ups(request, result.top_tiles))
