@@ -14,8 +14,10 @@ from cattctl.cli.export import export
 from cattctl.cli.importing import import_
 from cattctl.cli.infer import extract, infer
 from cattctl.cli.info import info
+from cattctl.cli.serve import serve
 from cattctl.cli.train import train
 from cattctl.cli.verify import verify
+from cattctl.cli.watch import watch
 from cattctl.errors import CattctlError
 from cattctl.version import VERSION
 
@@ -69,5 +71,5 @@ def main() -> None:
     """
 
 
-for _command in (demo, train, compare, import_, export, infer, extract, evaluate, info, verify, doctor):
+for _command in (demo, train, compare, import_, export, infer, extract, evaluate, serve, watch, info, verify, doctor):
     main.add_command(_debug(_command))

@@ -1,0 +1,58 @@
+"""One slide to score, and what a client is told of it."""
+
+import time
+import uuid
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Literal
+
+State = Literal["queued", "running", "done", "cancelled"]
+
+
+def new_id() -> str:
+    return uuid.uuid4().hex
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """A row of the database. Paths are relative where they can be, so that folders may be moved."""
+
+    id: str = field(default_factory=new_id)
+    model: str
+    path: Path
+    folder: Path  # of its result, and named as the result is
+    digest: str  # of what was asked, to know it again
+    key: str | None = None  # for idempotency
+    stamp: str | None = None  # of files that others could change
+    sha256: str | None = None  # an upload's
+    slide_mpp: float | None = None
+    external_id: str | None = None
+    state: State = "queued"
+    starts: int = 0
+    created: float = field(default_factory=time.time)
+    finished: float | None = None
+    result: dict[str, Any] | None = None
+    calls: int = 0  # to the callback, that failed
+
+    @property
+    def outcome(self) -> str:
+        return str(self.result["status"]) if self.result else self.state
+
+    @property
+    def codes(self) -> list[str]:
+        return [reason["code"] for reason in self.result["reasons"]] if self.result else []
+
+    def view(self) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "state": self.state,
+            "external_id": self.external_id,
+            "created": iso_time(self.created),
+            "finished": iso_time(self.finished) if self.finished else None,
+            "result": self.result,
+        }
+
+
+def iso_time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")

@@ -1,0 +1,105 @@
+"""From a job to its result, whatever goes wrong."""
+
+import json
+import logging
+import threading
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from cattctl import Cancelled, CattctlError, Engine, Request, Result, files_of
+from cattctl.service.job import Job
+from cattctl.service.slides import sha256_of, stamp_of
+
+log = logging.getLogger(__name__)
+
+MOST_STARTS = 3
+MESSAGES = {
+    "crashed": f"The process died {MOST_STARTS} times on this slide. Check its memory, and try it with `cattctl infer`.",
+    "no_model": "The job's bundle is no longer loaded. Submit the slide again.",
+    "slide_changed": "The slide changed or went away after it was queued. Submit it again once it is whole.",
+    "internal": "The engine failed. Run with --debug, and report it if it recurs.",
+}
+
+
+@contextmanager
+def loaded(bundles: Mapping[str, Path], **settings: Any) -> Iterator[dict[str, Engine]]:
+    with ExitStack() as cleanup:
+        engines = {name: cleanup.enter_context(Engine(x, isolate=True, **settings)) for name, x in bundles.items()}
+        for name, engine in engines.items():
+            if not engine.classes:
+                raise CattctlError(f"{bundles[name]} only makes features. Export a trained run.")
+        yield engines
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """A job's paths count from `inputs` and `outputs`."""
+
+    engines: Mapping[str, Engine]
+    inputs: Path
+    outputs: Path
+
+    def score(self, job: Job, cancel: threading.Event) -> Job:
+        """The job as it is when done. Raises only `Cancelled`."""
+        if job.starts > MOST_STARTS:
+            return self._failed(job, "crashed")
+        if job.model not in self.engines:
+            return self._failed(job, "no_model")
+        if self._has_changed(job):
+            return self._failed(job, "slide_changed")
+        with ThreadPoolExecutor(1, "cattctl-hash") as beside:
+            hashing = beside.submit(lambda: job.sha256 or sha256_of(self.inputs / job.path, cancel))
+            result = self._infer(job, cancel)
+            job = replace(job, sha256=hashing.result())
+        if cancel.is_set():
+            raise Cancelled
+        if self._has_changed(job):
+            return self._failed(replace(job, sha256=None), "slide_changed")
+        return replace(job, state="done", result=result.to_dict()) if result else self._failed(job, "internal")
+
+    def _infer(self, job: Job, cancel: threading.Event) -> Result | None:
+        path, folder, engine = self.inputs / job.path, self.outputs / job.folder, self.engines[job.model]
+        request = Request(path, slide_mpp=job.slide_mpp, external_id=job.external_id, name=folder.name)
+        try:
+            # With `resume`, a kill between the files and the database does not make a second result.
+            (result,) = engine.infer_many([request], output=folder.parent, resume=True, cancel=cancel)
+        except Exception:
+            log.debug("Job %s was not scored.", job.id, exc_info=True)
+            return None
+        return result
+
+    def _has_changed(self, job: Job) -> bool:
+        try:
+            return job.stamp is not None and job.stamp != stamp_of(files_of(self.inputs / job.path))
+        except OSError:
+            return True
+
+    def _failed(self, job: Job, code: str) -> Job:
+        engine = self.engines.get(job.model)
+        fields = {
+            "schema": 1,
+            "slide": job.folder.name,
+            "status": "error",
+            "reasons": [{"code": code, "message": MESSAGES[code]}],
+            "model": asdict(engine.model) if engine else {"name": job.model, "sha256": ""},
+            "runtime": {"backend": "none", "precision": "none"},
+            "seconds": {"total": 0},
+            "external_id": job.external_id,
+        }
+        result = Result.from_dict(fields).to_dict()
+        with suppress(OSError):  # the database still gets it
+            _leave_only(result, self.outputs / job.folder)
+        return replace(job, state="done", result=result)
+
+
+def _leave_only(result: dict[str, Any], folder: Path) -> None:
+    """No earlier score or picture may stand beside a failure."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for stale in filter(Path.is_file, list(folder.iterdir())):
+        stale.unlink()
+    (partial := folder / ".result.partial").write_text(json.dumps(result) + "\n")
+    partial.replace(folder / "result.json")

@@ -1,0 +1,80 @@
+"""Turns the settled slides of a folder into jobs."""
+
+import itertools
+import logging
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from cattctl.service.callback import Callback
+from cattctl.service.job import Job
+from cattctl.service.rules import Rule, bundle_for
+from cattctl.service.runner import Runner
+from cattctl.service.scorer import Scorer
+from cattctl.service.settling import Settling, Sighting
+from cattctl.service.slides import name_of
+from cattctl.service.store import Store
+
+log = logging.getLogger(__name__)
+
+DATABASE = "watch.sqlite"
+MOST_TRIES, RETRY_AFTER = 3, 600  # of a slide whose result is `error`; seconds
+
+
+class Watcher:
+    """Call `look` now and then, inside `with watcher.runner`."""
+
+    def __init__(
+        self,
+        store: Store,
+        scorer: Scorer,
+        rules: Sequence[Rule],
+        settle: float,
+        report: Callable[[dict[str, Any]], None],
+        callback: Callback | None = None,
+        slide_mpp: float | None = None,
+    ) -> None:
+        self._store, self._root, self._rules, self._slide_mpp = store, scorer.inputs, rules, slide_mpp
+        self._settling, self._left = Settling(scorer.inputs, settle, ignored=scorer.outputs), set[Path]()
+        self.runner = Runner(store, scorer, callback, _describe, lambda job: report(_describe(job)))
+
+    def look(self) -> None:
+        left = set()
+        for slide in filter(self._is_due, self._settling.settled()):
+            if bundle := bundle_for(slide.path, self._rules):
+                job = Job(
+                    model=bundle,
+                    path=slide.path,
+                    folder=self._folder(slide.path),
+                    digest=slide.digest,
+                    stamp=slide.stamp,
+                    slide_mpp=self._slide_mpp,
+                )
+                self.runner.add(job)
+            else:
+                left.add(slide.path)
+        for path in sorted(left - self._left):
+            log.warning("Leaving %r: no rule gives it a bundle.", str(path))
+        self._left = left
+
+    def _is_due(self, slide: Sighting) -> bool:
+        job = self._store.latest(digest=slide.digest)
+        newest = job and self._store.latest(path=job.path)
+        if not job or not newest or newest.id != job.id:  # an earlier scan may have been put back
+            return True
+        may_mend = job.outcome == "error" and "crashed" not in job.codes
+        is_time = time.time() - (job.finished or 0) >= RETRY_AFTER
+        return may_mend and is_time and self._store.tries(slide.digest) < MOST_TRIES
+
+    def _folder(self, slide: Path) -> Path:
+        """A slide keeps its folder, so a.svs and a.ndpi never overwrite each other's results."""
+        if earlier := self._store.latest(path=slide):
+            return earlier.folder
+        name = name_of(slide, (self._root / slide).is_dir())
+        names = itertools.chain([name], (f"{name} ({number})" for number in itertools.count(2)))
+        return next(folder for folder in map(slide.with_name, names) if not self._store.latest(folder=folder))
+
+
+def _describe(job: Job) -> dict[str, Any]:
+    return job.view() | {"path": str(job.path), "folder": str(job.folder)}
