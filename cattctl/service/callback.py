@@ -17,7 +17,10 @@ from cattctl.service.store import Store
 log = logging.getLogger(__name__)
 
 TIMEOUT, LONGEST_PAUSE, GIVE_UP = 10, 600, 7 * 24 * 3600  # seconds
-CONNECTIONS = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
+CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
+    "http": http.client.HTTPConnection,
+    "https": http.client.HTTPSConnection,
+}
 
 
 class Callback:

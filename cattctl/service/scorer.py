@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 MOST_STARTS = 3
 MESSAGES = {
-    "crashed": f"The process died {MOST_STARTS} times on this slide. Check its memory, and try it with `cattctl infer`.",
+    "crashed": f"The process died {MOST_STARTS} times on this slide. Check the memory, and try `cattctl infer`.",
     "no_model": "The job's bundle is no longer loaded. Submit the slide again.",
     "slide_changed": "The slide changed or went away after it was queued. Submit it again once it is whole.",
     "internal": "The engine failed. Run with --debug, and report it if it recurs.",

@@ -60,7 +60,11 @@ class Store:
                 raise CattctlError(f"Another cattctl is using {path.parent}. Give each its own --state.") from None
             except sqlite3.Error as error:
                 raise CattctlError(f"{path} cannot be used: {error}.") from error
-            self.close = cleanup.pop_all().close
+            self._cleanup = cleanup.pop_all()
+
+    def close(self) -> None:
+        with self._lock:
+            self._cleanup.close()
 
     def add(self, job: Job) -> None:
         row = vars(job) | {"path": os.fsencode(job.path), "folder": os.fsencode(job.folder)}

@@ -1,0 +1,72 @@
+"""The real command, killed and stopped."""
+
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks.service import Server, flood, submit
+from tests.helpers import cattctl
+from tests.service.parts import MODEL, ROOT, SLIDE, TOKEN, reasons, until
+
+# The command, with an engine that does something first.
+PATCHED = """
+import os, sys, time
+from cattctl import Engine
+from cattctl.cli import main
+real = Engine.infer_many
+def infer_many(self, requests, **settings):
+    {}
+    return real(self, requests, **settings)
+Engine.infer_many = infer_many
+main()
+"""
+
+
+def test_200_jobs_from_8_clients_each_get_one_result_through_a_kill(tmp_path, root):
+    with Server(tmp_path, "--model", MODEL, "--root", root, "--max-queue", 6, "--threads", 1) as server:
+        jobs = flood(server, root / "a.svs", range(200), kill=True)
+        assert ": ok." in server.log.read_text()  # so there was work left for its second life
+        assert until(lambda: not any(server.state.glob("uploads/*")))
+    assert [job["result"]["external_id"] for job in jobs] == [f"job {number}" for number in range(200)]
+    assert len({(job["result"]["status"], str(job["result"]["probabilities"])) for job in jobs}) == 1
+    assert jobs[0]["result"]["status"] == "ok"
+    ids = sorted(job["id"] for job in jobs)
+    assert sorted(line["job"] for line in server.audit()) == ids
+    assert sorted(path.parent.parent.name for path in server.state.rglob("result.json")) == ids
+
+
+def test_a_slide_that_kills_the_server_is_given_up_and_the_queue_goes_on(tmp_path, root):
+    deadly = f"while requests[0].external_id == 'bad': os.path.exists({str(tmp_path / 'go')!r}) and os._exit(9); time.sleep(0.02)"
+    with Server(tmp_path, "--model", MODEL, "--root", root, program=["-c", PATCHED.format(deadly)]) as server:
+        bad, good = (submit(server, root / "a.svs", name, upload=False) for name in ("bad", "good"))
+        (tmp_path / "go").touch()
+        assert server.process.wait(60) == 9
+        assert [subprocess.run(server.command, timeout=60).returncode for _ in range(2)] == [9, 9]
+        server.start()
+        assert (reasons(server.ended(bad)), server.ended(good)["result"]["status"]) == (["crashed"], "ok")
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
+def test_a_stop_finishes_the_slide_in_hand_and_leaves_the_rest_queued(tmp_path, stop):
+    slow = f"while 'Stopping' not in open({str(tmp_path / 'server.log')!r}).read(): time.sleep(0.02)"
+    with Server(tmp_path, "--model", MODEL, program=["-c", PATCHED.format(slow)]) as server:
+        first, _ = (submit(server, SLIDE, f"Jane Doe {number}", upload=True) for number in range(2))
+        until(lambda: server.ask("GET", f"/v1/jobs/{first['id']}")["state"] == "running")
+        server.process.send_signal(stop)
+        assert server.process.wait(60) == 0
+    assert [(line["job"], line["outcome"]) for line in server.audit()] == [(first["id"], "ok")]
+    assert len(list(server.state.glob("uploads/*"))) == 1
+    assert not any(word in server.log.read_text() for word in ("Traceback", "Doe"))
+
+
+def test_the_example_client_fetches_a_result_from_a_server_with_a_token(tmp_path, monkeypatch):
+    (tmp_path / "token").write_text(TOKEN + "\n")
+    with Server(tmp_path, "--model", MODEL, "--token-file", tmp_path / "token") as server:
+        command = [sys.executable, ROOT / "examples/submit_slide.py", server.url, SLIDE, tmp_path / "out"]
+        assert "Bearer" in subprocess.run(command, capture_output=True, text=True, timeout=60).stderr
+        monkeypatch.setenv("CATTCTL_TOKEN", TOKEN)
+        assert subprocess.check_output(command, text=True, timeout=60) == "ok tumour\n"
+        assert (tmp_path / "out/heatmap.png").exists()
+        assert "Another cattctl" in cattctl("serve", "-m", MODEL, "--port", 0, "--state", server.state, status=1).stderr
