@@ -29,12 +29,12 @@ from cattctl.synthetic import write_section
 CLIENTS = 8
 
 
-def until(found, seconds=600):
+def until(found, seconds=600, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (value := found()):
         if time.monotonic() > deadline:
             raise TimeoutError
-        time.sleep(0.05)
+        time.sleep(pause)
     return value
 
 
@@ -69,10 +69,10 @@ class Server:
                 response = self.up.is_set() and self.http.request(method, self.url + route, **request)
                 return response and response.status_code != 429 and response.raise_for_status().json()
 
-        return until(answer)
+        return until(answer, pause=0.25)
 
-    def ended(self, job):
-        return until(lambda: (now := self.ask("GET", f"/v1/jobs/{job['id']}"))["finished"] and now)
+    def ended(self, job, pause=0.1):
+        return until(lambda: (now := self.ask("GET", f"/v1/jobs/{job['id']}"))["finished"] and now, pause=pause)
 
     def audit(self):
         log = self.state / "audit.jsonl"
@@ -107,9 +107,9 @@ def submit(server, slide, name, upload):
 def flood(server, slide, numbers, kill=False):
     """Eight clients, half of whose jobs are uploads. Gives each job as it ended."""
     with ThreadPoolExecutor(CLIENTS) as clients:
-        jobs = clients.map(lambda number: server.ended(submit(server, slide, f"job {number}", number % 2)), numbers)
+        jobs = clients.map(lambda n: server.ended(submit(server, slide, f"job {n}", n % 2), pause=0.5), numbers)
         if kill:
-            until(lambda: len(server.audit()) >= len(numbers) / 2)
+            until(lambda: len(server.audit()) >= len(numbers) / 2, pause=0.2)
             server.kill()
             server.start()
         return list(jobs)

@@ -1,5 +1,6 @@
 """The routes."""
 
+import asyncio
 import json
 import logging
 import sqlite3
@@ -79,7 +80,10 @@ def _routes(desk: Desk) -> APIRouter:
         """Score the slide that is the request's body."""
         if request.headers.get("content-type", "").lower().startswith("multipart/"):
             raise HTTPException(415, "Send the slide's bytes as the body, not in a form.")
-        return accepted(*await desk.upload(asked, key, request.stream()))
+        try:
+            return accepted(*await desk.upload(asked, key, request.stream()))
+        except asyncio.CancelledError:
+            raise HTTPException(503, "The server is stopping. Send it again later.") from None
 
     @router.get("/v1/jobs/{id}", response_model=schemas.Job)
     def job(id: str) -> Response:

@@ -16,7 +16,8 @@ from tests.service.parts import MODEL, SLIDE, STORED, audit, reasons, sha256, un
 def test_a_path_and_an_upload_score_as_the_engine_does(client, smallest, state):
     expected = smallest.infer(SLIDE, slide_mpp=0.51)
     for send in (client.submit, client.upload):
-        assert (response := send(slide_mpp=0.51, external_id="LIS-7")).status_code == 202
+        response = send(slide_mpp=0.51, external_id="LIS-7")
+        assert response.status_code == 202
         result = Result.from_dict((job := client.ended(response))["result"])
         assert (result.slide, result.external_id, result.probabilities) == ("a", "LIS-7", expected.probabilities)
         assert client.get(response.headers["Location"] + "/files/result.json").json() == job["result"]

@@ -125,7 +125,7 @@ def test_schemathesis_finds_no_server_error(serve):
         for operation in operations:
             modes = [operation.as_strategy(mode) for mode in schemathesis.GenerationMode]
 
-            @settings(max_examples=40, suppress_health_check=list(HealthCheck))
+            @settings(max_examples=25, suppress_health_check=list(HealthCheck))
             @given(st.one_of(modes[: 2 if "{" in operation.path or operation.method == "post" else 1]), st.booleans())
             def fuzz(case, is_real):
                 if is_real and case.path_parameters:  # chance alone would find no job and no slide

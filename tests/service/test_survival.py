@@ -38,10 +38,11 @@ def test_200_jobs_from_8_clients_each_get_one_result_through_a_kill(tmp_path, ro
 
 
 def test_a_slide_that_kills_the_server_is_given_up_and_the_queue_goes_on(tmp_path, root):
-    deadly = f"while requests[0].external_id == 'bad': os.path.exists({str(tmp_path / 'go')!r}) and os._exit(9); time.sleep(0.02)"
+    go = tmp_path / "go"
+    deadly = f"while requests[0].external_id == 'bad': os._exit(9) if os.path.exists({str(go)!r}) else time.sleep(0.02)"
     with Server(tmp_path, "--model", MODEL, "--root", root, program=["-c", PATCHED.format(deadly)]) as server:
         bad, good = (submit(server, root / "a.svs", name, upload=False) for name in ("bad", "good"))
-        (tmp_path / "go").touch()
+        go.touch()
         assert server.process.wait(60) == 9
         assert [subprocess.run(server.command, timeout=60).returncode for _ in range(2)] == [9, 9]
         server.start()

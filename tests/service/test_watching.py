@@ -169,3 +169,11 @@ def test_wrong_usage_is_refused(root, tmp_path):
         (["-o", root, "-m", MODEL], "cannot be the output"),
     ):
         assert message in cattctl("watch", root, *options, status=2).stderr
+
+
+def test_a_stored_watcher_knows_what_it_scored(watch, root, state):
+    shutil.copytree(STORED / "service-1/watch", state)
+    (root / "lung").mkdir()
+    os.utime(shutil.copy(SLIDE, root / "lung/a.svs"), (10**9, 10**9))
+    with watch() as look:
+        assert look().keys() == {"a.svs"}
