@@ -24,7 +24,7 @@ def lead(probabilities: ArrayLike, thresholds: ArrayLike, winner: int) -> float:
 
 @dataclass(frozen=True)
 class Calibration:
-    """Each class's logit is multiplied by `scale`, and gets its offset. A call whose lead is under `band` is uncertain."""
+    """Each logit is multiplied by `scale`, and gets its offset. A call whose lead is under `band` is uncertain."""
 
     scale: float
     offsets: tuple[float, ...]
