@@ -72,8 +72,8 @@ def test_a_reference_passes_its_like_flags_others_and_needs_enough_patients():
 
 
 def test_a_slide_of_another_stain_is_review_with_its_score(engine, slide, tmp_path):
-    brown = (tissue(512, 512)[..., [0, 1, 1]] * (1, 1, 0.7)).astype(np.uint8)
-    usual, other = engine.infer_many([slide, write_slide(tmp_path / "s.svs", brown)])
+    heavy = (255 * (tissue(512, 512) / 255) ** (2.5, 1.2, 1.2)).astype(np.uint8)
+    usual, other = engine.infer_many([slide, write_slide(tmp_path / "s.svs", heavy)])
     assert usual.novelty < 1 < other.novelty
     assert (usual.status, other.status, "unlike_training" in codes(other)) == ("ok", "review", True)
 

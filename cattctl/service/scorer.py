@@ -17,6 +17,7 @@ from cattctl.service.slides import sha256_of, stamp_of
 log = logging.getLogger(__name__)
 
 MOST_STARTS = 3
+OWN_FILES = ("*", "dicom/*", "maps/*.png")  # other subfolders may be other slides'
 MESSAGES = {
     "crashed": f"The process died {MOST_STARTS} times on this slide. Check the memory, and try `cattctl infer`.",
     "no_model": "The job's bundle is no longer loaded. Submit the slide again.",
@@ -99,7 +100,7 @@ class Scorer:
 def _leave_only(result: dict[str, Any], folder: Path) -> None:
     """No earlier score or picture may stand beside a failure."""
     folder.mkdir(parents=True, exist_ok=True)
-    for stale in filter(Path.is_file, list(folder.iterdir())):
+    for stale in filter(Path.is_file, [path for pattern in OWN_FILES for path in folder.glob(pattern)]):
         stale.unlink()
     (partial := folder / ".result.partial").write_text(json.dumps(result) + "\n")
     partial.replace(folder / "result.json")
