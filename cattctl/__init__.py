@@ -6,11 +6,12 @@ import os
 # ONNX Runtime reads this when it is first imported, by us or by anyone else.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
+from cattctl.engine.abandon import abandon
 from cattctl.engine.engine import Engine
 from cattctl.engine.inputs import named
 from cattctl.engine.profile import Stage
 from cattctl.engine.reports.batch import write_index
-from cattctl.engine.result import Quality, Reason, Request, Result, TopTile
+from cattctl.engine.result import Model, Quality, Reason, Request, Result, TopTile
 from cattctl.engine.slides.parts import files_of
 from cattctl.engine.slides.search import slides_in
 from cattctl.errors import Cancelled, CattctlError
@@ -20,6 +21,7 @@ __all__ = [
     "Cancelled",
     "CattctlError",
     "Engine",
+    "Model",
     "Quality",
     "Reason",
     "Request",
@@ -27,6 +29,7 @@ __all__ = [
     "Stage",
     "TopTile",
     "__version__",
+    "abandon",
     "files_of",
     "named",
     "slides_in",

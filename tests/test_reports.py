@@ -15,7 +15,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
-from cattctl import Result, write_index
+from cattctl import Request, Result, write_index
 from cattctl.engine.slides import open_slide
 from tests.helpers import assert_fits_the_schema, cattctl, glass, reseal, tissue, write_slide
 
@@ -137,6 +137,25 @@ def test_the_index_follows_a_later_run_and_lists_what_could_not_be_saved(batch, 
     assert "case 7.1,ok,tumour" in (out / "results.csv").read_text()
     write_index(out, [replace(Result.from_dict(result_of(out / "z glass")), slide="lost", status="error")])
     assert (out / "results.csv").read_text().splitlines()[1].startswith("lost,error")
+
+
+def test_the_index_never_gives_a_call_that_has_been_replaced(batch, engine, slide, tmp_path):
+    out = shutil.copytree(batch, tmp_path / "out")
+    shutil.copytree(out / "a good one", out / "a copy")
+    write_index(out, [replace(Result.from_dict(result_of(out / "y small")), status="error")])
+    assert all(row in (out / "results.csv").read_text() for row in ("y small,error", "a copy,ok", "a good one,ok"))
+    engine.infer(Request(slide, name="y small"), output=out)
+    assert not (out / "results.csv").exists() and not (out / "index.html").exists()
+    (out / "index.html").write_text("Someone else's")
+    engine.infer(Request(slide, name="y small"), output=out)
+    assert (out / "index.html").exists()
+
+
+def test_a_batch_mentions_its_subfolders_and_refuses_a_region_that_two_slides_would_share(bundle, slide, tmp_path):
+    (tmp_path / "lung").mkdir()
+    one, other = (shutil.copy(slide, folder) for folder in (tmp_path, tmp_path / "lung"))
+    assert "subfolders, unless they are named: lung" in cattctl("infer", tmp_path, "-m", bundle).stderr
+    assert "Several slides" in cattctl("infer", one, other, "-m", bundle, "--roi", tmp_path, status=2).stderr
 
 
 def test_results_of_every_release_fit_the_schema_and_read_back():

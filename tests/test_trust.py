@@ -132,6 +132,7 @@ def test_a_recalibrated_copy_knows_the_site_and_leaves_the_model_alone(site, tmp
         assert new.manifest.calibration.figures["ece"] == pytest.approx(after["ece"], abs=1e-4)
     assert "80 local slides" in cattctl("info", copy).stdout
     assert "a copy" in cattctl(*evaluate, "-m", model, "--recalibrate", model, status=2).stderr
+    assert "end in .catt" in cattctl(*evaluate, "-m", model, "--recalibrate", evaluate[1], status=2).stderr
 
 
 def test_too_few_slides_are_refused_for_recalibration_and_give_a_run_none(site, tmp_path):

@@ -49,6 +49,10 @@ def evaluate(
         options.require_one_input(slides, features)
     if recalibrate and recalibrate.resolve() == model.resolve():
         raise click.UsageError("--recalibrate writes a copy. Give it another name than the model's.")
+    if recalibrate and recalibrate.suffix.lower() != ".catt":
+        raise click.UsageError("--recalibrate names the bundle to write, which must end in .catt.")
+    if recalibrate:
+        recalibrate.parent.mkdir(parents=True, exist_ok=True)  # before the long work
     from cattctl.train import evaluate as of_slides
     from cattctl.train.images import evaluate as of_images
     from cattctl.train.images.table import read_image_table

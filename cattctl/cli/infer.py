@@ -3,6 +3,7 @@
 import json
 import logging
 import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
@@ -14,9 +15,11 @@ from cattctl.cli import machines, options
 from cattctl.cli.console import ProgressBar
 from cattctl.cluster import shards
 from cattctl.engine.engine import Engine
+from cattctl.engine.folders import INDEX, has_index
 from cattctl.engine.quality import describe_quality
-from cattctl.engine.reports.batch import INDEX, write_index
+from cattctl.engine.reports.batch import write_index
 from cattctl.engine.result import Request, Result
+from cattctl.engine.slides.parts import name_of
 
 if TYPE_CHECKING:
     from cattctl.cluster.runner import Cluster
@@ -77,7 +80,7 @@ def infer(
         _require_own_regions(roi, paths)
         requests = _requests(paths, slide_mpp, roi, shard)
         results = engine.infer_many(requests, output=output, resume=not overwrite, progress=bar)
-        indexed = output and (_is_batch(inputs) or (output / INDEX).exists())
+        indexed = output and (_is_batch(inputs) or has_index(output))
         print_results(_then_index(results, output) if output and indexed else results, bar, as_json, stdout)
 
 
@@ -155,6 +158,8 @@ def _is_batch(inputs: tuple[Path, ...]) -> bool:
 def _require_own_regions(roi: Path | None, paths: list[Path]) -> None:
     if roi and roi.is_file() and len(paths) > 1:
         raise click.UsageError("A region is one slide's. For several, give --roi a folder of <slide>.geojson files.")
+    if roi and (shared := [name for name, count in Counter(map(name_of, set(paths))).items() if count > 1]):
+        raise click.UsageError(f"Several slides are named {shared[0]}, so its region cannot be matched to one.")
 
 
 @contextmanager

@@ -90,7 +90,8 @@ def _card_fields(manifest: Manifest) -> list[tuple[str, str]]:
         sizes = (", ".join(f"{n:,} {name}" for name, n in part.items() if n) for part in (counts, card.by_class))
         fields.append(("Data", "; ".join(sizes)))
         shown = (f"{name} {x['mean']:.3f} ± {x['std']:.3f}" for name, x in card.metrics.items() if name in HEADLINES)
-        fields.append(("Held out", ", ".join(shown) or "not measured: the run had no folds"))
+        when = " (before recalibration)" if manifest.calibration and manifest.calibration.local else ""
+        fields.append(("Held out", (", ".join(shown) or "not measured: the run had no folds") + when))
     if not manifest.decision or of_images:
         return fields
     if calibration := manifest.calibration:

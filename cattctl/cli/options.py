@@ -122,6 +122,8 @@ def expand(paths: Iterable[Path], features: bool = False, images: bool = False) 
         single = files_in(folder, reading.SUFFIXES)
         if not images and whole and (passed := [path.name for path in single if path not in whole]):
             log.warning("Passing over plain images, which are slides only when named: %s.", listed(passed, most=3))
+        if not images and (deeper := [x.name for x in folder.glob("[!.]*/") if files_in(x, SUFFIXES - {".dcm"})]):
+            log.warning("Passing over the slides in subfolders, unless they are named: %s.", listed(deeper, most=3))
         return single or whole if images else whole or single
 
     return [file for path in paths for file in (inside(path) if path.is_dir() else []) or [path]]

@@ -1,5 +1,6 @@
 """`cattctl serve`."""
 
+import logging
 import os
 from contextlib import closing
 from importlib.util import find_spec
@@ -75,4 +76,5 @@ def serve(
         server.listen(host, port) as listener,
         (front := desk.Desk(jobs, engines, settings)).working(),
     ):
+        logging.getLogger("cattctl.engine").setLevel(logging.ERROR)  # its notices name slides
         server.run(api.create_app(front, token, round(max_upload_mb * 1e6)), listener)

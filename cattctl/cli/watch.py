@@ -75,6 +75,8 @@ def watch(
         closing(store.Store((state or output / ".cattctl") / watcher.DATABASE)) as jobs,
         scorer.loaded(bundles, **runtime) as engines,
     ):
+        if others := [name for name, engine in engines.items() if engine.kind != "slide"]:
+            raise click.UsageError(f"The watcher scores slides, and {others[0]} is not a bundle for slides.")
         eyes = watcher.Watcher(jobs, scorer.Scorer(engines, folder, output), rules, settle, _print, callback, slide_mpp)
         with eyes.runner, loop.Loop("Looking for slides", eyes.look, rest=settle / 4):
             log.info("Watching %r.", str(folder))

@@ -7,7 +7,7 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 import cattctl
-from cattctl import Engine, Request, Result
+from cattctl import Engine, Reason, Request, Result
 
 
 class Loaded(NamedTuple):
@@ -42,4 +42,4 @@ class Worker:
         return result
 
     def abandon(self, request: Request, message: str, output: Path | None) -> Result:
-        return self._engine.abandon(request, message, output=output)
+        return cattctl.abandon(request, Reason("system", message), self._engine.model, output)

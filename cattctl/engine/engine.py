@@ -13,16 +13,15 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from cattctl.engine import folders
 from cattctl.engine.backends import usable_cores
 from cattctl.engine.backends.devices import handles_of
 from cattctl.engine.bundle import Bundle
 from cattctl.engine.dicom_outputs import DicomOutputs
 from cattctl.engine.images.scorer import Frame, ImageScorer
-from cattctl.engine.inputs import Opener, is_array, named
+from cattctl.engine.inputs import Opener, is_array
 from cattctl.engine.placement import Wishes, place
 from cattctl.engine.profile import Stage
-from cattctl.engine.result import Model, Reason, Request, Result, Runtime, Seconds
+from cattctl.engine.result import Model, Request, Result
 from cattctl.engine.scoring import Score
 from cattctl.engine.slide_scorer import SlideScorer
 from cattctl.engine.slides.isolated import TIME_LIMIT, Decoders
@@ -157,19 +156,6 @@ class Engine:
         if self._images:
             raise CattctlError(f"{self._model.name} scores images, and makes no features. Use `infer`.")
         return self._slides(progress, cancel).extract(self._requests(sources, slide_mpp, roi), Path(output))
-
-    def abandon(self, request: Request, message: str, *, output: PathLike | None = None) -> Result:
-        """An `error` for an input that killed the processes that tried it. In `output`, it replaces an older score."""
-        result = Result(
-            slide=str(named([request])[0].name),
-            status="error",
-            reasons=[Reason("system", message)],
-            model=self._model,
-            runtime=Runtime(backend=self._placed.backends[0].name, precision=self._placed.precision),
-            seconds=Seconds(0.0),
-            external_id=request.external_id,
-        )
-        return result if output is None else folders.save(result, (), Path(output, result.slide))
 
     def profile(self) -> dict[str, Stage]:
         """The time so far in `open`, `read`, `encode`, `score` and `write`. The busiest stage is the bottleneck."""

@@ -15,6 +15,7 @@ from cattctl.engine.result import Result
 from cattctl.engine.slides.parts import files_of
 
 RESULT, RECEIPT = "result.json", ".complete"
+INDEX, TABLE, OUR_MARK = "index.html", "results.csv", b'name="generator" content="cattctl"'
 OWN_FILES = (RECEIPT, RESULT, "report.html", "heatmap.png", "tiles.geojson", "maps/*.png")
 DICOM_FILES = ("dicom/report.dcm", "dicom/heatmap.dcm", "dicom/not_written.txt")
 
@@ -39,6 +40,9 @@ def work_key(source: Path, *settings: object) -> str:
 def save(result: Result, files: Iterable[tuple[str, Writer]], folder: Path, key: str | None = None) -> Result:
     """result.json goes first and comes last, so it never stands beside another run's pictures."""
     try:
+        if (folder / RESULT).exists() and has_index(folder.parent):  # which would go on giving the old call
+            for name in (TABLE, INDEX):
+                (folder.parent / name).unlink(missing_ok=True)
         _clear(folder)
         written = [RESULT]
         for name, write in files:
@@ -65,6 +69,12 @@ def completed(folder: Path, key: str) -> Result | None:
         if receipt["key"] == key and all(sha256_of(folder / name) == x for name, x in receipt["files"].items()):
             return Result.from_dict(json.loads((folder / RESULT).read_bytes()))
     return None
+
+
+def has_index(output: Path) -> bool:
+    with suppress(OSError), (output / INDEX).open("rb") as file:
+        return OUR_MARK in file.read(200)
+    return False
 
 
 def _clear(folder: Path) -> None:

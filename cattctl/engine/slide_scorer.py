@@ -154,8 +154,8 @@ class SlideScorer:
             reasons += scoring.precision_doubts(score.slack, graphs)
         except Exception as error:
             return self._failure(job, request, precision, error), None
-        # A close call in few bits is in the abstention band too, and needs saying only once.
-        reasons += scoring.decision_doubts(score, manifest) * all(reason.code != "uncertain" for reason in reasons)
+        if all(reason.code != "uncertain" for reason in reasons):  # it needs saying only once
+            reasons += scoring.decision_doubts(score, manifest)
         reasons += scoring.novelty_doubts(score) + slide_doubts(bag.layout, manifest.tissue)
         result = self._result(job, request, precision, "review" if reasons else "ok", reasons)
         return replace(

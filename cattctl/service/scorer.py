@@ -1,27 +1,26 @@
 """From a job to its result, whatever goes wrong."""
 
-import json
 import logging
 import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from cattctl import Cancelled, CattctlError, Engine, Request, Result, files_of
+from cattctl import Cancelled, CattctlError, Engine, Model, Reason, Request, Result, abandon, files_of
 from cattctl.service.job import Job
 from cattctl.service.slides import sha256_of, stamp_of
 
 log = logging.getLogger(__name__)
 
 MOST_STARTS = 3
-OWN_FILES = ("*", "dicom/*", "maps/*.png")  # other subfolders may be other slides'
 MESSAGES = {
     "crashed": f"The process died {MOST_STARTS} times on this slide. Check the memory, and try `cattctl infer`.",
     "no_model": "The job's bundle is no longer loaded. Submit the slide again.",
     "slide_changed": "The slide changed or went away after it was queued. Submit it again once it is whole.",
+    "regrouped": "Its folder's DICOM files have changed, so it is scored under another name.",
     "internal": "The engine failed. Run with --debug, and report it if it recurs.",
 }
 
@@ -80,27 +79,10 @@ class Scorer:
             return True
 
     def _failed(self, job: Job, code: str) -> Job:
-        engine = self.engines.get(job.model)
-        fields = {
-            "schema": 1,
-            "slide": job.folder.name,
-            "status": "error",
-            "reasons": [{"code": code, "message": MESSAGES[code]}],
-            "model": asdict(engine.model) if engine else {"name": job.model, "sha256": ""},
-            "runtime": {"backend": "none", "precision": "none"},
-            "seconds": {"total": 0},
-            "external_id": job.external_id,
-        }
-        result = Result.from_dict(fields).to_dict()
-        with suppress(OSError):  # the database still gets it
-            _leave_only(result, self.outputs / job.folder)
-        return replace(job, state="done", result=result)
+        return replace(job, state="done", result=self.withdraw(job, code).to_dict())
 
-
-def _leave_only(result: dict[str, Any], folder: Path) -> None:
-    """No earlier score or picture may stand beside a failure."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for stale in filter(Path.is_file, [path for pattern in OWN_FILES for path in folder.glob(pattern)]):
-        stale.unlink()
-    (partial := folder / ".result.partial").write_text(json.dumps(result) + "\n")
-    partial.replace(folder / "result.json")
+    def withdraw(self, job: Job, code: str) -> Result:
+        """Its folder gets an `error`, in place of any score."""
+        model = self.engines[job.model].model if job.model in self.engines else Model(job.model, "")
+        request = Request(job.path, external_id=job.external_id, name=job.folder.name)
+        return abandon(request, Reason(code, MESSAGES[code]), model, self.outputs / job.folder.parent)

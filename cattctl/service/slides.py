@@ -7,14 +7,15 @@ import re
 import threading
 from pathlib import Path
 
-from cattctl import Cancelled, files_of
+from cattctl import Cancelled, Request, files_of, named
 
 NOT_IN_A_NAME = re.compile(r"^\.*$|[/\\\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 def name_of(path: Path, is_folder: bool = False) -> str:
     """The engine's name for it, made fit for a folder and for one line of a log."""
-    return NOT_IN_A_NAME.sub("_", path.name if is_folder or path.suffix[1:].isdigit() else path.stem)
+    name = NOT_IN_A_NAME.sub("_", path.name if is_folder or path.suffix[1:].isdigit() else path.stem)
+    return str(named([Request(path, name=name)])[0].name)
 
 
 def digest_of(*facts: object) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from cattctl import files_of
 from cattctl.service.callback import Callback
 from cattctl.service.job import Job
 from cattctl.service.rules import Rule, bundle_for
@@ -37,6 +38,7 @@ class Watcher:
     ) -> None:
         self._store, self._root, self._rules, self._slide_mpp = store, scorer.inputs, rules, slide_mpp
         self._settling, self._left = Settling(scorer.inputs, settle, ignored=scorer.outputs), set[Path]()
+        self._scorer = scorer
         self.runner = Runner(store, scorer, callback, _describe, lambda job: report(_describe(job)))
 
     def look(self) -> None:
@@ -51,6 +53,8 @@ class Watcher:
                     stamp=slide.stamp,
                     slide_mpp=self._slide_mpp,
                 )
+                for earlier in self._under_other_names(slide.path):
+                    self._scorer.withdraw(earlier, "regrouped")
                 self.runner.add(job)
             else:
                 left.add(slide.path)
@@ -63,9 +67,20 @@ class Watcher:
         newest = job and self._store.latest(path=job.path)
         if not job or not newest or newest.id != job.id:  # an earlier scan may have been put back
             return True
+        if job.path != slide.path:
+            return True
         may_mend = job.outcome == "error" and "crashed" not in job.codes
         is_time = time.time() - (job.finished or 0) >= RETRY_AFTER
-        return may_mend and is_time and self._store.tries(slide.digest) < MOST_TRIES
+        was_locked = "unreadable" in job.codes and slide.touched / 1e9 > job.created  # such as by its permissions
+        return ((may_mend and is_time) or was_locked) and self._store.tries(slide.digest) < MOST_TRIES
+
+    def _under_other_names(self, slide: Path) -> list[Job]:
+        """A DICOM series stands as its folder or as its first file, which can change as files arrive."""
+        files = files_of(self._root / slide)
+        names = {file.relative_to(self._root) for file in files}
+        if self._store.latest(path=slide.parent) and set(files) <= set(files_of(self._root / slide.parent)):
+            names.add(slide.parent)
+        return [job for name in names - {slide} if (job := self._store.latest(path=name))]
 
     def _folder(self, slide: Path) -> Path:
         """A slide keeps its folder, so a.svs and a.ndpi never overwrite each other's results."""

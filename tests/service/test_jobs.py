@@ -9,7 +9,7 @@ import pytest
 
 from cattctl import Engine, Result, __version__
 from tests.formats import write_dicom
-from tests.helpers import tissue
+from tests.helpers import assert_fits_the_schema, tissue
 from tests.service.parts import MODEL, SLIDE, STORED, audit, reasons, sha256, until
 
 
@@ -106,7 +106,8 @@ def test_a_job_whose_bundle_was_taken_away_ends_in_error(serve, gated, smallest)
     with serve() as client:
         job = client.submit()
     with serve({"another": smallest}) as client:
-        assert reasons(client.ended(job)) == ["no_model"]
+        assert reasons(job := client.ended(job)) == ["no_model"]
+        assert_fits_the_schema(job["result"])
 
 
 def test_a_slide_that_changes_in_the_queue_or_while_it_is_read_gets_no_score(client, gated, root, tmp_path):
@@ -120,7 +121,8 @@ def test_a_slide_that_changes_in_the_queue_or_while_it_is_read_gets_no_score(cli
     (root / "b.svs").symlink_to(tmp_path / "outside.svs")
     gated.gate.set()
     for job in map(client.ended, (running, queued)):
-        assert (reasons(job), job["result"]["prediction"], job["files"]) == (["slide_changed"], None, ["result.json"])
+        assert (reasons(job), job["result"]["prediction"]) == (["slide_changed"], None)
+        assert job["files"] == ["report.html", "result.json"]
     assert gated.started == ["a"]
 
 

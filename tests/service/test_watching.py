@@ -4,10 +4,12 @@ import shutil
 import subprocess
 import sys
 from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from cattctl import slides_in
 from cattctl.service import settling, watcher
 from cattctl.service.rules import Rule
 from cattctl.service.scorer import Scorer
@@ -79,7 +81,33 @@ def test_a_slide_of_several_files_waits_for_them_all(watch, root, tmp_path):
             assert not look(59, 59)
         assert (jobs := look(1)).keys() == {"case", "m.mrxs"} and jobs["case"]["result"]["tiles"] == 64
         shutil.copy(write_dicom(tmp_path / "next", tissue(256, 256), 0.5) / "IM0001", root / "case/next")
-        assert look().keys() == {"case/next"}
+        (tmp_path / "out/case/notes.txt").touch()
+        assert look().keys() == {"case/next", "case/IM0001"}
+    assert regrouped(tmp_path / "out/case") and (tmp_path / "out/case/notes.txt").exists()
+
+
+def regrouped(folder):
+    result = json.loads((folder / "result.json").read_text())
+    return reasons({"result": result}) == ["regrouped"] and not list(folder.glob("dicom/*"))
+
+
+def test_the_score_of_part_of_a_series_is_withdrawn_when_the_rest_comes(watch, root, tmp_path):
+    first, second = sorted(write_dicom(tmp_path / "series", tissue(512, 512), 0.5, downsamples=(1, 2)).iterdir())
+    (root / "case").mkdir()
+    with watch() as look:
+        shutil.copy(first, root / "case")
+        assert look()["case/IM0001"]["result"]["prediction"]
+        shutil.copy(second, root / "case")
+        assert look().keys() == {"case"} and not look()
+    assert regrouped(tmp_path / "out/case/IM0001")
+
+
+def test_a_series_that_could_not_be_read_is_found_once_it_can_be(tmp_path, monkeypatch, caplog):
+    series = write_dicom(tmp_path / "series", tissue(256, 256), 0.5)
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", lambda *_: os.read(-1, 1))
+        assert not slides_in(tmp_path) and "cannot be read" in caplog.text
+    assert slides_in(str(tmp_path)) == [series]
 
 
 def test_a_rescan_is_scored_again_and_so_is_the_first_scan_put_back(watch, root, tmp_path):
@@ -137,6 +165,8 @@ def test_an_error_is_tried_again_later_but_not_for_ever_and_a_rejection_is_not(w
         assert not look(60)
         monkeypatch.setattr(watcher, "RETRY_AFTER", 0)
         assert [list(look(60)) for _ in range(3)] == [["a.svs"], ["a.svs"], []]
+        (root / "b.svs").chmod(0o600)
+        assert list(look()) == ["b.svs"] and not look()
 
 
 def test_the_command_needs_no_extra_and_calls_the_example_receiver(root, tmp_path, monkeypatch):
@@ -167,6 +197,7 @@ def test_wrong_usage_is_refused(root, tmp_path):
         (["-o", tmp_path / "out"], "Give --model"),
         (["-o", tmp_path / "out", "--rule", "lung.catt"], "PATTERN=BUNDLE"),
         (["-o", root, "-m", MODEL], "cannot be the output"),
+        (["-o", tmp_path / "out", "-m", next(STORED.glob("*/images/model.catt"))], "not a bundle for slides"),
     ):
         assert message in cattctl("watch", root, *options, status=2).stderr
 

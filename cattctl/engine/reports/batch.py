@@ -5,35 +5,45 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import quote
 
 from cattctl.csv_files import csv_text
 from cattctl.engine.files import whole_file
-from cattctl.engine.folders import RESULT, text
+from cattctl.engine.folders import INDEX, RESULT, TABLE, text
 from cattctl.engine.reports import STATUS_WORDS, render
 from cattctl.engine.result import Result
 
 log = logging.getLogger(__name__)
 
-INDEX, TABLE = "index.html", "results.csv"
 QUALITY = ("tissue_mm2", "ink_share", "blurred_share", "damaged_tiles")
 
 
 def write_index(folder: str | os.PathLike[str], unsaved: Iterable[Result] = ()) -> None:
-    """Write `results.csv` and `index.html` for a folder that `infer` filled. `unsaved` results are listed too."""
+    """Write `results.csv` and `index.html` for a folder that `infer` filled. `unsaved` results come before its files."""
     folder, listed, extra = Path(folder), None, {result.slide: result for result in unsaved}
-    while listed != (listed := sorted(folder.glob(f"*/{RESULT}"))):  # another shard may end meanwhile
-        results = sorted((extra | {x.slide: x for x in map(_read, listed) if x}).values(), key=_urgency)
+    while listed != (listed := _written(folder)):  # another shard may end meanwhile
+        results = sorted(({x.slide: x for x in map(_read, listed) if x} | extra).values(), key=_urgency)
         page = render(INDEX, rows=[(x, _link(folder, x)) for x in results], counts=Counter(x.status for x in results))
         for name, content in ((TABLE, _table(results)), (INDEX, page)):
             with whole_file(folder / name) as partial:
                 text(content)(partial)
 
 
+def _written(folder: Path) -> dict[Path, int]:
+    times = {}
+    for path in folder.glob(f"*/{RESULT}"):
+        with suppress(FileNotFoundError):
+            times[path] = path.stat().st_mtime_ns
+    return times
+
+
 def _read(path: Path) -> Result | None:
+    """Under its folder's name, which someone may have changed."""
     try:
-        return Result.from_dict(json.loads(path.read_bytes()))
+        return replace(Result.from_dict(json.loads(path.read_bytes())), slide=path.parent.name)
     except (OSError, ValueError, AttributeError) as error:
         log.warning("The index leaves out %s: %s.", path, error)
         return None

@@ -36,7 +36,7 @@ def view_of(layout: Layout, score: Score, close_ups: list[Pixels | None]) -> Vie
     return View(layout.thumbnail, _url(layout.thumbnail.image), _url(heat), tiles)
 
 
-def slide_report(result: Result, manifest: Manifest, view: View | None) -> str:
+def slide_report(result: Result, manifest: Manifest | None, view: View | None) -> str:
     colours = ", ".join(f"rgb{colour}" for colour in (AGAINST, NEUTRAL, FOR))
     script = (files(__package__) / "viewer.js").read_text("utf-8")
     only_script = "sha256-" + base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()

@@ -1,9 +1,13 @@
 """Slides that are several files: a DICOM series, MIRAX with its folder, and Hamamatsu's VMS and VMU."""
 
 import glob
+import logging
+import os
 from collections import defaultdict
 from functools import lru_cache
 from pathlib import Path
+
+log = logging.getLogger(__name__)
 
 DICOM_MARK = slice(128, 132)
 
@@ -30,9 +34,9 @@ def series_in(folder: Path) -> list[list[Path]]:
     return list(series.values())
 
 
-def files_of(path: Path) -> list[Path]:
+def files_of(slide: str | os.PathLike[str]) -> list[Path]:
     """All whose change can change the slide, its own file first."""
-    if path.is_dir():
+    if (path := Path(slide)).is_dir():
         return [file for series in series_in(path) for file in series]
     if is_dicom(path):
         others = next((series for series in series_in(path.parent) if path in series), [])
@@ -50,13 +54,23 @@ def name_of(path: Path) -> str:
 
 def _series_of(path: Path) -> str | None:
     stat = path.stat()
-    return _read_series(path.absolute(), stat.st_size, stat.st_mtime_ns)
+    try:
+        return _read_series(path.absolute(), stat.st_size, stat.st_mtime_ns)
+    except OSError as error:  # which is not remembered, since it may pass
+        _say_once(f"{path} cannot be read, and may be part of a slide: {error.strerror}.")
+        return None
+
+
+@lru_cache(1024)
+def _say_once(notice: str) -> None:
+    log.warning("%s", notice)
 
 
 @lru_cache(1 << 16)  # or a folder of many slides would take the square of their number
 def _read_series(path: Path, *_version: int) -> str | None:
-    if not is_dicom(path):
-        return None
+    with path.open("rb") as file:
+        if file.read(DICOM_MARK.stop)[DICOM_MARK] != b"DICM":
+            return None
     from pydicom.filereader import read_partial
 
     try:

@@ -1,5 +1,6 @@
 """The slides in a folder, each once, however many files it has."""
 
+import os
 from pathlib import Path
 
 from cattctl.engine.files import files_in
@@ -7,8 +8,9 @@ from cattctl.engine.slides import SUFFIXES
 from cattctl.engine.slides.parts import series_in
 
 
-def slides_in(folder: Path, recursive: bool = False) -> list[Path]:
+def slides_in(folder: str | os.PathLike[str], recursive: bool = False) -> list[Path]:
     """A DICOM series stands as its folder if it has one to itself, and else as its first file."""
+    folder = Path(folder)
     inner = [path for path in folder.glob("**/[!.]*" if recursive else "[!.]*") if path.is_dir()]
     found, parts = [], set[Path]()
     for place in (folder, *inner):
