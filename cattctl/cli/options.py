@@ -15,6 +15,7 @@ from cattctl.engine.feature_files import bags_in
 from cattctl.engine.files import files_in
 from cattctl.engine.graphs import PRECISIONS
 from cattctl.engine.images import reading
+from cattctl.engine.slides import SUFFIXES
 from cattctl.engine.slides.base import MAX_SPAN, Icc
 from cattctl.engine.slides.isolated import TIME_LIMIT
 from cattctl.engine.slides.search import slides_in

@@ -106,7 +106,8 @@ def test_a_job_whose_bundle_was_taken_away_ends_in_error(serve, gated, smallest)
     with serve() as client:
         job = client.submit()
     with serve({"another": smallest}) as client:
-        assert reasons(job := client.ended(job)) == ["no_model"]
+        job = client.ended(job)
+        assert reasons(job) == ["no_model"]
         assert_fits_the_schema(job["result"])
 
 

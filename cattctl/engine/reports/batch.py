@@ -22,7 +22,7 @@ QUALITY = ("tissue_mm2", "ink_share", "blurred_share", "damaged_tiles")
 
 
 def write_index(folder: str | os.PathLike[str], unsaved: Iterable[Result] = ()) -> None:
-    """Write `results.csv` and `index.html` for a folder that `infer` filled. `unsaved` results come before its files."""
+    """Write `results.csv` and `index.html` for a folder that `infer` filled. `unsaved` results overrule its own."""
     folder, listed, extra = Path(folder), None, {result.slide: result for result in unsaved}
     while listed != (listed := _written(folder)):  # another shard may end meanwhile
         results = sorted(({x.slide: x for x in map(_read, listed) if x} | extra).values(), key=_urgency)
