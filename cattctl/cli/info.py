@@ -87,6 +87,7 @@ def _card_fields(manifest: Manifest) -> list[tuple[str, str]]:
     fields, of_images = [], manifest.kind == "image"
     if card := manifest.card:
         counts = {"images" if of_images else "slides": card.cases, "patients": card.patients, "sites": card.sites}
+        counts = {name.removesuffix("s" * (n == 1)): n for name, n in counts.items()}
         sizes = (", ".join(f"{n:,} {name}" for name, n in part.items() if n) for part in (counts, card.by_class))
         fields.append(("Data", "; ".join(sizes)))
         shown = (f"{name} {x['mean']:.3f} ± {x['std']:.3f}" for name, x in card.metrics.items() if name in HEADLINES)
