@@ -43,6 +43,7 @@ def measure(model: Path, test: Path) -> dict[str, float]:
         "largest_int8_move": float(np.abs(moves).max()),
         "auto_agrees": float(np.mean([a["prediction"] == b["prediction"] for a, b in zip(exact, auto, strict=True)])),
         "auto_scored_twice": reports["auto"]["rescored"] / len(auto),
+        "unlike_training": reports["auto"]["reasons"].get("unlike_training", 0) / len(auto),
         "top_tiles_in_tumour": float(np.mean([tile in tumour for tile in top])),
     }
 

@@ -37,6 +37,13 @@ def write_scan(folder, pixels=None, mpp=0.5, **fields):
     return write_dicom(folder, tissue(512, 384) if pixels is None else pixels, mpp, **whole | fields)
 
 
+@pytest.fixture(scope="module")
+def engine(bundle, tmp_path_factory):
+    """With no reference, since these scans are lesion from edge to edge."""
+    with Engine(retiled(bundle, tmp_path_factory.mktemp("dicom") / "tiny.catt", TILE, 0.5), precision="fp32") as loaded:
+        yield loaded
+
+
 @pytest.fixture
 def scan(tmp_path):
     return write_scan(tmp_path / "scan")

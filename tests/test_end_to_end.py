@@ -50,12 +50,10 @@ def test_the_top_tiles_are_the_lesion(model, tmp_path):
     }
 
 
-@pytest.mark.parametrize(
-    ("name", "reader", "tiles"), [("cmu_small_region", "native", 50), ("1065626", "openslide", 20)]
-)
+@pytest.mark.parametrize(("name", "reader", "tiles"), [("cmu_small_region", "native", 50), ("1065626", "tifffile", 20)])
 def test_real_slides_are_scored_on_their_tissue(data, model, name, reader, tiles):
     result = model.infer(path := data / f"slides/{name}.svs")
-    assert (result.status, result.runtime.reader) == ("ok", reader)
+    assert ("unlike_training" in codes(result), result.runtime.reader) == (True, reader)  # it learned from drawings
     assert tiles <= result.tiles < 2 * tiles
     with OpenSlide(path) as slide:
         for tile in result.top_tiles:
@@ -67,7 +65,7 @@ def test_real_slides_are_scored_on_their_tissue(data, model, name, reader, tiles
 def test_a_real_slide_without_mpp_needs_the_override(data, model):
     path = data / "slides/tcga-cr-7395-01a-01-ts1.svs"
     assert codes(model.infer(path)) == ["no_mpp"]
-    assert model.infer(path, slide_mpp=0.5).status == "ok"
+    assert model.infer(path, slide_mpp=0.5).succeeded
 
 
 def test_real_fluorescence_is_rejected(data, model):
@@ -116,3 +114,7 @@ def test_real_tumour_is_found_in_float_and_in_int8(data, tmp_path):
     assert min(figures["auc_fp32"], figures["auc_int8"]) >= 0.96, figures
     assert figures["auto_agrees"] >= 0.98 and figures["auto_scored_twice"] <= 1 / 3, figures
     assert figures["top_tiles_in_tumour"] >= 0.7, figures
+    foreign = [data / "slides/cmu_small_region.svs", data / "slides/1065626.svs"]
+    with Engine(tmp_path / "model.catt") as engine:
+        assert list(map(codes, engine.infer_many(foreign))) == [["unlike_training"]] * 2
+    assert figures["unlike_training"] <= 0.1, figures

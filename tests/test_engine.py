@@ -98,8 +98,8 @@ def test_progress_and_cancelling(engine, slide):
 
 
 def test_auto_scores_only_a_close_call_again(bundle, engine, slide, tmp_path):
-    with Engine(bundle, precision="int8") as forced:
-        slack = abs(forced.infer(slide).probabilities["tumour"] - 0.5)
+    with Engine(reseal(bundle, tmp_path / "raw.catt", lambda m: replace(m, calibration=None)), precision="int8") as raw:
+        slack = abs(raw.infer(slide).probabilities["tumour"] - 0.5)
     clear, close = (reseal(bundle, tmp_path / f"{by}.catt", with_int8(score_error=slack + by)) for by in (-1e-3, 1e-3))
     with Engine(clear) as first, Engine(close) as second, Engine(close, precision="int8") as forced:
         once, twice = first.infer(slide), list(second.infer_many([slide] * 3))[1]
@@ -194,4 +194,4 @@ def test_row_26_feature_files_are_checked(bundle, engine, slide, tmp_path):
     ):
         np.save(tmp_path / "f.npy", array)
         result = engine.infer(tmp_path / "f.npy")
-        assert (codes(result), result.succeeded) == ([code], code == "unverified_features")
+        assert (codes(result)[0], result.succeeded) == (code, code == "unverified_features")

@@ -125,9 +125,10 @@ def test_each_bad_input_has_its_reason_and_the_rest_go_on(scorer, frames, slide,
 
 def test_an_image_given_to_a_slide_bundle_is_told_so(engine, bundle, frames, tmp_path):
     RED.save(tmp_path / "a.tif")
-    for result in engine.infer_many([frames / "f00.png", tmp_path / "a.tif", np.asarray(RED)]):
-        assert codes(result) == ["wrong_input"] and "--images" in result.reasons[0].message
-    assert "wrong_input" in cattctl("infer", frames, "-m", bundle, status=1).stdout
+    results = list(engine.infer_many([frames / "f00.png", tmp_path / "a.tif", np.asarray(RED)]))
+    assert list(map(codes, results)) == [["no_mpp"], ["no_mpp"], ["wrong_input"]]  # a file may be a slide's picture
+    assert all("--images" in result.reasons[0].message for result in results)
+    assert "--images" in cattctl("infer", frames, "-m", bundle, status=1).stdout
 
 
 def test_a_feed_may_reuse_its_buffer_and_is_read_only_a_little_ahead(scorer):

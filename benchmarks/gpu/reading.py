@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 from tifffile import TiffFile
 
-from cattctl.engine.slides.base import Slide
-from cattctl.engine.slides.tiff import open_tiff
+from benchmarks.gpu.material import MPP
+from cattctl.engine.slides.base import Box, Level, Slide
 
 OPENSLIDE_CACHE = 128  # stored tiles in its 32 MiB
 
@@ -60,10 +60,10 @@ class PillowSlide(Slide):
     reader = "pillow"
 
     def __init__(self, path):
-        with open_tiff(path) as parsed:
-            self.levels, self.bounds, self.stated_mpp = parsed.levels, parsed.bounds, parsed.stated_mpp
         self._tiff = TiffFile(path)
-        self._pages = list(self._tiff.pages)
+        self._pages = pages = list(self._tiff.pages)
+        self.levels = [Level(x.imagewidth, x.imagelength, pages[0].imagewidth / x.imagewidth) for x in pages]
+        self.bounds, self.stated_mpp = Box(0, 0, pages[0].imagewidth, pages[0].imagelength), (MPP, MPP)
 
     def close(self):
         self._tiff.close()
