@@ -3,7 +3,6 @@ import hashlib
 import os
 import sys
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -130,9 +129,7 @@ def coarse(coarse_bundle):
 
 @pytest.fixture(scope="session")
 def gpu_bundle(home, run):
-    """It always has an INT8 graph to build and place: on so few slides, one swapped pair would decide that."""
-    with patch("cattctl.export.score_check.MAX_AUC_LOSS", 1):
-        cattctl("export", run, "--target", "tensorrt", "--target", "torch", "-o", home / "gpu.catt")
+    cattctl("export", run, "--target", "tensorrt", "--target", "torch", "-o", home / "gpu.catt")
     return home / "gpu.catt"
 
 
