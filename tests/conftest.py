@@ -99,7 +99,7 @@ def slide(home):
 
 @pytest.fixture(scope="session")
 def run(home, cohort, tiny):
-    cattctl("train", cohort / "labels.csv", "--slides", cohort, *tiny, "--folds", 3, "--members", 2, "-o", home / "run")
+    cattctl("train", cohort / "labels.csv", "--slides", cohort, *tiny, "--folds", 3, "--members", 4, "-o", home / "run")
     return home / "run"
 
 
