@@ -150,7 +150,8 @@ def test_two_ray_nodes_give_the_files_of_a_local_run_though_a_worker_and_then_a_
             again, notices = outcome(run)
         lost = again.pop(1)
         assert (lost["slide"], lost["status"], lost["probabilities"]) == ("s01", "error", None)
-        assert contents("ray/s01") == {"result.json": untimed([lost])}
+        left = contents("ray/s01")
+        assert b"3 workers died" in left.pop("report.html") and left == {"result.json": untimed([lost])}
         assert untimed(again) == untimed(scores[:1] + scores[2:]) and notices.count("Keeping the result") == 5
 
         with client(nodes, "infer", "a", "-m", "b/empty.svs") as run:

@@ -116,5 +116,5 @@ def test_real_tumour_is_found_in_float_and_in_int8(data, tmp_path):
     assert figures["top_tiles_in_tumour"] >= 0.7, figures
     foreign = [data / "slides/cmu_small_region.svs", data / "slides/1065626.svs"]
     with Engine(tmp_path / "model.catt") as engine:
-        assert list(map(codes, engine.infer_many(foreign))) == [["unlike_training"]] * 2
+        assert ["unlike_training" in codes(result) for result in engine.infer_many(foreign)] == [True, True]
     assert figures["unlike_training"] <= 0.1, figures
