@@ -106,6 +106,7 @@ def mosaic_cohort(data, split, count, folder):
     return folder
 
 
+@pytest.mark.slow
 def test_real_tumour_is_found_in_float_and_in_int8(data, tmp_path):
     train, test = (
         mosaic_cohort(data, split, count, tmp_path / split) for split, count in (("train", 120), ("valid", 60))

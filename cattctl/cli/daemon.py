@@ -1,11 +1,10 @@
 """What `serve` and `watch` share."""
 
-import math
 import os
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -15,18 +14,6 @@ from cattctl.errors import CattctlError
 
 if TYPE_CHECKING:
     from cattctl.service.callback import Callback
-
-
-class _Positive(click.FloatRange):
-    name = "number"
-
-    def convert(self, value: Any, parameter: click.Parameter | None, context: click.Context | None) -> Any:
-        if not math.isfinite(number := super().convert(value, parameter, context)):
-            self.fail(f"{value} is not a number.", parameter, context)
-        return number
-
-
-POSITIVE = _Positive(min=0, min_open=True)
 
 
 def _callback(_context: click.Context, _parameter: click.Parameter, url: str | None) -> "Callback | None":

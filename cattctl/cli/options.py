@@ -26,13 +26,15 @@ log = logging.getLogger(__name__)
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
-class _Microns(click.FloatRange):
-    name = "microns"
+class _Positive(click.FloatRange):
+    def __init__(self, name: str) -> None:
+        super().__init__(min=0, min_open=True)
+        self.name = name
 
     def convert(self, value: Any, parameter: click.Parameter | None, context: click.Context | None) -> Any:
-        if not math.isfinite(microns := super().convert(value, parameter, context)):
-            self.fail(f"{value} is not a number of microns.", parameter, context)
-        return microns
+        if not math.isfinite(number := super().convert(value, parameter, context)):
+            self.fail(f"{value} is not a finite number.", parameter, context)
+        return number
 
 
 ANY_PATH = click.Path(path_type=Path, readable=False)
@@ -41,7 +43,7 @@ FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 FILE_OR_FOLDER = click.Path(exists=True, path_type=Path)
 OUTPUT_FOLDER = click.Path(file_okay=False, writable=True, path_type=Path)
 COUNT = click.IntRange(min=1)
-MICRONS = _Microns(min=0, min_open=True)
+MICRONS, POSITIVE = _Positive("microns"), _Positive("number")
 
 
 def _device(_context: click.Context, _parameter: click.Parameter, value: str) -> str:

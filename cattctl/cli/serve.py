@@ -38,8 +38,8 @@ SERVE_EXTRA = "fastapi", "uvicorn", "prometheus_client"
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, help="0 takes any that is free.")
 @click.option("--token-file", type=options.FILE, help="Holds the token that clients must send. Or set CATTCTL_TOKEN.")
 @click.option("--max-queue", type=options.COUNT, default=100, help="Unfinished jobs; more get 429.")
-@click.option("--max-upload-mb", type=daemon.POSITIVE, default=8000, help="A larger upload gets 413.")
-@click.option("--keep-days", type=daemon.POSITIVE, default=30, help="How long a finished job and its files are kept.")
+@click.option("--max-upload-mb", type=options.POSITIVE, default=8000, help="A larger upload gets 413.")
+@click.option("--keep-days", type=options.POSITIVE, default=30, help="How long a finished job and its files are kept.")
 @daemon.shared_options
 def serve(
     models: tuple[Path, ...],

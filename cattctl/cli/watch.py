@@ -45,7 +45,7 @@ def _rules(_context: click.Context, _parameter: click.Parameter, given: tuple[st
     callback=_rules,
     help="The first to match a slide's path below DIR gives its bundle. With no BUNDLE, the slide is left.",
 )
-@click.option("--settle", type=daemon.POSITIVE, default=60, help="Seconds that a slide's files must be unchanged.")
+@click.option("--settle", type=options.POSITIVE, default=60, help="Seconds that a slide's files must be unchanged.")
 @click.option("--state", type=options.OUTPUT_FOLDER, help="For jobs and the audit log.  [default: OUTPUT/.cattctl]")
 @options.slide_mpp
 @daemon.shared_options
