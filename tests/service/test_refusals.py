@@ -149,7 +149,7 @@ def test_schemathesis_finds_no_server_error(serve):
         (["--model", "other/model.catt"], None, "Rename one"),
         (["--callback", "file:///results"], None, "http://"),
         (["--callback", "http://user:secret@localhost/"], None, "CATTCTL_CALLBACK_TOKEN"),
-        (["--keep-days", "nan"], None, "not a number"),
+        (["--keep-days", "nan"], None, "not a finite number"),
     ],
 )
 def test_unsafe_settings_stop_it_before_it_starts(options, token, message, state):
