@@ -81,7 +81,7 @@ def watch(
         with eyes.runner, loop.Loop("Looking for slides", eyes.look, rest=settle / 4):
             log.info("Watching %r.", str(folder))
             while True:
-                time.sleep(3600)
+                time.sleep(0.2)  # a signal that lands on another thread does not end a sleep
 
 
 def _print(job: dict[str, Any]) -> None:

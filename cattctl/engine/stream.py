@@ -10,8 +10,9 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import dataclass, field
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 
 # Readers share a batch in pieces of this many tiles. So they work close together, and one cache serves them all.
 PIECE = 16
+PATIENCE = 0.1  # seconds between checks for Ctrl-C
 
 # Called with a slide's name, its tiles encoded so far, and its tiles in all.
 Progress = Callable[[str, int, int], None]
@@ -175,7 +177,7 @@ class _Pass:
     def finish(self) -> Job:
         """The oldest job. Its progress is told here, on the caller's thread."""
         (job, counts), done = self.pending.popleft(), 0
-        while (count := counts.get()) is not None:
+        while (count := _next_count(counts)) is not None:
             done += count
             if self._progress:
                 self._progress(job.name, done, job.squares)
@@ -273,3 +275,10 @@ class _Pass:
         counts.put(batches[0].encoding.result())
         batches.popleft()
         self._checkpoint()
+
+
+def _next_count(counts: SimpleQueue[int | None]) -> int | None:
+    """A signal can land on another thread, and Python acts on it only once the main one wakes."""
+    while True:
+        with suppress(Empty):
+            return counts.get(timeout=PATIENCE)

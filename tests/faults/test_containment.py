@@ -107,10 +107,33 @@ def test_ctrl_c_or_a_kill_leaves_no_decoder_behind(bundle, slide, named, stop):
     arguments = command("infer", path, slide, "-m", bundle, "--time-limit", 1e6, worker=FAULTY)
     interruptible = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.default_int_handler)}
     with subprocess.Popen(arguments, stderr=subprocess.PIPE, **interruptible) as process:
-        wait_until(marker.exists)
-        process.send_signal(stop)
-        assert b"Traceback" not in process.communicate(timeout=60)[1]
+        try:
+            wait_until(marker.exists)
+            process.send_signal(stop)
+            assert b"Traceback" not in process.communicate(timeout=60)[1]
+        finally:
+            process.kill()
     wait_until(lambda: has_ended(marker))
+
+
+def test_ctrl_c_that_another_thread_receives_still_stops_a_hung_slide(bundle, named):
+    path, stopped, gave_up = named("hang in tiles"), threading.Event(), threading.Event()
+
+    def interrupt():
+        wait_until(path.with_suffix(".pid").exists)
+        signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+        if not stopped.wait(30):
+            gave_up.set()
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with Engine(bundle, isolate=True, time_limit=1e6) as engine, pytest.raises(KeyboardInterrupt):
+            threading.Thread(target=interrupt).start()
+            engine.infer(path, cancel=gave_up)
+    finally:
+        stopped.set()
+        signal.signal(signal.SIGINT, before)
+    assert not gave_up.is_set()
 
 
 def contents(folder):
