@@ -1,4 +1,5 @@
 import copy
+import gc
 import hashlib
 import os
 import sys
@@ -20,6 +21,15 @@ pytest_plugins = ["tests.fakes.machine"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+gc.set_threshold(50_000)  # PyTorch's tracer makes millions of short-lived objects
+
+
+@pytest.fixture(scope="module", autouse=True)
+def settle_the_heap():
+    """Or every full collection walks all that PyTorch and the earlier tests keep."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
