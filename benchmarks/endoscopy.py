@@ -2,7 +2,7 @@
 
     python -m benchmarks.endoscopy LABELS IMAGES -o WORK/ [--epochs 10] [--only ROW ...]
 
-The row `fine-tuned` trains the backbone too, on the first fold alone. A run that was cut short goes on.
+The `fine-tuned` rows train the backbone too, on the first fold alone. A run that was cut short goes on.
 """
 
 import argparse
@@ -36,7 +36,8 @@ ABLATIONS = {
     "released": {"mode": "released"},
 }
 GUESSES = ("label frequency", "file name prefix", "linear probe", "linear probe on every block")
-ROWS = (*GUESSES, *ARCHITECTURES, *ABLATIONS, "fine-tuned")
+FINE_TUNED = {"fine-tuned": "multilevel", "fine-tuned plain": "plain"}
+ROWS = (*GUESSES, *ARCHITECTURES, *ABLATIONS, *FINE_TUNED)
 
 
 def probed(states, row):
@@ -68,7 +69,7 @@ def guess(row, data, trainer, fold):
 
 
 def measure(row, data, network, options):
-    architecture, frozen = row if row in ARCHITECTURES else "multilevel", row != "fine-tuned"
+    architecture, frozen = row if row in ARCHITECTURES else FINE_TUNED.get(row, "multilevel"), row not in FINE_TUNED
     spec = ImageSpec(architecture, options.backbone, len(data.labels), frozen=frozen, **ABLATIONS.get(row, {}))
     recipe = choose_recipe(architecture, spec.mode, frozen, epochs=options.epochs, rate=options.learning_rate)
     study = Study(recipe, cache=options.cache or options.output)
