@@ -63,6 +63,13 @@ def test_the_backbone_learns_too(mode, train_frames, tmp_path):
     assert_learned_and_exported((*train_frames, "--mode", mode, "--epochs", 20, "--learning-rate", 0.003), tmp_path)
 
 
+def test_a_model_that_scores_every_label_alike_gets_a_warning(train_frames, image_run, tmp_path):
+    said = cattctl(*train_frames, "--folds", 2, "--epochs", 1, "-o", tmp_path).stderr
+    warning = "tell the labels apart"
+    assert warning in said and warning in (tmp_path / "report.html").read_text()
+    assert warning not in (image_run / "report.html").read_text()
+
+
 @pytest.mark.parametrize(
     "switches", ["--no-sample", "--no-attention", "--no-modulate --levels 1", "--class-tokens single"]
 )

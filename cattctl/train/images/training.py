@@ -36,6 +36,7 @@ log = logging.getLogger(__name__)
 
 CROP = 224 / 256
 CACHE_SUFFIX = ".states"
+ALIKE = 0.02  # from an image's lowest probability to its highest
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,9 @@ def train(
     for warning in (warnings := leaks(data, [*folds, whole]) + _thin_labels(data, folds, whole)):
         log.warning("%s", warning)
     fits = list(map(trainer.test, folds))
+    for warning in _alike_labels(data, folds, fits):
+        log.warning("%s", warning)
+        warnings.append(warning)
     model, final = trainer.fit(whole)
     summary = summarise([figures_of(data, fold, fit) for fold, fit in zip(folds, fits, strict=True)])
     learned = set(whole.training.tolist())
@@ -161,6 +165,19 @@ def _thin_labels(data: ImageSet, folds: Sequence[Fold], whole: Fold) -> list[str
         "Some fits learn from no positive of {}.": absent([fold.training for fold in (*folds, whole)]),
     }
     return [note.format(names) for note, names in notes.items() if names]
+
+
+def _alike_labels(data: ImageSet, folds: Sequence[Fold], fits: Sequence[Fit]) -> list[str]:
+    """The paper's labels share one readout and start from one token, so they part only after many steps."""
+    for fold, fit in zip(folds, fits, strict=True):
+        truth = data.targets[fold.test]
+        ranges = np.ptp(fit.probabilities, axis=1)[truth.any(1) & ~truth.all(1)]
+        if len(ranges) and np.median(ranges) < ALIKE:
+            return [
+                "The model has not learned to tell the labels apart: it gives them all nearly the same score. "
+                "Give more --epochs, or try --freeze-backbone or --arch plain."
+            ]
+    return []
 
 
 def _present(data: ImageSet, image: int) -> tuple[str, ...]:
