@@ -22,7 +22,7 @@ from cattctl.models.head import Head, HeadSpec
 from cattctl.records import parse_record
 from cattctl.version import VERSION
 
-FORMAT = 3  # 2 is the first run on images
+FORMAT = 4
 SETTINGS = "run.json"
 EXTRACTOR = "extractor.safetensors"
 

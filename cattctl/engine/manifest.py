@@ -10,7 +10,7 @@ from cattctl.engine.slides.base import MAX_SPAN, Icc
 from cattctl.engine.trust import Calibration, Card, Reference
 from cattctl.version import VERSION
 
-FORMAT = 4
+FORMAT = 5
 
 Role = Literal["encoder", "head"]
 Precision = Literal["fp32", "fp16", "int8"]

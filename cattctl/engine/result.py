@@ -50,6 +50,7 @@ class Quality:
     damaged_tiles: int = 0
     stated_magnification: float | None = None
     in_roi: bool = False
+    unscored_share: float = 0.0  # of the section, for any cause
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ class Result:
     reasons: list[Reason]
     prediction: str | list[str] | None = None  # an image's is a list
     probabilities: dict[str, float] | None = None
+    thresholds: dict[str, float] | None = None  # on the scale of `probabilities`
     uncertainty: dict[str, float] | None = None  # an image's
     tiles: int = 0
     top_tiles: list[TopTile] = field(default_factory=list)
