@@ -4,13 +4,13 @@ from pathlib import Path
 
 from cattctl.engine.slides.base import Slide, unreadable
 from cattctl.engine.slides.compiled import core
+from cattctl.engine.slides.formats import SUFFIXES
 from cattctl.engine.slides.parts import is_dicom, start_of
 from cattctl.engine.slides.stored import StoredSlide
 from cattctl.errors import Rejected
 
-SUFFIXES = frozenset(
-    {".svs", ".tif", ".tiff", ".btf", ".ndpi", ".mrxs", ".scn", ".bif", ".dcm", ".czi", ".vms", ".vmu", ".svslide"}
-)
+__all__ = ["SUFFIXES", "open_slide", "require_file"]
+
 TIFF, PICTURE = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"), (b"\x89PNG", b"\xff\xd8\xff", b"BM")
 
 
