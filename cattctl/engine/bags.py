@@ -4,7 +4,7 @@ import json
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,24 +18,30 @@ from cattctl.engine.manifest import Claim, Fingerprint, Order, TissueRule
 from cattctl.engine.result import Quality
 from cattctl.engine.slides import require_file
 from cattctl.engine.slides.base import unreadable
+from cattctl.engine.slides.content import content_id, source_id, whole_digest
 from cattctl.engine.slides.parts import files_of
 from cattctl.errors import Rejected
 from cattctl.records import parse_record
 
-FORMAT = 2
+FORMAT = 3
 MAX_TILES, MAX_NUMBERS = 1 << 21, 1 << 31  # in a bag; a whole glass slide has 150,000 tiles of 112 microns
 
 
 @dataclass(frozen=True)
 class Origin:
-    """How cattctl made the features."""
+    """How cattctl made the features, and of which slide. They are made again when a compared field changes."""
 
     fingerprint: Fingerprint
     tissue: TissueRule
     precision: str
     # The slide's size and time, the mpp override, the graph's hash unless it is fp32, and any region's hash.
-    # Features are made again when this changes.
     stamp: str
+    # Of the file. The tiles of formats 1 and 2 were chosen and read by other rules, and the fields below are empty.
+    format: int = FORMAT
+    content_id: str = ""
+    whole_digest: str = ""
+    source: str = field(default="", compare=False)  # the slide's `source_id`
+    touched: int = field(default=0, compare=False)  # the sum of its files' ctimes, which no copy can set
 
 
 @dataclass(frozen=True)
@@ -88,19 +94,43 @@ def read_own(file: Any) -> Bag:
     if quality := json.loads(attributes.get("quality", "null")):
         x, y = map(int, attributes["corner"])
         layout = replace(layout, quality=parse_record(Quality, quality), corner=(x, y))
-    return Bag(features, layout, parse_record(Origin, json.loads(attributes["origin"])))
+    return Bag(features, layout, _origin_in(file))
+
+
+def _origin_in(file: Any) -> Origin:
+    origin = parse_record(Origin, json.loads(file.attrs["origin"]))
+    return replace(origin, format=int(file.attrs["cattctl_format"]))
+
+
+def stored_origin(path: Path) -> Origin | None:
+    """Return a feature file's origin without reading its features. None if it is missing, damaged or not ours."""
+    import h5py
+
+    with suppress(Rejected), reporting_damage(), h5py.File(path, "r") as file:
+        return _origin_in(file)
+    return None
+
+
+def identified(origin: Origin, slide: Path, earlier: Origin | None = None) -> Origin:
+    """Return the origin with the slide's source and digests.
+
+    The whole slide is read, unless `earlier`, the origin of its stored features, shows that it has not been touched.
+    """
+    touched = sum(file.stat().st_ctime_ns for file in files_of(slide))
+    origin = replace(origin, content_id=content_id(slide), source=source_id(slide), touched=touched)
+    if earlier and (earlier.touched, earlier.content_id) == (touched, origin.content_id):
+        return replace(origin, whole_digest=earlier.whole_digest)
+    return replace(origin, whole_digest=whole_digest(slide))
 
 
 def read_current(path: Path, origin: Origin) -> Bag | None:
     """The stored features, if they are whole and were made in just this way."""
     import h5py
 
-    try:
-        with reporting_damage(), h5py.File(path, "r") as file:
-            bag = read_own(file)
-    except Rejected:
-        return None
-    return bag if bag.origin == origin else None
+    with suppress(Rejected), reporting_damage(), h5py.File(path, "r") as file:
+        if _origin_in(file) == origin:
+            return read_own(file)
+    return None
 
 
 def require_replaceable(path: Path) -> None:

@@ -1,10 +1,11 @@
-"""Knowing a slide by its bytes, whatever its name, place or time."""
+"""Digests by which a slide is known again: of its bytes, and of its place."""
 
 import hashlib
 import os
 from pathlib import Path
 
-from cattctl.engine.slides.parts import files_of
+from cattctl.engine.files import sha256_of
+from cattctl.engine.slides.parts import files_of, is_dicom
 
 BLOCKS, BLOCK_BYTES = 64, 1 << 14
 
@@ -13,6 +14,23 @@ def content_id(slide: str | os.PathLike[str]) -> str:
     """Return a digest that copies of a slide or image share. It samples a large file, so it takes milliseconds."""
     digests = sorted(_sampled_digest(file) for file in files_of(slide))
     return hashlib.sha256(b"".join(digests)).hexdigest()[:32]
+
+
+def whole_digest(slide: str | os.PathLike[str]) -> str:
+    """Return a digest of every byte of the slide's files."""
+    digests = sorted(sha256_of(file) for file in files_of(slide))
+    return hashlib.sha256("".join(digests).encode()).hexdigest()
+
+
+def source_id(slide: str | os.PathLike[str]) -> str:
+    """Return a digest of where the slide lies, however its path is spelt. A path itself may name a patient.
+
+    A DICOM series has the same one from its folder and from each of its files.
+    """
+    path = Path(slide)
+    if path.is_dir() or is_dicom(path):
+        path = min(files_of(path), default=path)
+    return hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:32]
 
 
 def _sampled_digest(path: Path) -> bytes:
