@@ -25,6 +25,9 @@ from cattctl.version import VERSION
 FORMAT = 4
 SETTINGS = "run.json"
 EXTRACTOR = "extractor.safetensors"
+HEAD = "head.safetensors"
+# What training writes beside the settings, on slides or on images.
+TRAINED_FILES = (HEAD, "model.safetensors", "predictions.csv", "metrics.json", "audit.json", "report.html")
 
 T = TypeVar("T")
 
@@ -80,7 +83,7 @@ def fingerprint_of(extractor: Extractor) -> Fingerprint:
 
 
 def head_path(folder: Path, fold: int | None = None) -> Path:
-    return folder / ("head.safetensors" if fold is None else f"folds/{fold}.safetensors")
+    return folder / (HEAD if fold is None else f"folds/{fold}.safetensors")
 
 
 def save_weights(path: Path, module: nn.Module) -> None:
@@ -91,20 +94,36 @@ def save_weights(path: Path, module: nn.Module) -> None:
 def save_run(
     folder: Path, run: Run, final: Head, folds: Sequence[Head], extractor: Extractor | None, texts: Mapping[str, str]
 ) -> None:
-    """The settings go first and come last, so a run that is cut short never passes for a finished one."""
-    with suppress(CattctlError):
-        earlier = load_run(folder)
-        for stale in (folder / SETTINGS, *folder.glob("folds/[0-9]*.safetensors")):
-            stale.unlink()
-        if earlier.fingerprint and earlier.fingerprint != run.fingerprint:
-            (folder / EXTRACTOR).unlink(missing_ok=True)
-    (folder / SETTINGS).unlink(missing_ok=True)
+    """Write the run. `run.json` is deleted first and written last, so an interrupted run never looks finished."""
+    clear_run(folder, run.fingerprint)
     for number, head in ((None, final), *enumerate(folds)):
         save_weights(head_path(folder, number), head)
     if extractor:
         save_weights(folder / EXTRACTOR, extractor.network)
     for name, text in {**texts, SETTINGS: json.dumps(asdict(run), indent=1) + "\n"}.items():
         write_text(folder / name, text)
+
+
+def clear_run(folder: Path, fingerprint: Fingerprint | None = None) -> None:
+    """Delete the run that `folder` holds, so that none of it passes for the next one's.
+
+    The encoder's weights stay if they are those of `fingerprint`.
+    """
+    stale = []
+    with suppress(FileNotFoundError, ValueError):
+        match json.loads((folder / SETTINGS).read_bytes()):
+            case {"imported": True}:
+                stale = [folder / HEAD]
+            case {"decision": _, "kind": "image"}:
+                stale = [folder / name for name in TRAINED_FILES if name not in (HEAD, "audit.json")]
+            case {"decision": _, "head": _}:
+                stale = [folder / name for name in TRAINED_FILES if name != "model.safetensors"]
+                stale += folder.glob("folds/[0-9]*.safetensors")
+    with suppress(CattctlError):
+        if load_run(folder).fingerprint not in (None, fingerprint):
+            stale.append(folder / EXTRACTOR)
+    for path in (folder / SETTINGS, *stale):
+        path.unlink(missing_ok=True)
 
 
 def sketch_of(features: NDArray[np.floating]) -> tuple[float, ...]:

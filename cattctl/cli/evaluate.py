@@ -9,7 +9,7 @@ import click
 from cattctl.cli import options
 from cattctl.cli.console import ProgressBar, print_fields, print_table
 from cattctl.cli.table_options import read_cohort, table_options, take_layout
-from cattctl.engine.bundle import Bundle
+from cattctl.engine.bundle import Bundle, require_replaceable
 from cattctl.engine.engine import Engine
 from cattctl.train.cohort import files_checked_too, find_images
 
@@ -52,6 +52,7 @@ def evaluate(
     if recalibrate and recalibrate.suffix.lower() != ".catt":
         raise click.UsageError("--recalibrate names the bundle to write, which must end in .catt.")
     if recalibrate:
+        require_replaceable(recalibrate)
         recalibrate.parent.mkdir(parents=True, exist_ok=True)  # before the long work
     from cattctl.train import evaluate as of_slides
     from cattctl.train.images import evaluate as of_images

@@ -9,6 +9,7 @@ import click
 from cattctl.cli import options
 from cattctl.cli.console import ProgressBar, print_fields
 from cattctl.cli.info import manifest_fields
+from cattctl.engine.bundle import require_replaceable
 from cattctl.engine.manifest import Target
 from cattctl.engine.result import Request
 
@@ -92,6 +93,7 @@ def export(
         options.refuse("without --check-slides", check_features=check_features, check_predictions=check_predictions)
     if not (calibrate or check_slides):
         options.refuse("without --calibrate or --check-slides", slide_mpp=slide_mpp)
+    require_replaceable(output)
     from cattctl.export import seal
     from cattctl.export.images import export_image_run
     from cattctl.image_runs import is_image_run

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from cattctl.cli import options
+from cattctl.engine.files import sha256_of
 from cattctl.engine.manifest import Decision
 from cattctl.errors import CattctlError
 
@@ -23,6 +24,7 @@ from cattctl.errors import CattctlError
 @click.option("--value-relu", is_flag=True, help="DSMIL with a linear query: it is from September 2022 or later.")
 @click.option("--average", is_flag=True, help="DSMIL: average the bag's and the strongest tile's probabilities.")
 @options.extractor
+@click.option("--overwrite", is_flag=True, help="Replace a finished run that has other settings or weights.")
 def import_(
     checkpoint: Path,
     classes: str,
@@ -33,6 +35,7 @@ def import_(
     tile_size: int | None,
     mpp: float | None,
     icc: str | None,
+    overwrite: bool,
     **unstated: Any,
 ) -> None:
     """Make a run of a DSMIL, CLAM-SB, CLAM-MB or TransMIL checkpoint, ready to export."""
@@ -46,9 +49,8 @@ def import_(
     from cattctl import runs
     from cattctl.models.checkpoints import Unstated, import_head
     from cattctl.models.extractors import load_extractor
+    from cattctl.train import overwriting
 
-    if (output / runs.SETTINGS).exists() and not runs.load_run(output).imported:
-        raise CattctlError(f"{output} holds a trained run, which this would replace. Give another -o.")
     head = import_head(checkpoint, Unstated(**unstated))
     spec = head.spec
     if len(names) != max(2, spec.outputs):
@@ -61,7 +63,18 @@ def import_(
     network = load_extractor(extractor, tile_size, weights, mpp, icc) if extractor else None
     if network and network.width != spec.width:
         raise CattctlError(f"{checkpoint} takes {spec.width} features, but {network.name} makes {network.width}.")
-    run = runs.Run(spec, decision, (), runs.fingerprint_of(network) if network else None, imported=True)
+    inputs = {
+        "command": "import",
+        "the checkpoints": overwriting.digest_of(sha256_of(checkpoint)),
+        "classes": names,
+        "thresholds": thresholds and cuts,
+        **unstated,
+        **overwriting.encoder_inputs(network),
+    }
+    if not overwrite:
+        overwriting.require_same_run(output, inputs)
+    fingerprint = runs.fingerprint_of(network) if network else None
+    run = runs.Run(spec, decision, (), fingerprint, imported=True, training={"inputs": inputs})
     runs.save_run(output, run, head, (), network, {})
     click.echo(f"Imported {spec.architecture}, on {spec.width} features, for {', '.join(names)}, into {output}")
     click.echo("Its results will be `review` until `cattctl export` has matched it with --check-slides.", err=True)

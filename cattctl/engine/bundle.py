@@ -23,6 +23,7 @@ from cattctl.errors import CattctlError
 from cattctl.records import parse_record
 
 MANIFEST = "manifest.json"
+FIRST_NAME = 30  # where a zip has the name of its first member
 MAX_MANIFEST_BYTES = 1 << 20
 MAX_BYTES = 32 << 30  # unpacked; the largest encoder in use has 4.3 GiB
 MAX_MEMBERS, MAX_INDEX_BYTES = 256, 1 << 20
@@ -147,7 +148,20 @@ class Bundle:
             raise CattctlError(f"{self.path} is damaged or not a bundle: {error}. Copy or export it again.") from error
 
 
+def require_replaceable(path: Path) -> None:
+    """Refuse to write a bundle over anything but a bundle. Even a damaged one starts with its manifest."""
+    if not path.exists() or (path.is_file() and not path.stat().st_size):
+        return
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(FIRST_NAME + len(MANIFEST))
+        if start.startswith(b"PK") and start[FIRST_NAME:] == MANIFEST.encode():
+            return
+    raise CattctlError(f"{path} is not a bundle, and would be replaced. Give another name, or delete it.")
+
+
 def write_bundle(path: Path, manifest: Manifest, members: Mapping[str, Buffer]) -> None:
+    require_replaceable(path)
     digests = {name: hashlib.sha256(data).hexdigest() for name, data in members.items()}
     text = json.dumps(asdict(replace(manifest, members=digests, format=FORMAT)), indent=1, allow_nan=False)
     with whole_file(path) as partial, zipfile.ZipFile(partial, "w") as bundle:

@@ -15,6 +15,7 @@ from cattctl.version import VERSION
 
 log = logging.getLogger(__name__)
 
+FOLDER = "checkpoints"
 SUFFIX = ".resume"
 
 
@@ -27,7 +28,7 @@ def digest(*inputs: object) -> str:
 
 class Checkpoints:
     def __init__(self, run: Path) -> None:
-        self._folder, self._announced = run / "checkpoints", False
+        self._folder, self._announced = run / FOLDER, False
 
     def load(self, name: str) -> dict[str, Any] | None:
         try:

@@ -28,6 +28,7 @@ from cattctl.train.fit import Fit, Fitter
 from cattctl.train.held_out import HeldOut, Summary
 from cattctl.train.labels import Case, class_numbers
 from cattctl.train.optimise import Workshop
+from cattctl.train.overwriting import Inputs, split_inputs
 from cattctl.train.recipe import Recipe
 from cattctl.train.report import render_report
 from cattctl.train.resume import Checkpoints
@@ -46,6 +47,22 @@ class Study:
     site_folds: int = 5
     seed: int = 0
     classes: tuple[str, ...] | None = None  # None sorts the table's labels
+    data_inputs: Inputs = field(default_factory=dict)  # what it is trained on, from `train.overwriting`
+
+    def inputs(self) -> Inputs:
+        """Return all that decides the run, which it records so that no other replaces it."""
+        return {
+            "command": "train",
+            "architecture": self.architecture,
+            **asdict(self.recipe),
+            "deconfound": str(self.remedies),
+            "folds": self.folds,
+            "site_folds": self.site_folds,
+            "seed": self.seed,
+            "classes": self.classes,
+            **split_inputs(self.splits),
+            **self.data_inputs,
+        }
 
     def partition(self, cases: Sequence[Case]) -> tuple[tuple[str, ...], Labels, list[Fold]]:
         """The classes, each case's class, and the folds. It is quick: call it before any long work."""
@@ -131,6 +148,7 @@ def train(study: Study, data: Dataset, folder: Path, device: torch.device, progr
             "seconds": round(seconds, 1),
             "feature_precision": origin.precision if origin else None,
             "left_out": {slide_id: asdict(reason) for slide_id, reason in data.left_out.items()},
+            "inputs": study.inputs(),
         },
     )
     progress("Writing the report", 0, 1)
