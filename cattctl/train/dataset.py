@@ -21,6 +21,7 @@ from cattctl.errors import CattctlError, Rejected
 from cattctl.models.extractors import Extractor
 from cattctl.runs import sketch_of
 from cattctl.train.cohort import Cohort
+from cattctl.train.copies import Outline, outline_of
 from cattctl.train.labels import Case
 
 MEMORY_BUDGET = 2 << 30  # bags beyond it are read again at each use
@@ -38,6 +39,7 @@ class Sample:
     claim: Claim | None
     placed: bool
     sketch: tuple[float, ...]
+    outline: Outline
     held: Tensor | None
     stain_shifts: NDArray[np.float32] | None = None
 
@@ -89,7 +91,7 @@ def load_dataset(cohort: Cohort, progress: Progress, slides: Cohort | None = Non
         budget -= features.nbytes
         mean, variance = features.mean(0, dtype=float), features.var(0, dtype=float)
         held = torch.from_numpy(features) if budget >= 0 else None
-        identity = bag.origin, bag.claim, bag.places is not None, sketch_of(features)
+        identity = bag.origin, bag.claim, bag.places is not None, sketch_of(features), outline_of(features)
         samples.append(Sample(case, source, slide, len(features), mean, variance, *identity, held))
         if difference := _difference(samples[-1], samples[0]):
             raise CattctlError(

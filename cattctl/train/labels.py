@@ -30,6 +30,7 @@ class Case:
     group: str | None = None
     mpp: float | None = None
     site: str | None = None
+    content: str | None = None  # copies of one slide or image share it
 
 
 @dataclass(frozen=True)

@@ -63,11 +63,11 @@ def patients_of(cases: Sequence[Case]) -> Labels:
 
 
 def groups_of(cases: Sequence[Case]) -> Labels:
-    """Cases that share a patient, or a value of the grouping column, share a number."""
+    """Number the cases. Those that share a patient, their content or a value of the grouping column share a number."""
     sets = DisjointSet(range(len(cases)))
     first: dict[tuple[str, str], int] = {}
     for index, case in enumerate(cases):
-        for kind, value in (("patient", case.patient), ("group", case.group)):
+        for kind, value in (("patient", case.patient), ("group", case.group), ("content", case.content)):
             if value is not None:
                 sets.merge(first.setdefault((kind, value), index), index)
     return np.array([sets[index] for index in range(len(cases))])
