@@ -1,15 +1,17 @@
-"""Slides that are several files: a DICOM series, MIRAX with its folder, and Hamamatsu's VMS and VMU."""
+"""Inputs that are several files: a DICOM series, MIRAX, Hamamatsu's VMS and VMU, and CLAM's features."""
 
-import glob
 import logging
 import os
 from collections import defaultdict
 from functools import lru_cache
 from pathlib import Path
 
+from cattctl.engine.slides.indexes import hamamatsu_files, mirax_files
+
 log = logging.getLogger(__name__)
 
 DICOM_MARK = slice(128, 132)
+CLAM_FOLDERS = {"h5_files": ["patches"], "pt_files": ["h5_files", "patches"]}
 
 
 def start_of(path: Path) -> bytes:
@@ -34,17 +36,33 @@ def series_in(folder: Path) -> list[list[Path]]:
     return list(series.values())
 
 
-def files_of(slide: str | os.PathLike[str]) -> list[Path]:
-    """All whose change can change the slide, its own file first."""
-    if (path := Path(slide)).is_dir():
-        return [file for series in series_in(path) for file in series]
+def files_of(slide: str | os.PathLike[str], reachable: bool = False) -> list[Path]:
+    """Return the files that make up a slide, its own first.
+
+    With `reachable`, return every path that reading it could open, to check where they lead. That adds those that
+    are missing or hidden, and those that CLAM keeps beside a feature file.
+    """
+    path = Path(slide)
+    if path.is_dir():
+        files = [file for series in series_in(path) for file in series]
+        return files + _hidden_dicom_files(path) if reachable else files
+    others = _indexed_files(path)
     if is_dicom(path):
-        others = next((series for series in series_in(path.parent) if path in series), [])
-    else:
-        stem = glob.escape(path.stem)
-        pattern = {".mrxs": f"{stem}/*", ".vms": f"{stem}*", ".vmu": f"{stem}*"}.get(path.suffix.lower())
-        others = sorted(filter(Path.is_file, path.parent.glob(pattern))) if pattern else []
-    return [path, *(other for other in others if other != path)]
+        others += next((series for series in series_in(path.parent) if path in series), [])
+        others += _hidden_dicom_files(path.parent) if reachable else []
+    others = others + clam_files(path) if reachable else list(filter(os.path.isfile, others))
+    return [path, *sorted(set(others) - {path})]
+
+
+def clam_files(path: Path) -> list[Path]:
+    """Return where CLAM would keep a feature file's coordinates and tile size, the best place first."""
+    return [path.parent.parent / folder / f"{path.stem}.h5" for folder in CLAM_FOLDERS.get(path.parent.name, [])]
+
+
+def version_of(path: Path) -> tuple[int, ...]:
+    """Return numbers that change with the file. A copy may keep a file's size and mtime, but not its ctime."""
+    stat = path.stat()
+    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
 
 
 def name_of(path: Path) -> str:
@@ -52,10 +70,20 @@ def name_of(path: Path) -> str:
     return path.resolve().name if path.is_dir() else path.name if path.suffix[1:].isdigit() else path.stem
 
 
+def _indexed_files(path: Path) -> list[Path]:
+    files = hamamatsu_files(path, start_of(path)) if os.path.isfile(path) else []  # noqa: PTH113  It never raises.
+    return files + mirax_files(path) if path.suffix.lower() == ".mrxs" else files
+
+
+def _hidden_dicom_files(folder: Path) -> list[Path]:
+    """OpenSlide looks at these too for the rest of a series."""
+    return [path for path in (*folder.glob(".*"), folder / "DICOMDIR") if is_dicom(path)]
+
+
 def _series_of(path: Path) -> str | None:
-    stat = path.stat()
+    version = version_of(path)
     try:
-        return _read_series(path.absolute(), stat.st_size, stat.st_mtime_ns)
+        return _read_series(path.absolute(), *version)
     except OSError as error:  # which is not remembered, since it may pass
         _say_once(f"{path} cannot be read, and may be part of a slide: {error.strerror}.")
         return None
@@ -71,9 +99,13 @@ def _read_series(path: Path, *_version: int) -> str | None:
     with path.open("rb") as file:
         if file.read(DICOM_MARK.stop)[DICOM_MARK] != b"DICM":
             return None
-    from pydicom.filereader import read_partial
+    from pydicom.filereader import read_file_meta_info, read_partial
+    from pydicom.uid import DeflatedExplicitVRLittleEndian
 
     try:
+        # pydicom would inflate all of such a file in memory, and this runs outside the isolated process.
+        if read_file_meta_info(path).get("TransferSyntaxUID") == DeflatedExplicitVRLittleEndian:
+            return str(path)
         with path.open("rb") as file:
             return str(read_partial(file, lambda tag, *_: tag > 0x0020000E).SeriesInstanceUID)
     except Exception:  # a damaged header can make the parser raise anything. It then stands alone, and is refused
