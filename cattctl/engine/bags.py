@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from cattctl.engine.backends import Array
 from cattctl.engine.files import whole_file
+from cattctl.engine.hdf5 import open_hdf5
 from cattctl.engine.layout import Layout
 from cattctl.engine.manifest import Claim, Fingerprint, Order, TissueRule
 from cattctl.engine.result import Quality
@@ -25,6 +26,8 @@ from cattctl.records import parse_record
 
 FORMAT = 3
 MAX_TILES, MAX_NUMBERS = 1 << 21, 1 << 31  # in a bag; a whole glass slide has 150,000 tiles of 112 microns
+# h5py raises RuntimeError for a loop of links, and a group in a data set's place gives AttributeError.
+DAMAGE = OSError, ValueError, LookupError, TypeError, EOFError, RuntimeError, AttributeError, zipfile.BadZipFile
 
 
 @dataclass(frozen=True)
@@ -88,9 +91,10 @@ def read_own(file: Any) -> Bag:
     if attributes["cattctl_format"] > FORMAT:
         raise Rejected("unreadable", "A newer release wrote this feature file. Upgrade cattctl.")
     features, coords = checked(file["features"]), file["coords"]
-    if coords.shape != (len(features), 2):
+    if unbatched_shape(coords) != (len(features), 2) or coords.dtype.kind not in "iuf":
         raise ValueError("its coords do not match its features")
-    layout = Layout(coords[()], int(coords.attrs["patch_size_level0"]), float(attributes["mpp"]), attributes["reader"])
+    span = int(coords.attrs["patch_size_level0"])
+    layout = Layout(coords[()].reshape(-1, 2), span, float(attributes["mpp"]), str(attributes["reader"]))
     if quality := json.loads(attributes.get("quality", "null")):
         x, y = map(int, attributes["corner"])
         layout = replace(layout, quality=parse_record(Quality, quality), corner=(x, y))
@@ -104,9 +108,7 @@ def _origin_in(file: Any) -> Origin:
 
 def stored_origin(path: Path) -> Origin | None:
     """Return a feature file's origin without reading its features. None if it is missing, damaged or not ours."""
-    import h5py
-
-    with suppress(Rejected), reporting_damage(), h5py.File(path, "r") as file:
+    with suppress(Rejected), reporting_damage(), open_hdf5(path) as file:
         return _origin_in(file)
     return None
 
@@ -118,16 +120,14 @@ def identified(origin: Origin, slide: Path, earlier: Origin | None = None) -> Or
     """
     touched = sum(file.stat().st_ctime_ns for file in files_of(slide))
     origin = replace(origin, content_id=content_id(slide), source=source_id(slide), touched=touched)
-    if earlier and (earlier.touched, earlier.content_id) == (touched, origin.content_id):
+    if earlier and (earlier.source, earlier.touched, earlier.content_id) == (origin.source, touched, origin.content_id):
         return replace(origin, whole_digest=earlier.whole_digest)
     return replace(origin, whole_digest=whole_digest(slide))
 
 
 def read_current(path: Path, origin: Origin) -> Bag | None:
     """The stored features, if they are whole and were made in just this way."""
-    import h5py
-
-    with suppress(Rejected), reporting_damage(), h5py.File(path, "r") as file:
+    with suppress(Rejected), reporting_damage(), open_hdf5(path) as file:
         if _origin_in(file) == origin:
             return read_own(file)
     return None
@@ -135,11 +135,15 @@ def read_current(path: Path, origin: Origin) -> Bag | None:
 
 def require_replaceable(path: Path) -> None:
     """A file of ours, or a damaged one, can be made again. Another tool's cannot."""
-    import h5py
-
-    with suppress(OSError), h5py.File(path, "r") as file:
-        if "cattctl_format" not in file.attrs:
-            raise Rejected("output_exists", f"{path} is another tool's file. Give another folder for the features.")
+    try:
+        with open_hdf5(path) as file:
+            is_foreign = "cattctl_format" not in file.attrs
+    except Rejected:  # we write no links
+        is_foreign = True
+    except DAMAGE:
+        is_foreign = False
+    if is_foreign:
+        raise Rejected("output_exists", f"{path} is another tool's file. Give another folder for the features.")
 
 
 def slide_stamp(path: Path, slide_mpp: float | None, more: str = "") -> str:
@@ -160,8 +164,16 @@ def require_room(tiles: int, numbers: int = 0) -> None:
 def reporting_damage() -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+    except DAMAGE as error:
         raise unreadable(f"it is damaged, or not a feature file ({error})") from error
+
+
+def unbatched_shape(array: NDArray[Any]) -> tuple[int, ...]:
+    """Return the shape without the spare axes of length 1 that a batch of one slide, or of one tile, leaves."""
+    if array.ndim <= 2:
+        return array.shape
+    lengths = tuple(length for length in array.shape if length != 1)
+    return (1, *lengths) if len(lengths) == 1 else lengths
 
 
 def checked(array: NDArray[Any]) -> NDArray[np.float32]:
@@ -170,12 +182,13 @@ def checked(array: NDArray[Any]) -> NDArray[np.float32]:
         raise Rejected("no_tissue", "The feature file holds no tiles. Check that the slide has tissue.")
     if array.ndim == 1:
         raise Rejected("wrong_input", "The file holds one vector for the slide. Give features with a row a tile.")
-    if array.ndim != 2 or array.dtype.kind != "f":
+    shape = unbatched_shape(array)
+    if len(shape) != 2 or array.dtype.kind != "f":
         raise ValueError(f"expected floats with a row a tile, found {array.dtype} of shape {array.shape}")
-    require_room(len(array), array.size)
+    require_room(shape[0], array.size)
     array = array if isinstance(array, np.ndarray) else array[()]
     with np.errstate(over="ignore"):
         features = array.astype(np.float32, order="C", subok=False, copy=not array.flags.owndata)
     if not np.isfinite(features).all():
         raise Rejected("not_finite", "The features hold NaN or infinity. Make them again.")
-    return features
+    return features.reshape(shape)

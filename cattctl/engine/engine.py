@@ -39,7 +39,7 @@ class Engine:
 
     A bundle or setting that cannot be used raises `CattctlError`. A bad input never raises: its result says why.
     `cuda_context` and `cuda_stream` lend the tensorrt backend the caller's own, as integers or pycuda's objects.
-    With `isolate`, slides are decoded in other processes, and one that is silent for `time_limit` seconds is stopped.
+    With `isolate`, files are decoded in other processes, and one that is silent for `time_limit` seconds is stopped.
     `class_codes` gives classes their codes in DICOM reports, each as (value, scheme, meaning).
     """
 
@@ -74,9 +74,9 @@ class Engine:
             self._stream = Stream(threads, placed.backends, placed.batch_size, manifest.width)
             cleanup.callback(self._stream.close)
             self._opener = Opener(manifest, self._stream.read_at_once, decoders)
-            self._images = (
-                ImageScorer(manifest, self._model, placed, self._stream, self._auto) if manifest.image else None
-            )
+            self._images: ImageScorer | None = None
+            if manifest.image:
+                self._images = ImageScorer(manifest, self._model, placed, self._stream, self._auto, decoders)
             self._cleanup: ExitStack | None = cleanup.pop_all()
         log.info("Loaded %s: %s.", manifest.name, placed)
         if manifest.note:

@@ -11,12 +11,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cattctl.engine.bags import Bag, checked, read_own, reporting_damage, require_room
+from cattctl.engine.bags import Bag, checked, read_own, reporting_damage, require_room, unbatched_shape
 from cattctl.engine.files import files_in
+from cattctl.engine.hdf5 import open_hdf5
 from cattctl.engine.layout import Layout
 from cattctl.engine.manifest import Claim
 from cattctl.engine.quality import MICRONS_AT_1X
 from cattctl.engine.slides import require_file
+from cattctl.engine.slides.parts import clam_files, version_of
 from cattctl.errors import Rejected
 
 SUFFIXES = frozenset({".h5", ".npy", ".pt", ".csv"})
@@ -35,8 +37,7 @@ def read_bag(path: Path, key: str | None = None, slide_mpp: float | None = None)
     require_file(path)
     with reporting_damage():
         if key is not None:
-            stat = path.stat()
-            archive = _open_archive(path.resolve(), stat.st_size, stat.st_mtime_ns)
+            archive = _open_archive(path.resolve(), *version_of(path))
             require_room(0, archive.getinfo(f"{key}.npy").file_size // 8)
             with archive.open(f"{key}.npy") as member:
                 return Bag(checked(np.lib.format.read_array(member, allow_pickle=False)))
@@ -56,9 +57,7 @@ def is_patch_file(path: Path) -> bool:
 
 def read_patches(path: Path) -> Layout:
     """The coordinates of a CLAM or TRIDENT file, which need hold no features."""
-    import h5py
-
-    with reporting_damage(), h5py.File(path, "r") as file:
+    with reporting_damage(), open_hdf5(path) as file:
         return _pixel_layout(file, path)
 
 
@@ -76,9 +75,7 @@ def _holds_a_bag(path: Path) -> bool:
 
 
 def _read_h5(path: Path, slide_mpp: float | None) -> Bag:
-    import h5py
-
-    with h5py.File(path, "r") as file:
+    with open_hdf5(path) as file:
         if "cattctl_format" in file.attrs:
             return read_own(file)
         if "feats" in file:
@@ -107,9 +104,7 @@ def _pixel_layout(file: Any, path: Path) -> Layout:
 
 def _clam_patches(path: Path) -> Layout | None:
     """CLAM keeps the tile size apart, and a .pt file's coordinates too."""
-    others = {"h5_files": ["patches"], "pt_files": ["h5_files", "patches"]}.get(path.parent.name, [])
-    files = (path.parent.parent / folder / f"{path.stem}.h5" for folder in others)
-    return next((read_patches(file) for file in files if file.is_file()), None)
+    return next((read_patches(file) for file in clam_files(path) if file.is_file()), None)
 
 
 def _read_stamp(file: Any, slide_mpp: float | None) -> Bag:
@@ -165,9 +160,10 @@ def _placed(features: NDArray[np.float32], layout: Layout | None, claim: Claim |
 
 
 def _corners(dataset: Any) -> NDArray[np.float64]:
-    require_room(len(dataset), dataset.size)
-    corners = np.asarray(dataset[()], float)
-    if corners.shape[1:] != (2,) or not np.isfinite(corners).all():
+    shape = unbatched_shape(dataset)
+    require_room(shape[0], dataset.size)
+    corners = np.asarray(dataset[()], float).reshape(shape)
+    if shape[1:] != (2,) or not np.isfinite(corners).all():
         raise ValueError("its coords are not an x and a y for each tile")
     return corners
 

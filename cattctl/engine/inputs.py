@@ -63,10 +63,13 @@ class Opener:
         self._manifest, self._read_at_once, self._decoders = manifest, read_at_once, decoders
         self._said_anonymous = False
 
-    def stored(self, request: Request) -> Bag:
+    def stored(self, request: Request, checkpoint: Checkpoint) -> Bag:
         if request.roi is not None:
             raise Rejected("bad_roi", "A region applies to a slide, not to its features. Give --roi to `extract`.")
-        bag = feature_files.read_bag(Path(request.path), request.key, request.slide_mpp)
+        if self._decoders:
+            bag = self._decoders.read_bag(Path(request.path), request.key, request.slide_mpp, checkpoint)
+        else:
+            bag = feature_files.read_bag(Path(request.path), request.key, request.slide_mpp)
         provenance.require_match(bag, self._manifest)
         if provenance.is_taken_on_trust(bag, self._manifest) and not self._said_anonymous:
             self._said_anonymous = True
@@ -84,11 +87,11 @@ class Opener:
                 raise Rejected("no_mpp", message) from error
             raise
 
-    def close_ups(self, request: Request, tiles: list[TopTile]) -> list[Pixels | None]:
+    def close_ups(self, request: Request, tiles: list[TopTile], checkpoint: Checkpoint) -> list[Pixels | None]:
         """From level 0. None for one that cannot be read there, which is no reason to lose the score."""
         path, found = Path(request.path), {}
         unless_damaged = suppress(Rejected, DecoderFailed)
-        with unless_damaged, self._decoders.open(path, lambda: None) if self._decoders else open_slide(path) as slide:
+        with unless_damaged, self._decoders.open(path, checkpoint) if self._decoders else open_slide(path) as slide:
             span = tiles[0].size
             level = next(i for i, x in enumerate(slide.levels) if span / x.downsample <= MAX_SPAN)
             span = round(span / (downsample := slide.levels[level].downsample))

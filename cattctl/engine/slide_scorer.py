@@ -28,6 +28,7 @@ from cattctl.engine.result import Model, Reason, Request, Result, Runtime, Secon
 from cattctl.engine.scoring import Score
 from cattctl.engine.stream import Checkpoint, Job, Progress, Stream
 from cattctl.engine.tiles import Tiles
+from cattctl.errors import Cancelled
 from cattctl.version import VERSION
 
 log = logging.getLogger(__name__)
@@ -67,7 +68,9 @@ class SlideScorer:
                 if resume and given.key and (earlier := folders.completed(output / given.name, given.key)):
                     given.earlier = earlier
                     return Bag(np.empty((0, 0), np.float32))
-            return self.opener.stored(request) if inputs.is_stored(request) else self.opener.slide(request, checkpoint)
+            if inputs.is_stored(request):
+                return self.opener.stored(request, checkpoint)
+            return self.opener.slide(request, checkpoint)
 
         def finish(job: Job, given: _Input) -> Result:
             if given.earlier:
@@ -123,6 +126,10 @@ class SlideScorer:
         with closing(self.stream.run(jobs(), self.placed.encoders(precision), self.progress, self.cancel)) as finished:
             for job in finished:
                 yield finish(job, started.popleft())
+
+    def _checkpoint(self) -> None:
+        if self.cancel and self.cancel.is_set():
+            raise Cancelled("The work was cancelled.")
 
     def _key(self, request: Request) -> str | None:
         engine = VERSION, self.model.sha256, self.placed.backends[0].name, self.placed.precision, self.auto
@@ -219,5 +226,5 @@ class SlideScorer:
             yield from self.dicom.files(Path(request.path), layout, score, result)
         if score and layout and layout.thumbnail:
             yield "heatmap.png", folders.png(draw_heatmap(layout, score, result))
-            view = view_of(layout, score, self.opener.close_ups(request, result.top_tiles))
+            view = view_of(layout, score, self.opener.close_ups(request, result.top_tiles, self._checkpoint))
         yield "report.html", folders.text(slide_report(result, self.manifest, view))

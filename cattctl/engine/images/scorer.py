@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -25,7 +25,8 @@ from cattctl.engine.manifest import ImageRule, Manifest
 from cattctl.engine.placement import Placement
 from cattctl.engine.result import Model, Reason, Result, Runtime, Seconds
 from cattctl.engine.slides.base import Pixels
-from cattctl.engine.stream import Job, Progress, Stream
+from cattctl.engine.slides.isolated import Decoders
+from cattctl.engine.stream import Checkpoint, Job, Progress, Stream
 
 BATCHES_A_LANE, LONGEST_RUN = 4, 128  # in one run of images
 BLANK = Reason("blank", "The image is nearly all one colour. Check the light, and the bit depth that it was saved in.")
@@ -47,8 +48,8 @@ class Frame:
 class Frames:
     """One that cannot be read is left black, and keeps its error."""
 
-    def __init__(self, frames: list[Frame], rule: ImageRule, draws: bool = False) -> None:
-        self._frames, self._rule, self._draws, self.size = frames, rule, draws, rule.size
+    def __init__(self, frames: list[Frame], rule: ImageRule, read: Callable[[Path], Image.Image], draws: bool) -> None:
+        self._frames, self._rule, self._read, self._draws, self.size = frames, rule, read, draws, rule.size
 
     def __len__(self) -> int:
         return len(self._frames)
@@ -71,17 +72,19 @@ class Frames:
 
     def _decode(self, frame: Frame) -> Pixels:
         source = frame.source
-        image = reading.read_image(source) if isinstance(source, Path) else reading.from_array(source)
+        image = self._read(source) if isinstance(source, Path) else reading.from_array(source)
         frame.pixels, frame.picture = reading.fitted(image, self._rule), maps.shown(image) if self._draws else None
         frame.source = frame.pixels  # a feed's full-size copy can go
         return frame.pixels
 
 
 class ImageScorer:
-    def __init__(self, manifest: Manifest, model: Model, placed: Placement, stream: Stream, auto: bool) -> None:
+    def __init__(
+        self, manifest: Manifest, model: Model, placed: Placement, stream: Stream, auto: bool, decoders: Decoders | None
+    ) -> None:
         assert manifest.image and manifest.decision
         self._rule, self._decision, self._model = manifest.image, manifest.decision, model
-        self._placed, self._stream, self._auto = placed, stream, auto
+        self._placed, self._stream, self._auto, self._decoders = placed, stream, auto, decoders
         batch, lanes = placed.batch_size, placed.backends[0].lanes
         self._run_length = 1 if batch == 1 else max(batch, min(LONGEST_RUN, BATCHES_A_LANE * batch * lanes))
 
@@ -111,7 +114,12 @@ class ImageScorer:
                     yield self._save(result, frame, output) if output else result
 
     def _job(self, run: list[Frame], draws: bool = False) -> Job:
-        return Job(run[0].name, lambda _: Frames(run, self._rule, draws))
+        return Job(run[0].name, lambda checkpoint: Frames(run, self._rule, partial(self._read, checkpoint), draws))
+
+    def _read(self, checkpoint: Checkpoint, path: Path) -> Image.Image:
+        if self._decoders:
+            return Image.fromarray(self._decoders.read_image(path, checkpoint))
+        return reading.read_image(path)
 
     def _take_rows(self, job: Job, run: list[Frame], precision: str, rescored: bool = False) -> None:
         for frame in run:

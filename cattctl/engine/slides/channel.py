@@ -1,16 +1,25 @@
-"""Messages between the engine and a decoder's process: JSON and bare pixels, never a pickle."""
+"""Messages between the engine and a decoder's process: JSON and bare arrays, never a pickle.
+
+`waiting` is called whenever a message stalls or comes in parts, and may raise. The channel is then of no further use.
+"""
 
 import json
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 MAX_MESSAGE = 1 << 24
 
 
-def send(channel: socket.socket, message: object) -> None:
+def send(channel: socket.socket, message: object, waiting: Callable[[], None] = lambda: None) -> None:
     text = json.dumps(message).encode()
-    channel.sendall(len(text).to_bytes(4) + text)
+    unsent = memoryview(len(text).to_bytes(4) + text)
+    while unsent:
+        with suppress(TimeoutError):
+            unsent = unsent[channel.send(unsent) :]
+        if unsent:
+            waiting()
 
 
 def receive(channel: socket.socket, waiting: Callable[[], None] = lambda: None) -> Any:
@@ -20,11 +29,10 @@ def receive(channel: socket.socket, waiting: Callable[[], None] = lambda: None) 
 
 
 def receive_into(channel: socket.socket, target: memoryview, waiting: Callable[[], None]) -> None:
-    """`waiting` is called whenever the socket's own timeout passes, and may raise."""
     while target:
-        try:
+        with suppress(TimeoutError):
             if not (count := channel.recv_into(target)):
                 raise EOFError
             target = target[count:]
-        except TimeoutError:
+        if target:
             waiting()

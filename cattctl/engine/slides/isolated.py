@@ -1,4 +1,4 @@
-"""Slides that another process decodes, so that a crash or a hang costs one slide."""
+"""Slides, feature files and images that another process decodes, so that a crash or a hang costs one input."""
 
 import signal
 import socket
@@ -6,14 +6,21 @@ import subprocess
 import sys
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from cattctl.engine.bags import Bag, reporting_damage
+from cattctl.engine.slides.bag_message import BagFacts, put_together
 from cattctl.engine.slides.base import Box, Fill, Icc, Level, Pixels, Points, Slide
 from cattctl.engine.slides.channel import receive, receive_into, send
 from cattctl.errors import Cancelled, CattctlError, DecoderFailed, Rejected
+from cattctl.records import parse_record
 
 # It imports from wherever this program does.
 WORKER = "import sys; sys.path[:] = sys.argv[1:]; from cattctl.engine.slides.worker import main; main()"
@@ -32,33 +39,29 @@ class Decoder:
             command, control = [sys.executable, "-P", "-c", WORKER, *sys.path], theirs.fileno()
             self.process = subprocess.Popen(command, stdin=control, stdout=subprocess.DEVNULL, start_new_session=True)
 
-    def ask(self, request: list[Any], checkpoint: Callable[[], None], into: Pixels | None = None) -> Any:
-        deadline, channel = time.monotonic() + self._time_limit, None
-
-        def waiting() -> None:
-            checkpoint()
-            if time.monotonic() > deadline:
-                raise DecoderFailed(f"The slide's decoder gave no answer for {self._time_limit:g} s, and was stopped")
-
+    def ask(self, request: list[Any], checkpoint: Callable[[], None], into: NDArray[Any] | None = None) -> Any:
+        """Return the process's answer. An answer that is an array is written to `into`."""
         try:
-            channel = self._channel()
-            send(channel, request)
-            channel.settimeout(PATIENCE)
-            if "answer" in (reply := receive(channel, waiting)) and into is not None:
-                receive_into(channel, into.data.cast("B"), waiting)
-        except (Cancelled, DecoderFailed, EOFError, ConnectionError, TimeoutError) as error:
+            reply = self._exchange(request, checkpoint, into)
+        except (Cancelled, DecoderFailed, EOFError, ConnectionError, ValueError) as error:
             self.process.kill()
             # Other threads see only the end of the process that the first one stopped.
             self.failure = self.failure or (error if isinstance(error, CattctlError) else self._crash())
             raise type(self.failure)(*self.failure.args) from None
-        finally:
-            if channel:
-                self._idle.append(channel)
+        except BaseException:  # such as Ctrl-C. The process may be busy with the request for any length of time
+            self.failure = self.failure or DecoderFailed("The slide's decoder was interrupted")
+            self.process.kill()
+            raise
         if "rejected" in reply:
             raise Rejected(*reply["rejected"])
         if "answer" not in reply:
             raise OSError(reply["system"]) if "system" in reply else RuntimeError(reply["internal"])
         return reply["answer"]
+
+    def fetch(self, checkpoint: Callable[[], None], name: str, into: NDArray[Any]) -> NDArray[Any]:
+        """Fill `into` with an array of the feature file or image that was last read, and return it."""
+        self.ask(["fetch", name], checkpoint, into)
+        return into
 
     def close(self) -> None:
         self.process.kill()
@@ -67,6 +70,28 @@ class Decoder:
         for channel in (self._control, *self._idle):
             channel.close()
 
+    def _exchange(self, request: list[Any], checkpoint: Callable[[], None], into: NDArray[Any] | None) -> Any:
+        deadline = time.monotonic() + self._time_limit
+
+        def waiting() -> None:
+            checkpoint()
+            if time.monotonic() > deadline:
+                raise DecoderFailed(f"The slide's decoder gave no answer for {self._time_limit:g} s, and was stopped")
+
+        if self.failure:
+            raise type(self.failure)(*self.failure.args)
+        channel = self._channel()
+        try:
+            send(channel, request, waiting)
+            reply = receive(channel, waiting)
+            if "answer" in reply and into is not None:
+                receive_into(channel, into.data.cast("B"), waiting)
+        except BaseException:
+            channel.close()  # the rest of this reply would be taken for the start of the next
+            raise
+        self._idle.append(channel)
+        return reply
+
     def _channel(self) -> socket.socket:
         try:
             channel = self._idle.pop()
@@ -74,7 +99,7 @@ class Decoder:
             channel, theirs = socket.socketpair()
             with theirs:
                 socket.send_fds(self._control, [b"+"], [theirs.fileno()])
-        channel.settimeout(self._time_limit)
+        channel.settimeout(PATIENCE)
         return channel
 
     def _crash(self) -> DecoderFailed:
@@ -86,7 +111,7 @@ class Decoder:
 
 
 class Decoders:
-    """Each open slide has a process to itself. One that did no wrong is kept for the next slide."""
+    """Each open input has a process to itself. One that did no wrong is kept for the next."""
 
     def __init__(self, time_limit: float) -> None:
         self._time_limit, self._idle = time_limit, deque[Decoder]()
@@ -99,9 +124,31 @@ class Decoders:
             self._give_back(decoder)
             raise
 
+    def read_bag(self, path: Path, key: str | None, slide_mpp: float | None, checkpoint: Callable[[], None]) -> Bag:
+        """Return what `feature_files.read_bag` does."""
+        with self._borrowed() as decoder:
+            answer = decoder.ask(["read_bag", str(path.absolute()), key, slide_mpp and float(slide_mpp)], checkpoint)
+            with reporting_damage():  # such as a tile size that is not a number
+                facts = parse_record(BagFacts, answer)
+            return put_together(facts, partial(decoder.fetch, checkpoint))
+
+    def read_image(self, path: Path, checkpoint: Callable[[], None]) -> Pixels:
+        """Return the pixels of what `images.reading.read_image` does."""
+        with self._borrowed() as decoder:
+            shape = decoder.ask(["read_image", str(path.absolute())], checkpoint)
+            return decoder.fetch(checkpoint, "pixels", np.empty(shape, np.uint8))
+
     def close(self) -> None:
         while self._idle:
             self._idle.pop().close()
+
+    @contextmanager
+    def _borrowed(self) -> Iterator[Decoder]:
+        decoder = self._take()
+        try:
+            yield decoder
+        finally:
+            self._give_back(decoder)
 
     def _take(self) -> Decoder:
         with suppress(IndexError):

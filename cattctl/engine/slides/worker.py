@@ -1,18 +1,21 @@
-"""The process that decodes one slide at a time for `isolated`, with a thread for each of the engine's."""
+"""The process that decodes one input at a time for `isolated`, with a thread for each of the engine's."""
 
 import os
 import socket
 import sys
 import threading
 from contextlib import suppress
-from dataclasses import astuple
+from dataclasses import asdict, astuple
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from cattctl.engine import slides
+from cattctl.engine import feature_files, slides
+from cattctl.engine.images import reading
+from cattctl.engine.slides.bag_message import take_apart
 from cattctl.engine.slides.base import Pixels
 from cattctl.engine.slides.channel import receive, send
 from cattctl.errors import Rejected
@@ -21,6 +24,7 @@ from cattctl.errors import Rejected
 class Worker:
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        self._unfetched: dict[str, NDArray[Any]] = {}
 
     def open(self, path: str) -> list[Any]:
         self._slide = slide = slides.open_slide(Path(path))
@@ -38,6 +42,18 @@ class Worker:
         self._slide.close()
         del self._slide, self._filler
 
+    def read_bag(self, path: str, key: str | None, slide_mpp: float | None) -> dict[str, Any]:
+        facts, self._unfetched = take_apart(feature_files.read_bag(Path(path), key, slide_mpp))
+        return asdict(facts)
+
+    def read_image(self, path: str) -> tuple[int, ...]:
+        pixels = np.asarray(reading.read_image(Path(path)))
+        self._unfetched = {"pixels": pixels}
+        return pixels.shape
+
+    def fetch(self, name: str) -> NDArray[Any]:
+        return self._unfetched.pop(name)
+
     def serve(self, channel: socket.socket) -> None:
         with channel, suppress(EOFError, OSError):
             while True:
@@ -51,9 +67,11 @@ class Worker:
         except Exception as error:
             kind = "system" if isinstance(error, OSError | MemoryError) else "internal"
             return send(channel, {kind: str(error) or type(error).__name__})
-        send(channel, {"answer": None if method == "fill" else answer})
-        if method == "fill":
-            channel.sendall(answer)
+        if isinstance(answer, np.ndarray):
+            send(channel, {"answer": None})
+            channel.sendall(answer.data)
+        else:
+            send(channel, {"answer": answer})
 
 
 def main() -> None:
