@@ -25,9 +25,9 @@ SUFFIXES = frozenset({".h5", ".npy", ".pt", ".csv"})
 STAMP_MICRONS, STAMP_OLD_STRIDE = 256, 224
 
 
-def bags_in(folder: Path, pattern: str = "*") -> list[Path]:
+def bags_in(folder: Path, recursive: bool = False) -> list[Path]:
     """Without the tools' other files. Of a slide's .h5 and .pt, only the first, which has the coordinates."""
-    files = [path for path in files_in(folder, SUFFIXES, pattern) if _holds_a_bag(path)]
+    files = [path for path in files_in(folder, SUFFIXES, recursive) if _holds_a_bag(path)]
     with_coordinates = {path.stem for path in files if path.suffix.lower() == ".h5"}
     return [path for path in files if path.suffix.lower() != ".pt" or path.stem not in with_coordinates]
 

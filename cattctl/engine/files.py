@@ -12,6 +12,8 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 
+from cattctl.engine import tree
+
 HOST = f"{zlib.crc32(socket.gethostname().encode()):08x}"
 LAUNCH = secrets.token_hex(4)  # a container's next process may get the same id
 DAY = 24 * 3600
@@ -66,12 +68,16 @@ def cache_folder() -> Path:
     return Path(os.environ.get("CATTCTL_CACHE") or usual)
 
 
-def files_in(folder: Path, suffixes: frozenset[str], pattern: str = "*") -> list[Path]:
-    return sorted(
-        path
-        for path in folder.glob(pattern)
-        if path.suffix.lower() in suffixes and not path.name.startswith(".") and not path.is_dir()
-    )
+def files_in(folder: Path, suffixes: frozenset[str], recursive: bool = False) -> list[Path]:
+    """Return the files with one of the suffixes. A search of subfolders follows links, and logs what it passes over."""
+    if not recursive:
+        return [path for path in sorted(folder.glob("[!.]*")) if path.suffix.lower() in suffixes and not path.is_dir()]
+    files, hidden = [], []
+    for listing in tree.walk(folder):
+        files += [path for path in listing.files if path.suffix.lower() in suffixes]
+        hidden += tree.hidden_files(listing, suffixes)
+    tree.pass_over("hidden files and folders, which are taken only when named", hidden, folder)
+    return sorted(files)
 
 
 class Names:

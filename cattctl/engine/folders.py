@@ -71,6 +71,12 @@ def completed(folder: Path, key: str) -> Result | None:
     return None
 
 
+def is_output(path: Path) -> bool:
+    """Tell whether `infer` wrote the file, so that an output folder among the inputs is not taken for more of them."""
+    own = next((name for name in (*OWN_FILES, *DICOM_FILES) if path.match(name)), None)
+    return own is not None and (path.parents[own.count("/")] / RESULT).is_file()
+
+
 def has_index(output: Path) -> bool:
     with suppress(OSError), (output / INDEX).open("rb") as file:
         return OUR_MARK in file.read(200)

@@ -68,13 +68,13 @@ def find_slides(cases: Sequence[Case], folder: Path) -> Cohort:
 
 def find_images(cases: Sequence[Case], folder: Path) -> Cohort:
     """Cameras give every patient the same file names, so an image in another folder is another image."""
-    entries: list[Entry] = [(path.name, path, None) for path in files_in(folder, reading.SUFFIXES, "**/*")]
+    entries: list[Entry] = [(path.name, path, None) for path in files_in(folder, reading.SUFFIXES, recursive=True)]
     return _match(cases, folder, entries, folders_count=True)
 
 
 def find_features(cases: Sequence[Case], path: Path) -> Cohort:
     if path.is_dir():
-        return _match(cases, path, [(file.name, file, None) for file in feature_files.bags_in(path, "**/*")])
+        return _match(cases, path, [(file.name, file, None) for file in feature_files.bags_in(path, recursive=True)])
     try:
         with zipfile.ZipFile(path) as archive:
             return _match(cases, path, [(name, path, name.removesuffix(".npy")) for name in archive.namelist()])

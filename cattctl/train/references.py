@@ -54,10 +54,10 @@ def find_references(
 
 def _feature_files(ids: list[str], folder: Path) -> dict[str, Path]:
     """For a slide with no features, its coordinates alone."""
-    patches = filter(feature_files.is_patch_file, files_in(folder, frozenset({".h5"}), "**/*"))
+    patches = filter(feature_files.is_patch_file, files_in(folder, frozenset({".h5"}), recursive=True))
     by_name = {path.stem.removesuffix("_patches"): path for path in patches}
     return {name: by_name[name] for name in ids if name in by_name} | locate(
-        ids, folder, feature_files.bags_in(folder, "**/*")
+        ids, folder, feature_files.bags_in(folder, recursive=True)
     )
 
 

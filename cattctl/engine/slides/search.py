@@ -1,22 +1,93 @@
-"""The slides in a folder, each once, however many files it has."""
+"""The slides in a folder, each once, however many files it has. What may be a slide and is not taken gets a notice."""
 
 import os
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
-from cattctl.engine.files import files_in
-from cattctl.engine.slides import SUFFIXES
-from cattctl.engine.slides.parts import series_in
+from cattctl.engine import folders, tree
+from cattctl.engine.images import reading
+from cattctl.engine.slides import SUFFIXES, TIFF
+from cattctl.engine.slides.parts import files_of, is_dicom, series_in, start_of
+
+ARCHIVES = frozenset({".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z", ".rar"})
+PICTURES = reading.SUFFIXES | {".webp"}
+WITH_PICTURES_AS_PARTS = frozenset({".vms", ".vmu"})
+CZI = b"ZISRAWFILE"
 
 
-def slides_in(folder: str | os.PathLike[str], recursive: bool = False) -> list[Path]:
-    """A DICOM series stands as its folder if it has one to itself, and else as its first file."""
-    folder = Path(folder)
-    inner = [path for path in folder.glob("**/[!.]*" if recursive else "[!.]*") if path.is_dir()]
-    found, parts = [], set[Path]()
-    for place in (folder, *inner):
-        series = series_in(place)
-        parts.update(*series)
-        is_named = len(series) == 1 and (len(series[0]) > 1 or (place != folder and not recursive))
-        found += [place] if is_named else [files[0] for files in series]
-    files = files_in(folder, SUFFIXES, "**/*" if recursive else "*")
-    return sorted(found + [path for path in files if path not in parts])
+def slides_in(
+    folder: str | os.PathLike[str],
+    recursive: bool = False,
+    *,
+    notify: tree.Notify = tree.warn,
+    skip: Iterable[Path] = (),
+) -> list[Path]:
+    """Return the folder's slides, and with `recursive` those in its subfolders, through links too.
+
+    A DICOM series stands as its folder if it has one to itself, and else as its first file. `notify` is given a
+    sentence on whatever else may be a slide. By default that is logged. The folders in `skip` are not entered.
+    """
+    root = Path(folder)
+    slides, deeper, others, hidden = [], [], [], []
+    for listing in tree.walk(root, notify, skip):
+        files = [path for path in listing.files if not folders.is_output(path)]
+        found, rest = _sort_out(listing.folder, files, notify)
+        others += rest
+        hidden += tree.hidden_files(listing, SUFFIXES)
+        if recursive or listing.folder == root:
+            slides += found
+            continue
+        for slide in map(whole_folder_of, found):
+            (slides if slide.parent == root else deeper).append(slide)
+
+    tree.pass_over("the slides in subfolders", deeper, root, notify)
+    tree.pass_over("hidden files and folders, which are taken only when named", hidden, root, notify)
+    for what, is_such in (
+        ("plain images, which are slides only when named", lambda path: path.suffix.lower() in PICTURES),
+        ("archives, which must be unpacked", lambda path: path.suffix.lower() in ARCHIVES),
+        ("files that may be slides under another extension, which are taken only when named", _may_be_a_slide),
+    ):
+        such = set(filter(is_such, others))
+        others = [path for path in others if path not in such]
+        tree.pass_over(what, list(such), root, notify)
+    return sorted(slides)
+
+
+def whole_folder_of(slide: Path) -> Path:
+    """Return the folder of a DICOM file that has one to itself, and any other slide as it is."""
+    if not is_dicom(slide):
+        return slide
+    with os.scandir(slide.parent) as entries:
+        others = (Path(entry) for entry in entries if entry.name != slide.name and not entry.name.startswith("."))
+        is_alone = not any(is_dicom(other) and other.name != "DICOMDIR" for other in others)
+    return slide.parent if is_alone else slide
+
+
+def _sort_out(folder: Path, files: list[Path], notify: tree.Notify) -> tuple[list[Path], list[Path]]:
+    """Return one folder's slides, and its files that are part of none."""
+    listed = set(files)
+    try:
+        series = [members for members in series_in(folder) if members[0] in listed]
+    except OSError as error:
+        notify(f"Passing over any DICOM slides in {folder}: {error}.")
+        series = []
+    parts = {file for members in series for file in members}
+    named = [path for path in files if path.suffix.lower() in SUFFIXES and path not in parts]
+    for slide in named:
+        parts.update(_files_of(slide))
+    has_the_folder = len(series) == 1 and len(series[0]) > 1
+    dicom = [folder] if has_the_folder else [members[0] for members in series]
+    return dicom + named, [path for path in files if path not in parts]
+
+
+def _files_of(slide: Path) -> list[Path]:
+    if slide.suffix.lower() in WITH_PICTURES_AS_PARTS:
+        with suppress(OSError):
+            return files_of(slide)
+    return [slide]
+
+
+def _may_be_a_slide(path: Path) -> bool:
+    """Tell a renamed or half-copied slide, such as a.svs.bak, from a slide's notes, such as a.svs.xml."""
+    return os.path.isfile(path) and start_of(path).startswith((*TIFF, CZI))  # noqa: PTH113  # Path.is_file can raise

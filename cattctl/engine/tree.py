@@ -1,0 +1,93 @@
+"""Walking a folder, its subfolders and the folders that its links lead to."""
+
+import logging
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from cattctl.errors import listed
+
+log = logging.getLogger(__name__)
+
+Notify = Callable[[str], None]
+
+
+class Listing(NamedTuple):
+    """What one folder holds. A link that leads nowhere is among its files."""
+
+    folder: Path
+    files: list[Path]
+    hidden: list[Path]  # files and folders
+
+
+def warn(notice: str) -> None:
+    log.warning("%s", notice)
+
+
+def walk(root: Path, notify: Notify = warn, skip: Iterable[Path] = ()) -> Iterator[Listing]:
+    """List each folder once, however many links lead to it, and tell `notify` of what cannot be listed.
+
+    Links are followed last, so a folder keeps its own name. A Zarr store is a folder, but counts as a file.
+    """
+    folders, links = deque([root]), deque[Path]()
+    seen: dict[Path, Path] = {}
+    above = set(Path(os.path.realpath(root)).parents)
+    skipped = [Path(os.path.realpath(folder)) for folder in skip]
+    while folders or links:
+        folder = (folders or links).popleft()
+        real = Path(os.path.realpath(folder))
+        if any(map(real.is_relative_to, skipped)):
+            continue
+        if real in above:
+            notify(f"Not following {folder}, which leads to a folder above {root}.")
+            continue
+        if real in seen:
+            notify(f"Not following {folder}, which is the same folder as {seen[real]}.")
+            continue
+        seen[real] = folder
+        try:
+            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+        except OSError as error:
+            notify(f"Passing over {folder}, which cannot be read: {error.strerror}.")
+            continue
+        listing = Listing(folder, [], [])
+        for entry in entries:
+            path = folder / entry.name
+            if entry.name.startswith("."):
+                listing.hidden.append(path)
+            elif _is_folder(entry) and path.suffix.lower() != ".zarr":
+                (links if entry.is_symlink() else folders).append(path)
+            else:
+                listing.files.append(path)
+            if entry.is_symlink() and not os.path.exists(path):  # noqa: PTH110  # Path.exists can raise
+                notify(f"{path} is a link that leads nowhere.")
+        yield listing
+
+
+def hidden_files(listing: Listing, suffixes: frozenset[str]) -> list[Path]:
+    """Return the hidden files with one of the suffixes, and the hidden folders that hold such a file."""
+
+    def is_wanted(name: str) -> bool:
+        # macOS keeps a file's attributes in "._" and its name.
+        return Path(name).suffix.lower() in suffixes and not name.startswith("._")
+
+    def holds_one(folder: Path) -> bool:
+        return any(is_wanted(name) for _, _, names in os.walk(folder) for name in names)
+
+    return [path for path in listing.hidden if is_wanted(path.name) or holds_one(path)]
+
+
+def pass_over(what: str, paths: list[Path], root: Path, notify: Notify = warn) -> None:
+    """Give one notice for all the files of a kind."""
+    if paths:
+        names = [str(path.relative_to(root)) for path in sorted(paths)]
+        notify(f"In {root}, passing over {what}: {listed(names, most=20)}.")
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a link to itself, or into a folder that this user may not enter
+        return False
