@@ -1,9 +1,11 @@
 """The run folder of a multi-label model."""
 
+import csv
 import json
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path, PureWindowsPath
 from typing import Any, Literal
 
 from safetensors import SafetensorError
@@ -17,8 +19,9 @@ from cattctl.models.multilabel.spec import ImageSpec
 from cattctl.runs import SETTINGS, read_settings, save_weights
 from cattctl.version import VERSION
 
-FORMAT = 2  # a release that knows only slides takes it for a newer run
+FORMAT = 3
 WEIGHTS = "model.safetensors"
+PREDICTIONS = "predictions.csv"
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class RunImage:
     path: str
     labels: tuple[str, ...]
     learned: bool  # by the final model
+    content_id: str | None = None  # None before format 3
+    test_only: bool = False  # the final model neither learned from it nor was chosen on it
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,7 @@ class ImageRun:
     decision: Decision
     images: tuple[RunImage, ...]
     licence: str  # the backbone's
-    training: dict[str, Any] = field(default_factory=dict)  # for the record: nothing reads it
+    training: dict[str, Any] = field(default_factory=dict)  # how it was trained, for the report and the model card
     kind: Literal["image"] = "image"
     producer: str = f"cattctl {VERSION}"
     format: int = FORMAT
@@ -49,7 +54,7 @@ def is_image_run(folder: Path) -> bool:
 
 
 def save_image_run(folder: Path, run: ImageRun, model: ImageModel, texts: Mapping[str, str]) -> None:
-    """The settings go first and come last, so a run that is cut short never passes for a finished one."""
+    """Write the run folder. `run.json` is deleted first and written last, so a broken-off run never looks finished."""
     (folder / SETTINGS).unlink(missing_ok=True)
     save_weights(folder / WEIGHTS, model)
     for name, text in {**texts, SETTINGS: json.dumps(asdict(run), indent=1) + "\n"}.items():
@@ -58,7 +63,34 @@ def save_image_run(folder: Path, run: ImageRun, model: ImageModel, texts: Mappin
 
 def load_image_run(folder: Path) -> tuple[ImageRun, ImageModel]:
     run = read_settings(folder, ImageRun, FORMAT)
+    if run.format < 3 and run.training.get("splits"):
+        run = _with_test_only_marked(folder, run)
     try:
         return run, restore_model(run.model, load_file(folder / WEIGHTS))
     except (OSError, SafetensorError, RuntimeError, KeyError) as error:
         raise CattctlError(f"{folder / WEIGHTS} is missing or damaged: {error!s:.300}") from error
+
+
+def _with_test_only_marked(folder: Path, run: ImageRun) -> ImageRun:
+    """Mark the test-only images of a run in format 2, which did not record them, from its predictions.
+
+    An image that every split tests was never learned from. Its id ends in its name, with or without the suffix.
+    """
+    try:
+        with (folder / PREDICTIONS).open(encoding="utf-8-sig", newline="") as file:
+            tests = Counter(row["file"] for row in csv.DictReader(file))
+    except (OSError, ValueError, KeyError):
+        return run
+    splits = len(run.training["splits"])
+    always_tested = {form for name, count in tests.items() if count == splits for form in _names(name.lstrip("'"))}
+    images = [
+        replace(image, test_only=not image.learned and not always_tested.isdisjoint(_names(image.path)))
+        for image in run.images
+    ]
+    return replace(run, images=tuple(images))
+
+
+def _names(path: str) -> tuple[str, str]:
+    """Return a file's name with and without its suffix."""
+    file = PureWindowsPath(path.casefold())
+    return file.name, file.stem

@@ -23,6 +23,7 @@ from tests.images import COLOURS, frame
 from tests.test_tensorrt_builds import build
 
 QUICK = "--freeze-backbone", "--folds", 0, "--epochs", 1
+PAPER = "--preset", "paper"
 
 
 def table(tmp_path, text, **settings):
@@ -53,18 +54,19 @@ def test_every_architecture_learns_exports_with_parity_and_builds_in_tensorrt(ar
     own = {"ts-former": ["--start-depth", 0], "ida": ["--heavy"]}.get(architecture, [])
     recipe = "--freeze-backbone", "--learning-rate", 0.01
     if architecture == "ccd":  # it pools by maxima, which in a random backbone say little
-        recipe = "--epochs", 20, "--learning-rate", 0.003
+        recipe = *PAPER, "--epochs", 20, "--learning-rate", 0.003
     command = *train_frames, "--arch", architecture, *own, *recipe
     assert_learned_and_exported(command, tmp_path)
 
 
 @pytest.mark.parametrize("mode", ["paper", "released"])
 def test_the_backbone_learns_too(mode, train_frames, tmp_path):
-    assert_learned_and_exported((*train_frames, "--mode", mode, "--epochs", 20, "--learning-rate", 0.003), tmp_path)
+    command = *train_frames, *PAPER, "--mode", mode, "--epochs", 20, "--learning-rate", 0.003
+    assert_learned_and_exported(command, tmp_path)
 
 
 def test_a_model_that_scores_every_label_alike_gets_a_warning(train_frames, image_run, tmp_path):
-    said = cattctl(*train_frames, "--folds", 2, "--epochs", 1, "-o", tmp_path).stderr
+    said = cattctl(*train_frames, *PAPER, "--folds", 2, "--epochs", 1, "-o", tmp_path).stderr
     warning = "tell the labels apart"
     assert warning in said and warning in (tmp_path / "report.html").read_text()
     assert warning not in (image_run / "report.html").read_text()
@@ -74,7 +76,7 @@ def test_a_model_that_scores_every_label_alike_gets_a_warning(train_frames, imag
     "switches", ["--no-sample", "--no-attention", "--no-modulate --levels 1", "--class-tokens single"]
 )
 def test_each_switch_trains(train_frames, tmp_path, switches):
-    cattctl(*train_frames, *QUICK[1:], *switches.split(), "-o", tmp_path)
+    cattctl(*train_frames, *PAPER, *QUICK[1:], *switches.split(), "-o", tmp_path)
     model = json.loads((tmp_path / "run.json").read_text())["model"]
     assert not (model["sample"] and model["attention"] and model["modulate"])
 
@@ -125,13 +127,13 @@ def test_the_best_epoch_is_the_one_that_is_kept(train_frames, tmp_path, monkeypa
     def train(epochs, maps, folder):
         scores = iter(maps)
         monkeypatch.setattr(metrics, "mean_average_precision", lambda *_: next(scores))
-        cattctl(*train_frames, "--folds", 0, "--epochs", epochs, "-o", tmp_path / folder)
+        cattctl(*train_frames, *PAPER, "--folds", 0, "--epochs", epochs, "-o", tmp_path / folder)
         return (tmp_path / folder / "model.safetensors").read_bytes()
 
     assert train(3, [0.2, 0.9, 0.5], "a") == train(2, [0.2, 0.9], "b") != train(2, [0.9, 0.2], "c")
 
 
-@pytest.mark.parametrize("settings", [["--mode", "released"], ["--arch", "ccd", "--freeze-backbone"]])
+@pytest.mark.parametrize("settings", [[*PAPER, "--mode", "released"], ["--arch", "ccd", "--freeze-backbone"]])
 def test_a_killed_run_resumes_to_the_very_same_model(train_frames, tmp_path, monkeypatch, settings):
     def dying(self, *arguments):
         epochs.append(1)
@@ -165,7 +167,7 @@ def test_a_frozen_backbone_runs_once_without_augmentation_and_stays_as_it_was(tr
 def test_mixed_precision_keeps_the_head_in_float32(train_frames, tmp_path, monkeypatch):
     """A CPU's autocast and gradient scaler stand in for a GPU's."""
     monkeypatch.setattr(feeds.Feed, "mixes_precision", True)
-    cattctl(*train_frames, "--folds", 0, "--epochs", 1, "-o", tmp_path)
+    cattctl(*train_frames, *PAPER, "--folds", 0, "--epochs", 1, "-o", tmp_path)
     assert json.loads((tmp_path / "run.json").read_text())["training"]["epoch"] == 1
 
 
@@ -205,20 +207,15 @@ def test_no_patient_is_on_two_sides_of_any_fit(frames):
     tests, whole = folds.make_folds(data := dataset(frames), 5, (), seed=0)
     for fold in (*tests, whole):
         parts = [{data.cases[i].patient for i in part} for part in (fold.training, fold.validation, fold.test)]
-        assert sum(map(len, parts)) == 48 and parts[1] and folds.leaks(data, [fold]) == []
+        assert sum(map(len, parts)) == 48 and parts[1]
 
 
-def test_duplicates_that_cross_a_split_are_named_and_bad_images_are_left_out(frames, train_frames, tmp_path):
+def test_an_image_that_cannot_be_read_is_left_out_and_named(frames, train_frames, tmp_path):
     folder = shutil.copytree(frames, tmp_path / "frames")
-    Image.open(folder / "f00.png").resize((160, 128)).save(folder / "f90.png", "JPEG", quality=95)
     (folder / "f05.png").write_bytes(b"nothing")
-    assert dataset(folder).duplicates() == [(0, 89)]
-    split = "".join(f"f{n:02}.png,{'train' if n < 70 else 'val' if n < 82 else 'test'}\n" for n in range(96))
-    (tmp_path / "split.csv").write_text("file,split\n" + split)
-    command = "train", folder / "labels.csv", "--images", folder, *train_frames[4:], "--splits", tmp_path / "split.csv"
-    said = cattctl(*command, "--freeze-backbone", "--epochs", 1, "-o", tmp_path / "run", status=1).stderr
-    assert "Leaving out f05.png" in said
-    assert "f00.png and f90.png" in said and "f00.png and f90.png" in (tmp_path / "run/report.html").read_text()
+    command = "train", folder / "labels.csv", "--images", folder, *train_frames[4:], *QUICK
+    said = cattctl(*command, "-o", tmp_path / "run", status=1).stderr
+    assert "Leaving out f05.png" in said and "f05.png" in (tmp_path / "run/report.html").read_text()
 
 
 def test_row_21_a_split_of_images_that_shares_a_patient_is_refused(train_frames, tmp_path):
@@ -266,7 +263,11 @@ def test_a_faulty_table_names_the_cause(tmp_path, text, cause):
         "--no-sample --modulate",
         "--mode released --levels 1",
         "--members 2",
-        "--cache x",
+        "--preset paper --cache x",
+        "--preset paper --fine-tune",
+        "--preset tcga",
+        "--freeze-backbone --fine-tune",
+        "--fine-tune-epochs 2",
         "--slides .",
     ],
 )
@@ -274,7 +275,7 @@ def test_an_option_that_would_be_ignored_is_wrong_usage(train_frames, tmp_path, 
     cattctl(*train_frames, *options.split(), "-o", tmp_path, status=2)
 
 
-@pytest.mark.parametrize("options", ["--arch q2l", "--freeze-backbone", "--no-sample"])
+@pytest.mark.parametrize("options", ["--arch q2l", "--freeze-backbone", "--no-sample", "--fine-tune", "--preset paper"])
 def test_slides_refuse_the_options_of_images(cohort, tmp_path, options):
     command = "train", cohort / "labels.csv", "--slides", cohort, *options.split(), "-o", tmp_path
     assert "--images" in cattctl(*command, status=2).stderr

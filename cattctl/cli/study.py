@@ -17,6 +17,7 @@ from cattctl.engine.manifest import Target
 from cattctl.engine.placement import OWN_TARGETS, gpu_backends
 from cattctl.train.cohort import Cohort
 from cattctl.train.images import recipe as image_recipe
+from cattctl.train.images.recipe import PRESETS as IMAGE_PRESETS
 from cattctl.train.labels import Case, Layout, warn_of_lone_labels
 from cattctl.train.recipe import ARCHITECTURES, DEFAULT_ARCHITECTURE, PRESETS, choose_recipe, impossible
 
@@ -67,7 +68,11 @@ cohort_options = options.together(
     click.option("--classes", metavar="A,B", help="The classes in order, the positive one last.  [default: sorted]"),
     click.option("--epochs", type=options.COUNT, help="[default: 15 to 30, by the cohort's size]"),
     click.option("--members", type=options.COUNT, help="Models that the head averages.  [default: 5; TransMIL 1]"),
-    click.option("--preset", type=click.Choice(PRESETS), help="The CATT paper's recipe for that data set."),
+    click.option(
+        "--preset",
+        type=click.Choice([*PRESETS, *IMAGE_PRESETS]),
+        help="The CATT paper's recipe for that data set. For --images, paper is the architecture's published recipe.",
+    ),
     click.option("--seed", type=click.IntRange(0, 2**31), default=0),
     options.extractor,
     click.option("--cache", type=options.OUTPUT_FOLDER, help="Where features are kept.  [default: OUTPUT/features]"),
@@ -112,6 +117,8 @@ class Workload:
 
     def __post_init__(self) -> None:
         options.require_one_input(self.slides, self.features)
+        if self.preset in IMAGE_PRESETS:
+            raise click.UsageError(f"--preset {self.preset} needs --images. For slides, use {', '.join(PRESETS)}.")
         if 1 in (self.folds, self.site_folds):
             raise click.UsageError("--folds and --site-folds must be 0, or at least 2.")
         if self.splits:

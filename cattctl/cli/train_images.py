@@ -1,7 +1,7 @@
 """`cattctl train --images`."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -9,7 +9,17 @@ from cattctl.cli import options
 from cattctl.cli.console import ProgressBar, print_fields
 from cattctl.cli.table_options import take_layout
 from cattctl.errors import listed
-from cattctl.train.images.recipe import ARCHITECTURES, DEFAULT_ARCHITECTURE, choose_recipe
+from cattctl.train.images.recipe import (
+    ARCHITECTURES,
+    DEFAULT_ARCHITECTURE,
+    FINE_TUNING,
+    PRESETS,
+    changed,
+    choose_recipe,
+)
+
+if TYPE_CHECKING:
+    from cattctl.image_runs import ImageRun
 
 # The options that belong to one architecture.
 SWITCHES = {
@@ -20,30 +30,54 @@ SWITCHES = {
 OWN = (
     "backbone",
     "freeze_backbone",
+    "fine_tune",
+    "fine_tune_epochs",
+    "fine_tune_rate",
     "image_size",
     "learning_rate",
     *(name for names in SWITCHES.values() for name in names),
 )
 SHARED = (
     *("labels", "images", "output", "arch", "folds", "group_by", "splits", "classes", "epochs", "seed"),
-    *("weights", "cache", "device", "batch_size", "threads"),
+    *("weights", "cache", "device", "batch_size", "threads", "preset", "overwrite"),
 )
+RATE = click.FloatRange(0, 1, min_open=True)
 
 image_options = options.together(
     click.option(
         "--backbone", metavar="NAME", help="For --images: a timm model, or see the manual.  [default: by --arch]"
     ),
-    click.option("--freeze-backbone", is_flag=True, default=None, help="Run it once, and train only the head."),
-    click.option("--image-size", type=click.IntRange(32, 1024), help="In pixels.  [default: 224]"),
-    click.option("--learning-rate", type=click.FloatRange(0, 1, min_open=True), help="[default: by --arch]"),
-    click.option("--mode", type=click.Choice(["paper", "released"]), help="Of multilevel.  [default: paper]"),
     click.option(
-        "--sample/--no-sample", default=None, help="Its sampling of the patches. Without it, there is no more."
+        "--freeze-backbone", is_flag=True, default=None, help="Train only the head. With --images this is the default."
     ),
-    click.option("--attention/--no-attention", default=None, help="Its re-weighting."),
-    click.option("--modulate/--no-modulate", default=None, help="Its variance modulation."),
-    click.option("--class-tokens", type=click.Choice(["each", "single"]), help="Its class tokens.  [default: each]"),
-    click.option("--levels", type=options.COUNT, help="How many of the last blocks it reads.  [default: all]"),
+    click.option(
+        "--fine-tune",
+        is_flag=True,
+        default=None,
+        help="After the head, train the backbone too. Keep the result only where validation images clearly gain.",
+    ),
+    click.option("--fine-tune-epochs", type=options.COUNT, help=f"[default: {FINE_TUNING.epochs}]"),
+    click.option("--fine-tune-rate", type=RATE, help=f"[default: {FINE_TUNING.rate}]"),
+    click.option("--image-size", type=click.IntRange(32, 1024), help="In pixels.  [default: 224]"),
+    click.option("--learning-rate", type=RATE, help="For --images.  [default: by --arch]"),
+    click.option(
+        "--mode",
+        type=click.Choice(["paper", "released"]),
+        help="For --arch multilevel: the head as in its paper, or in its authors' code.  [default: paper]",
+    ),
+    click.option(
+        "--sample/--no-sample",
+        default=None,
+        help="For multilevel: pool each block's patches for each label. --no-sample also turns off the next two.",
+    ),
+    click.option("--attention/--no-attention", default=None, help="For multilevel: re-weight what was pooled."),
+    click.option("--modulate/--no-modulate", default=None, help="For multilevel: damp the channels that vary."),
+    click.option(
+        "--class-tokens",
+        type=click.Choice(["each", "single"]),
+        help="For multilevel: a class token for each label, or one for all.  [default: each]",
+    ),
+    click.option("--levels", type=options.COUNT, help="For multilevel: read only the last N blocks.  [default: all]"),
     click.option(
         "--start-depth", type=click.IntRange(min=0), help="The first block that ts-former reads.  [default: 4]"
     ),
@@ -52,8 +86,10 @@ image_options = options.together(
 
 
 def train_images(given: dict[str, Any]) -> None:
-    architecture, frozen = given["arch"] or DEFAULT_ARCHITECTURE, bool(given["freeze_backbone"])
+    architecture = given["arch"] or DEFAULT_ARCHITECTURE
+    frozen = not given["preset"]
     layout = take_layout(given, images=True)
+    _refuse_unused(architecture, given)
     switches = _switches(architecture, given)
     import torch
 
@@ -63,8 +99,11 @@ def train_images(given: dict[str, Any]) -> None:
     from cattctl.train.cohort import files_checked_too, find_images
     from cattctl.train.images import training
     from cattctl.train.images.dataset import load_images
+    from cattctl.train.images.inputs import run_inputs
     from cattctl.train.images.table import read_image_table
+    from cattctl.train.images.trainer import Study
     from cattctl.train.optimise import choose_device
+    from cattctl.train.overwriting import require_same_run
     from cattctl.train.split_files import read_splits
 
     device, output = choose_device(given["device"]), Path(given["output"])
@@ -73,7 +112,7 @@ def train_images(given: dict[str, Any]) -> None:
     named = [name.strip() for name in given["classes"].split(",")] if given["classes"] else []
     with files_checked_too(find_images, given["images"]):
         table = read_image_table(given["labels"], named, given["group_by"], layout)
-    find_images(list(table.rows), given["images"])  # ids that clash are refused before any weights are fetched
+    cohort = find_images(list(table.rows), given["images"])
     splits = read_splits(given["splits"], list(table.rows), layout.id_column)
     click.echo(f"The labels are {listed(table.labels)}.", err=True)
     if table.states_split and not given["splits"]:
@@ -84,17 +123,25 @@ def train_images(given: dict[str, Any]) -> None:
     except ValueError as error:
         raise click.UsageError(f"{architecture} cannot be trained so: {error}.") from error
     choices = {"epochs": given["epochs"], "rate": given["learning_rate"], "batch": given["batch_size"]}
-    study = training.Study(
+    tuning = changed(
+        FINE_TUNING, epochs=given["fine_tune_epochs"], rate=given["fine_tune_rate"], batch=given["batch_size"]
+    )
+    study = Study(
         choose_recipe(architecture, spec.mode, frozen, **choices),
         5 if given["folds"] is None else given["folds"],
         splits,
         given["seed"],
         given["cache"],
+        tuning if given["fine_tune"] else None,
     )
     start = pretrained_model(spec, given["weights"])
+    inputs = run_inputs(start, study, table, cohort)
+    if not given.get("overwrite"):
+        require_same_run(output, inputs)
     with ProgressBar() as bar:
-        summary = training.train(start, study, data := load_images(table, given["images"], bar), output, device, bar)
-    click.echo(f"Trained {architecture} on {len(data.cases)} images, with {backbone}{', frozen' * frozen}.")
+        data = load_images(table, given["images"], bar)
+        run, summary = training.train(start, study, data, inputs, output, device, bar)
+    click.echo(f"Trained {architecture} on {len(data.cases)} images, with {_backbone_of(run)}.")
     print_fields((f"  {name}", f"{x['mean']:.3f} (deviation {x['std']:.3f})") for name, x in summary.items())
     click.echo(f"The report is {output / 'report.html'}")
     if data.left_out:
@@ -103,21 +150,46 @@ def train_images(given: dict[str, Any]) -> None:
         )
 
 
-def _switches(architecture: str, given: dict[str, Any]) -> dict[str, Any]:
-    """It refuses every option that would be ignored. A switch that is off takes with it those that need it."""
+def _backbone_of(run: "ImageRun") -> str:
+    """Name the final model's backbone, and say whether it learned."""
+    name = run.model.backbone
+    if "tuning" not in run.training:
+        return f"{name}, frozen" if run.model.frozen else name
+    verdict = run.training["tuning"]["final"]
+    change = f"validation mAP went from {verdict['frozen_map']:.3f} to {verdict['tuned_map']:.3f}"
+    if verdict["kept"]:
+        return f"{name}, fine-tuned: {change}"
+    return f"{name}, frozen: fine-tuning gave no clear gain ({change})"
+
+
+def _refuse_unused(architecture: str, given: dict[str, Any]) -> None:
+    """Refuse every option that would be ignored."""
     if architecture not in ARCHITECTURES:
         raise click.UsageError(f"{architecture} is for slides. With --images, use {', '.join(ARCHITECTURES)}.")
+    if given["preset"] not in (None, *PRESETS):
+        raise click.UsageError(f"--preset {given['preset']} is for slides. With --images, use {', '.join(PRESETS)}.")
     options.refuse("with --images", **{name: value for name, value in given.items() if name not in (*OWN, *SHARED)})
     others = (name for owner, names in SWITCHES.items() if owner != architecture for name in names)
     options.refuse(f"with {architecture}", **{name: given[name] for name in others})
-    if not given["freeze_backbone"]:
-        options.refuse("without --freeze-backbone", cache=given["cache"])
+    if given["preset"]:
+        frozen_only = {name: given[name] for name in ("freeze_backbone", "fine_tune", "cache")}
+        options.refuse("with --preset paper, in which the backbone learns from the start", **frozen_only)
+    if given["freeze_backbone"]:
+        options.refuse("with --freeze-backbone", fine_tune=given["fine_tune"])
+    if not given["fine_tune"]:
+        options.refuse("without --fine-tune", **{name: given[name] for name in ("fine_tune_epochs", "fine_tune_rate")})
     if given["splits"]:
         options.refuse("with --splits", folds=given["folds"], group_by=given["group_by"])
     if given["folds"] == 1:
         raise click.UsageError("--folds must be 0, or at least 2.")
+
+
+def _switches(architecture: str, given: dict[str, Any]) -> dict[str, Any]:
+    """Return the architecture's own settings. A switch that is off takes with it those that need it."""
     chosen = {name: given[name] for name in SWITCHES.get(architecture, ()) if given[name] is not None}
     if chosen.get("sample") is False:
         options.refuse("with --no-sample", levels=given["levels"])
         return {"attention": False, "modulate": False} | chosen
-    return {"modulate": False} | chosen if chosen.get("class_tokens") == "single" else chosen
+    if chosen.get("class_tokens") == "single":
+        return {"modulate": False} | chosen
+    return chosen

@@ -43,9 +43,9 @@ class ImageHead(nn.Module):
     def loss(self, states: Tensor, targets: Tensor) -> Tensor:
         return binary_loss(self.scores(states).logits, targets).mean()
 
-    def first_stage(self, epochs: int) -> int:
-        """The epochs after which `end_first_stage` is called. Until then the head gives no usable score."""
-        return 0
+    def first_stage(self, epochs: int) -> int | None:
+        """Return the epochs after which `end_first_stage` is called, if ever. Until then no score is usable."""
+        return None
 
     def end_first_stage(self, batches: Iterable[tuple[Tensor, Tensor]]) -> None:
         raise NotImplementedError

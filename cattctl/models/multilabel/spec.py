@@ -12,7 +12,7 @@ class ImageSpec:
     backbone: str
     labels: int
     size: int = 224
-    frozen: bool = False
+    frozen: bool = False  # the form whose head is trained on a frozen backbone. Fine-tuning keeps that form
     mode: Literal["paper", "released"] = "paper"
     sample: bool = True
     attention: bool = True

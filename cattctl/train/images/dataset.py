@@ -1,73 +1,93 @@
 """The images of a table that can be read, and which of them are the same picture."""
 
 import hashlib
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
 
 from cattctl.engine.images.reading import read_image
 from cattctl.engine.result import Reason, Request
 from cattctl.engine.slides.base import Pixels
+from cattctl.engine.slides.content import content_id
 from cattctl.engine.stream import Progress
 from cattctl.errors import CattctlError, Rejected
 from cattctl.metrics import Targets
-from cattctl.train.cohort import find_images
+from cattctl.train.cohort import Cohort, find_images
+from cattctl.train.images.copies import first_copies, thumbnail_of
 from cattctl.train.images.table import ImageTable
 from cattctl.train.labels import Case
-
-THUMBNAIL = 16
-SAME_PICTURE = 1.5  # grey levels between thumbnails. Saving again, or resizing, stays under it
-COMPARED_AT_ONCE = 512
 
 
 @dataclass(frozen=True)
 class ImageSet:
     labels: tuple[str, ...]
-    cases: list[Case]
+    cases: list[Case]  # copies of one picture share their `content`
     paths: list[Path]
+    content_ids: list[str]  # of the files
     targets: Targets
     sha256: str  # of all their pixels
-    thumbnails: Pixels
     left_out: dict[str, Reason]
 
-    def duplicates(self) -> list[tuple[int, int]]:
-        """Each image that repeats an earlier one, after the first that it repeats."""
-        rows, pairs = torch.from_numpy(self.thumbnails).flatten(1).float() - 128, []
-        for start in range(0, len(rows), COMPARED_AT_ONCE):
-            end = start + COMPARED_AT_ONCE
-            same = torch.cdist(rows[start:end], rows[:end]) < SAME_PICTURE * THUMBNAIL
-            pairs += list(zip(same.byte().argmax(1).tolist(), range(start, end), strict=False))
-        return [(first, again) for first, again in pairs if first < again]
+    def copies(self) -> list[list[str]]:
+        """Return the ids of each picture that is there more than once."""
+        by_picture = defaultdict(list)
+        for case in self.cases:
+            by_picture[case.content].append(case.slide_id)
+        return [ids for ids in by_picture.values() if len(ids) > 1]
+
+    def require_unchanged(self) -> None:
+        """Raise an error if a file is not the one that was first read."""
+        for path, content in zip(self.paths, self.content_ids, strict=True):
+            if not path.is_file() or content_id(path) != content:
+                raise CattctlError(f"{path} changed during training. Run the command again.")
+
+
+class _Seen(NamedTuple):
+    content_id: str
+    pixel_digest: bytes
+    thumbnail: Pixels
 
 
 def load_images(table: ImageTable, folder: Path, progress: Progress) -> ImageSet:
-    cohort, digest, thumbnails = find_images(list(table.rows), folder).announced(), hashlib.sha256(), []
-    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-        cases = list(cohort.sources)
-        for done, (case, seen) in enumerate(zip(cases, threads.map(_look, cohort.sources.values()), strict=True), 1):
-            if isinstance(seen, Reason):
-                cohort.leave_out(case, seen)
-            else:
-                digest.update(seen[0])
-                thumbnails.append(seen[1])
-            progress("Reading images", done, len(cases))
-    targets = table.targets(cases := list(cohort.sources))
+    cohort = find_images(list(table.rows), folder).announced()
+    seen = _read_all(cohort, progress)
+    targets = table.targets(list(cohort.sources))
     for name, column in zip(table.labels, targets.T, strict=True):
         if column.all() or not column.any():
             share = "Every" if column.any() else "No"
             raise CattctlError(f"{share} image has {name}, so it cannot be learned. Name the others with --classes.")
+    content_ids = [image.content_id for image in seen]
+    firsts = first_copies(np.stack([image.thumbnail for image in seen]))
+    cases = [replace(case, content=str(first)) for case, first in zip(cohort.sources, firsts, strict=True)]
     paths = [Path(request.path).absolute() for request in cohort.sources.values()]
-    return ImageSet(table.labels, cases, paths, targets, digest.hexdigest(), np.stack(thumbnails), cohort.left_out)
+    sha256 = hashlib.sha256(b"".join(image.pixel_digest for image in seen)).hexdigest()
+    return ImageSet(table.labels, cases, paths, content_ids, targets, sha256, cohort.left_out)
 
 
-def _look(request: Request) -> tuple[bytes, Pixels] | Reason:
+def _read_all(cohort: Cohort, progress: Progress) -> list[_Seen]:
+    """Look at each image, and leave out of the cohort those that cannot be read."""
+    cases = list(cohort.sources)
+    readable = []
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        for done, (case, seen) in enumerate(zip(cases, threads.map(_look, cohort.sources.values()), strict=True), 1):
+            if isinstance(seen, Reason):
+                cohort.leave_out(case, seen)
+            else:
+                readable.append(seen)
+            progress("Reading images", done, len(cases))
+    return readable
+
+
+def _look(request: Request) -> _Seen | Reason:
     try:
         image = read_image(Path(request.path))
     except Rejected as error:
         return Reason(error.code, error.message)
-    thumbnail = image.convert("L").resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BOX)
-    return hashlib.sha256(image.tobytes()).digest(), np.asarray(thumbnail)
+    pixels = hashlib.sha256(repr(image.size).encode())
+    pixels.update(image.tobytes())
+    return _Seen(content_id(request.path), pixels.digest(), thumbnail_of(image))

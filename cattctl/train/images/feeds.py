@@ -1,9 +1,9 @@
 """Batches of a backbone's states: made afresh from augmented images, or read from a frozen backbone's cache."""
 
-import logging
+import math
 import shutil
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -21,8 +21,6 @@ from cattctl.engine.stream import Progress
 from cattctl.errors import CattctlError
 from cattctl.metrics import Labels
 from cattctl.models.multilabel.backbone import Backbone
-
-log = logging.getLogger(__name__)
 
 DEGREES, SHIFT, SCALE = 5, 0.1, (0.9, 1.1)
 BATCHES_AHEAD, CACHING_BATCH = 2, 8
@@ -71,12 +69,14 @@ class CachedFeed(Feed):
 
     mixes_precision = False
 
-    def fill(self, backbone: Backbone, path: Path, progress: Progress) -> None:
+    def fill(self, backbone: Backbone, path: Path, progress: Progress, check: Callable[[], None]) -> None:
+        """Open the states at `path`, making them if need be. New ones are kept only if `check` then raises nothing."""
         levels, tokens, side, width = backbone.shape()
         shape = len(self._paths), levels, tokens + side**2, width
-        if not path.exists():
+        size = 2 * math.prod(shape)
+        if not path.exists() or path.stat().st_size != size:
             path.parent.mkdir(parents=True, exist_ok=True)
-            if (size := 2 * np.prod(shape)) > shutil.disk_usage(path.parent).free:
+            if size > shutil.disk_usage(path.parent).free:
                 raise CattctlError(
                     f"The states need {size / 1e9:.1f} GB, more than {path.parent} has. Give --cache DIR."
                 )
@@ -85,6 +85,7 @@ class CachedFeed(Feed):
                 for batch, states in zip(batches, super().states(backbone.to(self.device), batches), strict=True):
                     states.half().cpu().numpy().tofile(file)
                     progress("Running the backbone", batch[-1] + 1, shape[0])
+                check()
             backbone.cpu()  # every fit shares it, and builds its model there
         self._states = torch.from_numpy(np.memmap(path, np.float16, "c", shape=shape))
 

@@ -18,6 +18,7 @@ from cattctl.metrics import Labels, Probabilities, Targets
 from cattctl.models.multilabel.model import ImageModel
 from cattctl.train.images.feeds import Feed, Seed
 from cattctl.train.images.recipe import Recipe
+from cattctl.train.images.tuning import Verdict
 from cattctl.train.optimise import SAVE_EVERY, Workshop
 from cattctl.train.splits import Fold
 
@@ -30,28 +31,35 @@ class Fit:
     validation_maps: list[float]  # after each epoch that counts
     epoch: int  # that was kept, from 1
     probabilities: list[list[float]]  # of the fold's test images
+    validation_probabilities: list[list[float]]
+    tuning: Verdict | None = None  # where fine-tuning was tried
 
 
 class Fitter:
-    """It leaves the model with its best epoch's weights."""
+    """Trains a new head, with the backbone unless that is frozen. The model is left with its best epoch's weights."""
 
     def __init__(self, model: ImageModel, feed: Feed, targets: Targets, recipe: Recipe, workshop: Workshop) -> None:
-        self._model, self._feed, self._targets, self._recipe = model, feed, targets, recipe
-        self._workshop, self._learner = workshop, (model.head if model.spec.frozen else model).to(feed.device)
+        self._model = model
+        self._feed = feed
+        self._targets = targets
+        self._recipe = recipe
+        self._workshop = workshop
+        self._learner = self._part_that_learns().to(feed.device)
         self._optimiser = _optimiser(self._learner, recipe)
         self._scaler = torch.GradScaler(feed.device.type, enabled=feed.mixes_precision)
         self._state: dict[str, Any] = {"epoch": 0, "steps": 0, "maps": [], "best": None, "kept": 0, "average": None}
 
     def fit(self, fold: Fold, seed: list[int], name: str) -> Fit:
-        state, epochs, last_saved = self._resume(name), self._recipe.epochs, time.perf_counter()
-        first_stage = self._model.head.first_stage(epochs)
-        while state["epoch"] < epochs:
-            if first_stage and state["epoch"] == first_stage:
+        state = self._resume(name)
+        last_saved = time.perf_counter()
+        first_stage = self._first_stage()
+        while state["epoch"] < self._recipe.epochs:
+            if state["epoch"] == first_stage:
                 with torch.no_grad():
                     self._model.eval().head.end_first_stage(self._batches(self._in_order(fold.training)))
             self._run_epoch(fold.training, [*seed, state["epoch"]])
             state["epoch"] += 1
-            if state["epoch"] > first_stage:
+            if first_stage is None or state["epoch"] > first_stage:
                 self._validate(fold.validation)
             if time.perf_counter() - last_saved > SAVE_EVERY:
                 parts = {key: part.state_dict() for key, part in self._stateful.items()}
@@ -59,10 +67,19 @@ class Fitter:
                 last_saved = time.perf_counter()
             self._workshop.on_epochs(1)
         self._learner.load_state_dict(state["best"])
-        thresholds = choose_thresholds(self._targets[fold.validation], self._predict(fold.validation))
-        return Fit(
-            thresholds, state["maps"], state["kept"], self._predict(fold.test).tolist() if len(fold.test) else []
-        )
+        validated = self._predict(fold.validation)
+        thresholds = choose_thresholds(self._targets[fold.validation], validated)
+        tested = self._predict(fold.test).tolist() if len(fold.test) else []
+        return Fit(thresholds, state["maps"], state["kept"], tested, validated.tolist())
+
+    def _part_that_learns(self) -> nn.Module:
+        return self._model.head if self._model.spec.frozen else self._model
+
+    def _first_stage(self) -> int | None:
+        return self._model.head.first_stage(self._recipe.epochs)
+
+    def _start_training(self) -> None:
+        self._learner.train()
 
     @property
     def _stateful(self) -> dict[str, Any]:
@@ -79,7 +96,7 @@ class Fitter:
     def _run_epoch(self, training: Labels, seed: list[int]) -> None:
         recipe, state, rng = self._recipe, self._state, np.random.default_rng(seed)
         torch.manual_seed(rng.integers(2**31))
-        self._learner.train()
+        self._start_training()
         batches, total = self._in_order(rng.permutation(training)), torch.zeros((), device=self._feed.device)
         for states, targets in self._batches(batches, seed):
             for group in self._optimiser.param_groups:
@@ -131,6 +148,21 @@ class Fitter:
     def _batches(self, batches: list[Labels], seed: Seed = None) -> Iterator[tuple[Tensor, Tensor]]:
         for batch, states in zip(batches, self._feed.states(self._model.backbone, batches, seed), strict=True):
             yield states, torch.from_numpy(self._targets[batch]).to(states)
+
+
+class FineTuner(Fitter):
+    """Goes on training a model whose head has learned on the frozen backbone. The backbone learns too."""
+
+    def _part_that_learns(self) -> nn.Module:
+        return self._model
+
+    def _first_stage(self) -> None:
+        return None
+
+    def _start_training(self) -> None:
+        # Dropout, or a batch's own statistics, would give the head other states than those that it learned from.
+        self._model.backbone.eval()
+        self._model.head.train()
 
 
 def choose_thresholds(targets: Targets, probabilities: Probabilities) -> list[float]:

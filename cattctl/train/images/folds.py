@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 from sklearn.model_selection import StratifiedGroupKFold
 
-from cattctl.errors import CattctlError, listed
+from cattctl.errors import CattctlError
 from cattctl.metrics import Labels
 from cattctl.train.images.dataset import ImageSet
 from cattctl.train.splits import Fold, Split, final_fold, groups_of
@@ -16,57 +16,57 @@ VALIDATION_PARTS = 8  # one of which is set aside
 
 
 def make_folds(data: ImageSet, count: int, splits: Sequence[Split], seed: int) -> tuple[list[Fold], Fold]:
-    """Those that test, and that of the final model."""
-    everything, groups = np.arange(len(data.cases)), groups_of(data.cases)
-    rarity = np.where(data.targets, data.targets.sum(0), np.inf)
-    strata = np.where(data.targets.any(1), rarity.argmin(1), -1)  # an image counts for its rarest label
+    """Return the folds that test, and the fold of the final model."""
+    splitter = _Splitter(data, seed)
+    everything = np.arange(len(data.cases))
+    if splits:
+        drawn = [_of_split(split, data) for split in splits]
+    else:
+        drawn = splitter.folds(everything, count) if count else []
+    folds = [splitter.validated(fold) for fold in drawn]
+    if len(folds) == 1:  # the final model is then the one that was tested
+        return folds, replace(folds[0], test=everything[:0])
+    return folds, splitter.validated(final_fold(folds, len(everything)))
 
-    def parts(numbers: Labels, count: int) -> list[Fold]:
-        found = len(set(groups[numbers]))
-        if found < count or np.unique(strata[numbers], return_counts=True)[1].max() < count:
-            raise CattctlError(f"{len(numbers)} images in {found} groups are too few for {count} parts. Lower --folds.")
+
+class _Splitter:
+    """Parts images evenly by label, keeping together each patient, group and set of copies."""
+
+    def __init__(self, data: ImageSet, seed: int) -> None:
+        self._targets = data.targets
+        self._groups = groups_of(data.cases)
+        self._seed = seed
+        rarity = np.where(data.targets, data.targets.sum(0), np.inf)
+        self._strata = np.where(data.targets.any(1), rarity.argmin(1), -1)  # an image counts for its rarest label
+
+    def folds(self, numbers: Labels, count: int) -> list[Fold]:
+        groups = self._groups[numbers]
+        if self._most_parts(numbers) < count:
+            raise CattctlError(
+                f"{len(numbers)} images in {len(set(groups))} groups are too few for {count} parts. Lower --folds."
+            )
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # a rare label is reported later
-            splitter = StratifiedGroupKFold(count, shuffle=True, random_state=seed)
-            pairs = list(splitter.split(numbers, strata[numbers], groups[numbers]))
+            splitter = StratifiedGroupKFold(count, shuffle=True, random_state=self._seed)
+            pairs = list(splitter.split(numbers, self._strata[numbers], groups))
         return [Fold(numbers[rest], numbers[part]) for rest, part in pairs if len(part) and len(rest)]
 
-    def validated(fold: Fold) -> Fold:
+    def validated(self, fold: Fold) -> Fold:
+        """Set some of the training images aside, unless the fold has validation images already."""
         if len(fold.validation):
             return fold
-        most = min(len(set(groups[fold.training])), np.unique(strata[fold.training], return_counts=True)[1].max())
+        most = self._most_parts(fold.training)
         if most < 2:
             raise CattctlError("There are too few images or patients to set some aside for validation.")
-        inner = max(  # a rare label goes to training first
-            parts(fold.training, min(VALIDATION_PARTS, most)),
-            key=lambda part: [data.targets[side].any(0).sum() for side in (part.training, part.test)],
-        )
+        inner = max(self.folds(fold.training, min(VALIDATION_PARTS, most)), key=self._labels_present)
         return replace(fold, training=inner.training, validation=inner.test)
 
-    given = [_of_split(split, data) for split in splits]
-    folds = list(map(validated, given or (parts(everything, count) if count else [])))
-    return folds, replace(folds[0], test=everything[:0]) if len(folds) == 1 else validated(
-        final_fold(folds, len(groups))
-    )
+    def _most_parts(self, numbers: Labels) -> int:
+        _, sizes = np.unique(self._strata[numbers], return_counts=True)
+        return min(len(set(self._groups[numbers])), int(sizes.max(initial=0)))
 
-
-def leaks(data: ImageSet, folds: Sequence[Fold]) -> list[str]:
-    """Warnings of what crosses a split."""
-
-    def sides(fold: Fold) -> Labels:
-        side = np.full(len(data.cases), -1)
-        side[fold.training], side[fold.validation], side[fold.test] = 0, 1, 2
-        return side
-
-    def crossing(pairs: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
-        return [(a, b) for a, b in pairs if any(-1 != side[a] != side[b] != -1 for side in by_fold)]
-
-    by_fold, cases, found = list(map(sides, folds)), data.cases, []
-    if pairs := crossing(data.duplicates()):
-        names = listed([f"{cases[a].slide_id} and {cases[b].slide_id}" for a, b in pairs], "; ")
-        found.append(f"Duplicate images cross a split, which flatters the model: {names}. Keep one of each.")
-    if not any(case.patient or case.group for case in cases):
-        found.append("The table has no patient_id. If any patient has several images, these figures are too high.")
-    return found
+    def _labels_present(self, fold: Fold) -> list[int]:
+        """Count the labels on each side. Training comes first, so that is where a rare label goes."""
+        return [int(self._targets[side].any(0).sum()) for side in (fold.training, fold.test)]
 
 
 def _of_split(split: Split, data: ImageSet) -> Fold:

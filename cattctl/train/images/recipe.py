@@ -1,9 +1,10 @@
-"""How each architecture is trained: as its source says, or on a frozen backbone."""
+"""How each architecture is trained: on a frozen backbone, then perhaps fine-tuned, or else as its paper says."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 DEFAULT_ARCHITECTURE = "multilevel"
+PRESETS = ("paper",)
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,9 @@ PAPER = Recipe()
 RELEASED = Recipe(decay=1e-4, one_cycle=True, batch=64, epochs=100, average=0.9997, summed=True, flip=True)
 FROZEN = Recipe("adamw", rate=2e-3, decay=1e-2, one_cycle=True, epochs=20)
 FROZEN_TRANSFORMER = replace(FROZEN, rate=3e-4)  # post-norm layers diverge at the higher rate
+FINE_TUNING = Recipe("adamw", rate=1e-5, decay=1e-2, one_cycle=True, batch=8, epochs=5)
 
-# When the backbone learns too, and when it is frozen.
+# The paper's, in which the backbone learns from the start, and the default, in which it is frozen.
 RECIPES = {
     "multilevel": (PAPER, FROZEN),
     "plain": (PAPER, FROZEN),
@@ -39,5 +41,12 @@ ARCHITECTURES = tuple(RECIPES)
 
 
 def choose_recipe(architecture: str, mode: str, frozen: bool, **given: Any) -> Recipe:
-    recipe = RELEASED if mode == "released" and not frozen else RECIPES[architecture][frozen]
+    published, default = RECIPES[architecture]
+    if frozen:
+        return changed(default, **given)
+    return changed(RELEASED if mode == "released" else published, **given)
+
+
+def changed(recipe: Recipe, **given: Any) -> Recipe:
+    """Return the recipe with each setting that is not None."""
     return replace(recipe, **{name: value for name, value in given.items() if value is not None})

@@ -22,11 +22,13 @@ def render_report(run: ImageRun, data: ImageSet, folds: Sequence[Fold], fits: Se
         for truth, found in zip(truths, scores, strict=True):
             curves.append(points(*precision_recall_curve(truth, found)[1::-1]) if truth.any() else [])
     epochs = run.training["recipe"]["epochs"]
+    if tuning := run.training.get("tuning"):
+        epochs += tuning["recipe"]["epochs"]
     learning = [
         points(np.arange(epochs - len(fit.validation_maps) + 1, epochs + 1) / epochs, fit.validation_maps)
         for fit in fits
     ]
     positives = data.targets.sum(0).tolist()
     return template("images/report.html").render(
-        run=run, summary=summary, curves=curves, learning=learning, positives=positives
+        run=run, summary=summary, curves=curves, learning=learning, epochs=epochs, positives=positives
     )
