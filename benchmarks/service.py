@@ -7,6 +7,7 @@ Without a slide it draws one of about 1,100 tiles. Without a model it runs `catt
 
 import argparse
 import json
+import os
 import re
 import statistics
 import subprocess
@@ -39,7 +40,7 @@ def until(found, seconds=600, pause=0.05):
 
 
 class Server:
-    """The real command, on a free port of loopback."""
+    """The real command, on a free port of loopback, with the token that it makes."""
 
     def __init__(self, work, *options, program=("-m", "cattctl")):
         self.state, self.log, self.up = work / "state", work / "server.log", threading.Event()
@@ -48,11 +49,14 @@ class Server:
 
     def start(self):
         with self.log.open("w") as log:
-            self.process = subprocess.Popen(self.command, stderr=log)
+            environment = {name: value for name, value in os.environ.items() if name != "CATTCTL_TOKEN"}
+            self.process = subprocess.Popen(self.command, stderr=log, env=environment)
         until(lambda: self.process.poll() is not None or "Listening" in self.log.read_text())
         if not (address := re.search(r"http://\S+", self.log.read_text())):
             raise RuntimeError(self.log.read_text())
         self.url = address[0]
+        if (token := self.state / "token").exists():
+            self.http.headers["Authorization"] = f"Bearer {token.read_text().strip()}"
         self.up.set()
         return self
 

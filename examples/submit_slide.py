@@ -1,6 +1,6 @@
 """A client of `cattctl serve`, with no dependencies: python examples/submit_slide.py URL SLIDE OUT/
 
-It sends CATTCTL_TOKEN, if that is set.
+It sends the token in CATTCTL_TOKEN. For one that the server made: export CATTCTL_TOKEN=$(cat cattctl-state/token)
 """
 
 import json

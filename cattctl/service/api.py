@@ -53,7 +53,7 @@ def create_app(desk: Desk, token: str | None, max_upload: int) -> FastAPI:
 
     @app.get("/readyz")
     def readiness() -> dict[str, str]:
-        """It is scoring, and has room for a job."""
+        """It is scoring, can write its state folder, and has room for a job."""
         desk.require_ready()
         return {"status": "ok"}
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from cattctl import __version__
 from cattctl.service.job import Job, iso_time
+from cattctl.service.state import private_opener
 
 FORMAT = 1
 LIBRARIES = ("onnxruntime", "onnxruntime-gpu", "openslide-bin", "tensorrt", "tensorrt-rtx", "torch", "triton")
@@ -35,7 +36,7 @@ def line_for(job: Job) -> str:
 def append(path: Path, line: str) -> None:
     """Safe to repeat after a crash: a line that is already the last is not added, and a torn one is ended first."""
     data = f"{line}\n".encode()
-    with path.open("ab+") as file:  # each time, so that the log can be rotated
+    with open(path, "ab+", opener=private_opener) as file:  # each time, so that the log can be rotated
         file.seek(max(0, file.tell() - len(data)))
         if (tail := file.read()) != data:
             file.write(data if tail[-1:] in (b"", b"\n") else b"\n" + data)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import re
 import shutil
+import sqlite3
 import threading
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
@@ -15,7 +16,7 @@ from typing import Any
 from fastapi import HTTPException
 
 from cattctl import Engine
-from cattctl.service import uploads
+from cattctl.service import state, uploads
 from cattctl.service.callback import Callback
 from cattctl.service.job import Job, new_id
 from cattctl.service.loop import Loop
@@ -25,11 +26,12 @@ from cattctl.service.runner import Runner
 from cattctl.service.schemas import ByPath, ByUpload, Submission
 from cattctl.service.scorer import Scorer
 from cattctl.service.slides import digest_of, name_of
+from cattctl.service.state import RESULTS, UPLOADS
 from cattctl.service.store import Store
 
 log = logging.getLogger(__name__)
 
-DATABASE, UPLOADS, RESULTS = "jobs.sqlite", Path("uploads"), Path("results")
+DATABASE = "jobs.sqlite"
 
 
 @dataclass(frozen=True)
@@ -47,17 +49,21 @@ class Desk:
     def __init__(self, store: Store, engines: Mapping[str, Engine], settings: Settings) -> None:
         self.engines, self.metrics = engines, Metrics(store)
         self._store, self._settings, self._state = store, settings, settings.state
-        self._runner = Runner(store, Scorer(engines, self._state, self._state), settings.callback, self.view, self._end)
+        scorer = Scorer(engines, self._state, self._state, settings.roots)
+        self._runner = Runner(store, scorer, settings.callback, self.view, self._end)
+        self._storage_fault: str | None = None
         self._admitting, self._arriving = threading.Lock(), set[str]()
 
     @contextmanager
     def working(self) -> Iterator[None]:
+        (self._state / RESULTS).mkdir(state.PRIVATE_FOLDER, exist_ok=True)
         for folder in [*(self._state / UPLOADS).glob("*"), *(self._state / RESULTS).glob("*")]:
             self._tidy(folder.name)  # after a kill
         with self._runner, Loop("Removing old jobs", self._expire_next, rest=60):
             yield
 
     def require_ready(self) -> None:
+        self._require_storage()
         if not self._runner.is_working:
             raise HTTPException(503, "Scoring is held up. See the server's log.")
         self._require_room(503)
@@ -66,9 +72,9 @@ class Desk:
         digest = digest_of(asked.model_dump(exclude_none=True))
         if earlier := self._earlier(key, digest):  # first, since its slide may have gone by now
             return earlier, False
-        path, stamp = locate(asked.path, self._settings.roots)
+        path, stamp, version = locate(asked.path, self._settings.roots)
         job = self._draft(asked, key, name_of(Path(asked.path), path.is_dir()))
-        return self._admit(replace(job, path=path, stamp=stamp, digest=digest))
+        return self._admit(replace(job, path=path, stamp=stamp, version=version, digest=digest))
 
     async def upload(self, asked: ByUpload, key: str | None, body: AsyncIterator[bytes]) -> tuple[Job, bool]:
         job = self._draft(asked, key, name_of(Path(asked.name)))
@@ -133,6 +139,19 @@ class Desk:
         if (job := self._store.latest(key=key)) and job.digest != digest:
             raise HTTPException(409, "That Idempotency-Key was used for another request.")
         return job
+
+    def _require_storage(self) -> None:
+        """Try a write, since an idle server would not notice. A lasting fault is logged once."""
+        try:
+            state.require_writable(self._state)
+            self._store.require_writable()
+        except (OSError, sqlite3.Error) as error:
+            fault = getattr(error, "strerror", None) or str(error)
+            if fault != self._storage_fault:
+                log.error("The state folder cannot be written: %s.", fault)
+            self._storage_fault = fault
+            raise HTTPException(503, "The state folder cannot be written.", {"Retry-After": "30"}) from error
+        self._storage_fault = None
 
     def _require_room(self, status: int) -> None:
         if self._store.unfinished() + len(self._arriving) >= self._settings.max_queue:

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 UPLOAD, OPEN = "/v1/uploads", ("/healthz", "/readyz")
 MAX_BODY = 64_000  # bytes, of anything but an upload
+NO_TOKEN = "Send Authorization: Bearer TOKEN. Unless the server was given a token, it is in its state folder."
 SAFE_HEADERS = {
     "Cache-Control": "no-store",
     "Content-Security-Policy": "sandbox allow-scripts",  # a report's script runs, but not as this server's own
@@ -56,7 +57,7 @@ class Guard:
             scheme, _, given = headers.get("authorization", "").partition(" ")
             if scheme.lower() == "bearer" and hmac.compare_digest(given.encode(), self._token.encode()):
                 return None
-            return JSONResponse({"detail": "Send Authorization: Bearer TOKEN."}, 401, {"WWW-Authenticate": "Bearer"})
+            return JSONResponse({"detail": NO_TOKEN}, 401, {"WWW-Authenticate": "Bearer"})
         # Any page can make a browser post to loopback, and one whose name is rebound to it can read the answers too.
         is_page = "origin" in headers or headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
         if is_page or not is_loopback(re.sub(r":\d+$", "", headers.get("host", ""))):

@@ -25,7 +25,8 @@ class Job:
     digest: str  # of what was asked, to know it again
     key: str | None = None  # for idempotency
     stamp: str | None = None  # of files that others could change
-    sha256: str | None = None  # an upload's
+    version: str | None = None  # of those files, when they were last known to hold the same bytes
+    sha256: str | None = None  # of those bytes, or an upload's
     slide_mpp: float | None = None
     external_id: str | None = None
     state: State = "queued"

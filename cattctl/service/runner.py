@@ -37,7 +37,8 @@ class Runner:
 
     @property
     def is_working(self) -> bool:
-        return self._scoring.is_alive() and not self._scoring.fault
+        """A fault is over once a job has started, although the loop learns that only when the job ends."""
+        return self._scoring.is_alive() and (self._current is not None or not self._scoring.fault)
 
     def add(self, job: Job) -> None:
         self._store.add(job)

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from typing import Any
 
 from cattctl import Cancelled, CattctlError, Engine, Model, Reason, Request, Result, abandon, files_of
 from cattctl.service.job import Job
-from cattctl.service.slides import sha256_of, stamp_of
+from cattctl.service.slides import sha256_of, stamp_of, stays_inside, version_of
 
 log = logging.getLogger(__name__)
 
@@ -37,11 +37,12 @@ def loaded(bundles: Mapping[str, Path], **settings: Any) -> Iterator[dict[str, E
 
 @dataclass(frozen=True)
 class Scorer:
-    """A job's paths count from `inputs` and `outputs`."""
+    """A job's paths count from `inputs` and `outputs`. With `roots`, a slide given by path must stay under them."""
 
     engines: Mapping[str, Engine]
     inputs: Path
     outputs: Path
+    roots: Sequence[Path] | None = None
 
     def score(self, job: Job, cancel: threading.Event) -> Job:
         """The job as it is when done. Raises only `Cancelled`."""
@@ -73,8 +74,14 @@ class Scorer:
         return result
 
     def _has_changed(self, job: Job) -> bool:
+        if job.stamp is None:  # an upload
+            return False
+        path = self.inputs / job.path
         try:
-            return job.stamp is not None and job.stamp != stamp_of(files_of(self.inputs / job.path))
+            if self.roots is not None and not stays_inside(path, self.roots):
+                return True
+            files = files_of(path)
+            return job.stamp != stamp_of(files) or job.version not in (None, version_of(files))
         except OSError:
             return True
 

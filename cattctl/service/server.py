@@ -1,26 +1,14 @@
 """The app on a socket."""
 
 import logging
-import re
 import socket
 
 import uvicorn
 from fastapi import FastAPI
 
-from cattctl import CattctlError
-from cattctl.service.guard import is_loopback
-
 log = logging.getLogger(__name__)
 
-SHORTEST_TOKEN = 16
 REQUESTS_GRACE = 5  # seconds that a stop gives open requests
-
-
-def require_safe(host: str, token: str | None) -> None:
-    if token is not None and not re.fullmatch(rf"[!-~]{{{SHORTEST_TOKEN},}}", token):
-        raise CattctlError(f"The token must be at least {SHORTEST_TOKEN} ASCII characters, with no spaces.")
-    if token is None and not is_loopback(host):
-        raise CattctlError(f"Other machines could reach {host!r}. Give a token, by --token-file or CATTCTL_TOKEN.")
 
 
 def listen(host: str, port: int) -> socket.socket:

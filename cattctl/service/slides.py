@@ -1,10 +1,11 @@
-"""What a slide is called, whether it has changed, and its hash."""
+"""What a slide is called, where its files lie, whether it has changed, and its hash."""
 
 import hashlib
 import json
 import os
 import re
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 
 from cattctl import Cancelled, Request, files_of, named
@@ -26,6 +27,26 @@ def stamp_of(files: list[Path]) -> str:
     """It changes if a file is written, added, removed or swapped for a link, but not if their folder is moved."""
     found = [(file, Path(os.path.realpath(file)), file.stat()) for file in sorted(files)]
     return digest_of(*((file.name if real == file else real, x.st_size, x.st_mtime_ns) for file, real, x in found))
+
+
+def version_of(files: list[Path]) -> str:
+    """Return a digest that changes even if a file is replaced by one of the same size and modification time.
+
+    It also changes with a file's permissions, and when a folder is copied.
+    """
+    return digest_of(*((found.st_ctime_ns, found.st_ino) for found in map(Path.stat, sorted(files))))
+
+
+def leads_inside(path: Path, roots: Sequence[Path]) -> bool:
+    """Return whether the path lies under a root, once `..` and links are followed."""
+    real = Path(os.path.realpath(path))
+    # realpath stops following links at a loop, and then only tidies the rest of the text. So it must be a fixed point.
+    return str(real) == os.path.realpath(real) and any(map(real.is_relative_to, roots))
+
+
+def stays_inside(slide: Path, roots: Sequence[Path]) -> bool:
+    """Return whether every file that reading the slide could open lies under a root."""
+    return leads_inside(slide, roots) and all(leads_inside(file, roots) for file in files_of(slide, reachable=True))
 
 
 def sha256_of(slide: Path, cancel: threading.Event) -> str | None:

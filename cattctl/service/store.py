@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from cattctl import CattctlError
-from cattctl.service import audit
+from cattctl.service import audit, state
 from cattctl.service.job import Job
 
 FORMAT = 1
@@ -42,11 +42,13 @@ class Store:
     """One process has it at a time, and its threads share it."""
 
     def __init__(self, path: Path) -> None:
-        self._log, self._lock = path.with_name("audit.jsonl"), threading.RLock()
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._log, self._lock = path.with_name(state.AUDIT_LOG), threading.RLock()
+        state.make_private(path.parent)
         with ExitStack() as cleanup:
             try:
-                fcntl.flock(cleanup.enter_context(path.with_name("lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+                lock = cleanup.enter_context(open(path.with_name(state.LOCK), "a", opener=state.private_opener))
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                open(path, "a", opener=state.private_opener).close()  # SQLite would let anyone read a new one
                 connection = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
                 self._database = cleanup.enter_context(closing(connection))
                 [(version,)] = self._run("PRAGMA user_version")
@@ -54,6 +56,9 @@ class Store:
                     raise CattctlError(f"{path} is of format {version}, and this release reads {FORMAT}. Upgrade.")
                 if not version:
                     connection.executescript(SCHEMA)
+                # Format 1 may lack this column, and a release that does not know it leaves it empty.
+                if not self._run("SELECT 1 FROM pragma_table_info('jobs') WHERE name = 'version'"):
+                    self._run("ALTER TABLE jobs ADD COLUMN version TEXT")
                 self._run("PRAGMA secure_delete = ON")  # or an expired job's names would stay in the file
                 self._run("PRAGMA synchronous = EXTRA")
             except BlockingIOError:
@@ -66,6 +71,15 @@ class Store:
         with self._lock:
             self._cleanup.close()
 
+    def require_writable(self) -> None:
+        """Raise sqlite3.Error unless the database can be changed now. It is left as it was."""
+        with self._lock:
+            try:
+                self._run("BEGIN IMMEDIATE")
+                self._run(f"PRAGMA user_version = {FORMAT}")
+            finally:
+                self._database.rollback()
+
     def add(self, job: Job) -> None:
         row = vars(job) | {"path": os.fsencode(job.path), "folder": os.fsencode(job.folder)}
         self._run(f"INSERT INTO jobs ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})", *row.values())
@@ -76,8 +90,13 @@ class Store:
         value_as_stored = os.fsencode(value) if isinstance(value, Path) else value
         return self._first(f"{column} = ? ORDER BY number DESC", value_as_stored)
 
-    def tries(self, digest: str) -> int:
-        return self._count("digest = ?", digest)
+    def tries(self, job: Job) -> int:
+        """Return how many jobs there have been for this job's slide, with these very bytes."""
+        return self._count("digest = ? AND sha256 IS ?", job.digest, job.sha256)
+
+    def confirm(self, job: Job, version: str) -> None:
+        """Note that the job's slide, in this version of its files, still holds the bytes that were scored."""
+        self._run("UPDATE jobs SET version = ? WHERE id = ?", version, job.id)
 
     def unfinished(self) -> int:
         return self._count("finished IS NULL")

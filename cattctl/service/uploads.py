@@ -9,6 +9,8 @@ from pathlib import Path
 
 from fastapi import HTTPException
 
+from cattctl.service.state import PRIVATE_FOLDER
+
 SILENCE = 60  # seconds
 BLOCK = 1 << 20
 LONGEST_NAME = 200  # bytes
@@ -29,7 +31,7 @@ def stored_name(name: str) -> str:
 async def receive(body: AsyncIterator[bytes], path: Path) -> str:
     """Its SHA-256, once it is safely on the disk."""
     digest = hashlib.sha256()
-    path.parent.mkdir(parents=True)
+    path.parent.mkdir(PRIVATE_FOLDER, parents=True)
     with path.open("wb") as file:
 
         def write(block: bytes) -> None:

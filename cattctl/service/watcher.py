@@ -72,7 +72,7 @@ class Watcher:
         may_mend = job.outcome == "error" and "crashed" not in job.codes
         is_time = time.time() - (job.finished or 0) >= RETRY_AFTER
         was_locked = "unreadable" in job.codes and slide.touched / 1e9 > job.created  # such as by its permissions
-        return ((may_mend and is_time) or was_locked) and self._store.tries(slide.digest) < MOST_TRIES
+        return ((may_mend and is_time) or was_locked) and self._store.tries(job) < MOST_TRIES
 
     def _under_other_names(self, slide: Path) -> list[Job]:
         """A DICOM series stands as its folder or as its first file, which can change as files arrive."""

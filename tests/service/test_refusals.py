@@ -142,8 +142,9 @@ def test_schemathesis_finds_no_server_error(serve):
 @pytest.mark.parametrize(
     ("options", "token", "message"),
     [
-        (["--host", "0.0.0.0"], None, "Give a token"),
-        (["--host", ""], None, "Give a token"),
+        (["--no-token", "--host", "0.0.0.0"], None, "Other machines could reach"),
+        (["--no-token", "--host", ""], None, "Other machines could reach"),
+        (["--no-token", "--token-file", __file__], None, "cannot be used with --no-token"),
         ([], "", "at least 16"),
         ([], "short", "at least 16"),
         (["--model", "other/model.catt"], None, "Rename one"),

@@ -1,0 +1,62 @@
+"""The state folder: it names patients and holds the token, so only its owner may look into it."""
+
+import os
+import secrets
+import stat
+import tempfile
+from pathlib import Path
+
+TOKEN, AUDIT_LOG, LOCK, UPLOADS, RESULTS = "token", "audit.jsonl", "lock", Path("uploads"), Path("results")
+OWN_ENTRIES = ("jobs.sqlite*", "watch.sqlite*", f"{AUDIT_LOG}*", LOCK, TOKEN, str(UPLOADS), str(RESULTS))
+PRIVATE_FILE, PRIVATE_FOLDER = 0o600, 0o700
+OTHERS = stat.S_IRWXG | stat.S_IRWXO
+
+
+def make_private(folder: Path) -> None:
+    """Make the folder, or close an existing one to other users.
+
+    A folder that also holds other things, such as a home folder, stays as it is, and only our entries are closed.
+    """
+    folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+    ours = {path for pattern in OWN_ENTRIES for path in folder.glob(pattern)}
+    is_shared = folder.stat().st_mode & stat.S_ISVTX or not ours.issuperset(folder.iterdir())
+    for path in ours if is_shared else {folder, *ours}:
+        found = path.lstat()
+        is_open = found.st_mode & OTHERS and found.st_uid == os.geteuid()
+        if is_open and not path.is_symlink() and path.name != TOKEN:  # an open token is replaced
+            path.chmod(stat.S_IMODE(found.st_mode) & ~OTHERS)
+
+
+def private_opener(path: str, flags: int) -> int:
+    """Open a file for `open`, so that a new one is its owner's alone from the start."""
+    return os.open(path, flags, PRIVATE_FILE)
+
+
+def own_token(folder: Path) -> str:
+    """Return the folder's token. A new one is made unless there is one that no other user can have seen."""
+    path = folder / TOKEN
+    if _is_private_file(path) and (token := path.read_text(errors="replace").strip()):
+        return token
+    token = secrets.token_urlsafe(32)
+    path.unlink(missing_ok=True)
+    with open(path, "x", opener=private_opener) as file:
+        file.write(f"{token}\n")
+    return token
+
+
+def require_writable(folder: Path) -> None:
+    """Raise OSError unless a job's upload, files and audit line could be written now."""
+    for name in (UPLOADS, RESULTS):
+        (folder / name).mkdir(PRIVATE_FOLDER, exist_ok=True)
+    for place in (folder, folder / UPLOADS, folder / RESULTS):
+        with tempfile.TemporaryFile(dir=place) as probe:
+            probe.write(b"\n")  # a full disk still takes an empty file
+    open(folder / AUDIT_LOG, "ab", opener=private_opener).close()
+
+
+def _is_private_file(path: Path) -> bool:
+    try:
+        found = path.lstat()
+    except FileNotFoundError:
+        return False
+    return stat.S_ISREG(found.st_mode) and found.st_uid == os.geteuid() and not found.st_mode & OTHERS
