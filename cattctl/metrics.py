@@ -30,11 +30,11 @@ def auc(labels: Labels, probabilities: Probabilities) -> float:
     return float(np.mean([roc_auc_score(labels == c, probabilities[:, c]) for c in np.unique(labels)]))
 
 
-def calibration_error(labels: Labels, probabilities: Probabilities, weights: Probabilities | None = None) -> float:
+def calibration_error(labels: Labels, probabilities: Probabilities) -> float:
     """The expected calibration error: how far the likeliest class's probability is from its hit rate, in ten bins."""
-    weights, said = np.ones(len(labels)) if weights is None else weights, probabilities.max(1)
-    gaps = weights * (said - (probabilities.argmax(1) == labels))
-    return float(np.abs(np.bincount((said * 10).astype(int).clip(max=9), gaps)).sum() / weights.sum())
+    said = probabilities.max(1)
+    gaps = said - (probabilities.argmax(1) == labels)
+    return float(np.abs(np.bincount((said * 10).astype(int).clip(max=9), gaps)).sum() / len(labels))
 
 
 def average_precisions(targets: Targets, probabilities: Probabilities) -> list[float | None]:

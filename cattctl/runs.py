@@ -1,7 +1,8 @@
 """The run folder: what training leaves and export reads."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -16,6 +17,7 @@ from torch import nn
 from cattctl.engine.files import whole_file, write_text
 from cattctl.engine.manifest import Claim, Decision, Fingerprint, Tiling, TissueRule
 from cattctl.engine.trust import Calibration, Reference
+from cattctl.engine.upgrade import upgraded_calibration
 from cattctl.errors import CattctlError
 from cattctl.models.extractors import Extractor
 from cattctl.models.head import Head, HeadSpec
@@ -55,6 +57,7 @@ class Run:
     tissue: TissueRule = field(default_factory=TissueRule)
     calibration: Calibration | None = None
     reference: Reference | None = None
+    evidence_scale: float | None = None
     training: dict[str, Any] = field(default_factory=dict)  # for the record, and the model card
     producer: str = f"cattctl {VERSION}"
     format: int = FORMAT
@@ -132,22 +135,34 @@ def sketch_of(features: NDArray[np.floating]) -> tuple[float, ...]:
 
 
 def load_run(folder: Path) -> Run:
-    return read_settings(folder, Run, FORMAT)
+    return read_settings(folder, Run, FORMAT, _upgraded)
 
 
-def read_settings(folder: Path, kind: type[T], newest: int) -> T:
+def _upgraded(stored: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields of a format 3 run as format 4 has them."""
+    if not stored.get("calibration"):
+        return stored
+    run = parse_record(Run, stored | {"calibration": None})
+    counts = Counter(slide.label for slide in run.slides if slide.label)
+    was_balanced = run.training["recipe"]["balance"] or "site" in run.training["deconfound"]
+    return stored | {"calibration": upgraded_calibration(stored["calibration"], run.decision, counts, was_balanced)}
+
+
+def read_settings(folder: Path, kind: type[T], newest: int, upgraded: Callable[[dict[str, Any]], object] = dict) -> T:
     try:
         match data := json.loads((folder / SETTINGS).read_bytes()):
             case {"format": int(version)} if version > newest:
                 raise CattctlError(
                     f"{folder} is a newer run (format {version}) than this release reads. Upgrade cattctl."
                 )
+            case {"format": int(version)} if version < newest:
+                data = upgraded(data)
         return parse_record(kind, data)
     except FileNotFoundError as error:
         raise CattctlError(
             f"{folder} is not a finished run: it has no {SETTINGS}. Run `cattctl train` to its end."
         ) from error
-    except ValueError as error:
+    except (KeyError, TypeError, ValueError) as error:
         raise CattctlError(f"{folder / SETTINGS} is damaged: {error}") from error
 
 

@@ -45,7 +45,8 @@ def test_the_bundle_names_no_slide_and_no_path(bundle, home):
 def test_the_bundle_scores_as_the_trained_head_does(run, cohort, engine):
     head = runs.load_head(run, trained := runs.load_run(run))
     with h5py.File(run / "features/s01.h5") as file:
-        expected = (head(torch.tensor(file["features"][()])).log() * trained.calibration.scale).softmax(0).tolist()
+        logits = head(torch.tensor(file["features"][()])).log()
+    expected = (logits * trained.calibration.scale + torch.tensor(trained.calibration.offsets)).softmax(0).tolist()
     assert list(engine.infer(cohort / "s01.svs").probabilities.values()) == pytest.approx(expected, abs=1e-5)
 
 

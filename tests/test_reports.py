@@ -108,7 +108,7 @@ def test_the_heatmap_fades_zooms_and_moves(page, batch):
 def test_a_top_tile_is_the_slide_s_own_pixels_at_full_resolution(page, batch):
     page.goto((batch / "y small/report.html").as_uri())
     tile = result_of(batch / "y small")["top_tiles"][2]
-    page.locator("#tiles button").nth(2).click()
+    page.locator(".tiles button").nth(2).click()
     assert page.is_visible("dialog") and float(page.get_attribute(".mark.chosen", "x")) == tile["x"]
     shown = np.asarray(Image.open(urlopen(page.get_attribute("dialog img", "src"))), int)
     with open_slide(batch.parent / "y small.svs") as slide:

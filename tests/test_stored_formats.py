@@ -40,7 +40,7 @@ def assert_scores_as_it_did(stored, source, bundle, backend="cpu", precision="fp
     )
     assert now.keys() >= then.keys()
     assert all(now[name] == then[name] for name in ("prediction", "tiles"))
-    assert now["status"] == (then["status"] if precision == "fp32" else "review")  # the call is close
+    assert (now["status"], [reason["code"] for reason in now["reasons"]]) == ("review", ["uncertain"])  # a close call
     assert now["probabilities"] == pytest.approx(then["probabilities"], abs={"fp32": 1e-4, "fp16": 1e-2}[precision])
 
 

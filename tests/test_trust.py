@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from cattctl import Engine, metrics
 from cattctl.engine.bundle import Bundle
 from cattctl.engine.manifest import Decision
-from cattctl.engine.scoring import _raw_slack
-from cattctl.engine.trust import Calibration, lead, log_odds
+from cattctl.engine.scoring import is_reliable
+from cattctl.engine.trust import Calibration, log_odds
 from cattctl.train import trust
 from tests.helpers import cattctl, codes, feature_cohort, json_lines, reseal, tissue, write_slide
 
@@ -31,37 +31,35 @@ def test_the_calibration_error_of_a_known_case():
     assert metrics.calibration_error(np.array([0, 0, 0, 1, 1, 1, 1, 0]), said) == pytest.approx((0.2 + 0.1) / 2)
 
 
+def calibrated(labels, raw, decision):
+    return trust.with_bands(trust.fit_calibration(labels, raw, decision.link), labels, raw, decision)
+
+
 @pytest.mark.parametrize(("classes", "link"), [(2, "softmax"), (2, "sigmoid"), (3, "softmax")])
-def test_overconfidence_is_undone_on_new_slides_and_no_call_changes(classes, link):
+def test_overconfidence_is_undone_on_new_slides(classes, link):
     decision = Decision(tuple("abc"[:classes]), (1 / classes,) * classes, link)
-    fitted = trust.fit_calibration(*overconfident(2000, classes, times=2), decision)
+    fitted = calibrated(*overconfident(2000, classes, times=2), decision)
     labels, raw = overconfident(4000, classes, times=2, seed=1)
     said = fitted.apply(raw, link)
-    assert fitted.scale == pytest.approx(1 / 2, abs=0.05) and np.array_equal(said.argmax(1), raw.argmax(1))
+    assert fitted.scale == pytest.approx(1 / 2, abs=0.05)
     assert metrics.calibration_error(labels, said) < 0.03 < metrics.calibration_error(labels, raw)
-    sure = np.array([lead(row, decision.thresholds, row.argmax()) >= fitted.band for row in said])
-    assert np.mean(said.argmax(1)[sure] != labels[sure]) == pytest.approx(0.05, abs=0.02)
+    sure = np.array([is_reliable(row, decision, fitted) for row in raw])
+    assert np.mean(raw.argmax(1)[sure] != labels[sure]) == pytest.approx(0.05, abs=0.02)
 
 
 def test_a_model_that_has_learned_nothing_is_always_uncertain_and_a_perfect_one_never_certain():
     labels, raw = overconfident(200)
-    assert trust.fit_calibration(np.roll(labels, 1), raw, EQUAL).figures["uncertain"] == 1
-    perfect = trust.fit_calibration(labels[:24], np.eye(2)[labels[:24]], EQUAL)
-    assert perfect.apply([0, 1], "softmax")[1] < 0.95 and perfect.band == trust.NARROWEST_BAND
+    assert calibrated(np.roll(labels, 1), raw, EQUAL).figures["uncertain"] == 1
+    perfect = calibrated(labels[:24], np.eye(2)[labels[:24]], EQUAL)
+    assert perfect.apply([0, 1], "softmax")[1] < 0.95 and perfect.reliable_above == (2 / 3, 2 / 3)
 
 
-@given(st.floats(0.001, 0.999), st.floats(0.01, 0.99), st.floats(0.1, 2))
-def test_a_tuned_threshold_moves_with_the_probabilities(p, threshold, scale):
-    tuned, calibration = Decision(("a", "b"), (1 - threshold, threshold), "sigmoid"), Calibration(scale, (0, 0), 0, 1)
-    raw = np.array([1 - p, p])
-    slack = _raw_slack(raw, tuned.winner(raw), tuned.calibrated(calibration), calibration)
-    assert slack == pytest.approx(tuned.slack(raw), abs=1e-5)
-
-
-def test_after_local_offsets_a_close_call_is_measured_from_the_new_boundary():
-    calibration = trust.fit_calibration(*overconfident(4000, times=1, shift=2), EQUAL, local=True)
-    assert log_odds(calibration.apply([1 / (1 + np.e**2), 1 / (1 + np.e**-2)], "softmax")) == pytest.approx(0, abs=0.2)
-    assert _raw_slack(np.array([0.1, 0.9]), 1, EQUAL, calibration) < 0.04
+@given(st.floats(0.001, 0.999), st.floats(0.1, 2), st.floats(-3, 3), st.sampled_from(["softmax", "sigmoid"]))
+def test_a_calibration_can_be_undone(p, scale, offset, link):
+    calibration = Calibration(scale, (-offset, offset), (1, 1), 1)
+    shown = calibration.apply([1 - p, p], link)
+    assume(shown.min() > 1e-7)
+    assert log_odds(calibration.undo(shown, link)[1]) == pytest.approx(log_odds(p), abs=1e-4)
 
 
 def test_a_reference_passes_its_like_flags_others_and_needs_enough_patients():
@@ -79,9 +77,9 @@ def test_a_slide_of_another_stain_is_review_with_its_score(engine, slide, tmp_pa
 
 
 def test_a_call_inside_the_band_is_review(bundle, engine, slide, tmp_path):
-    clearness = lead(list(engine.infer(slide).probabilities.values()), (0.5, 0.5), 1)
-    for by, expected in ((-0.01, []), (0.01, ["uncertain"])):
-        calibration = replace(engine._manifest.calibration, band=clearness + by)
+    probability = engine.infer(slide).probabilities["tumour"]
+    for by, expected in ((-0.001, []), (0.001, ["uncertain"])):
+        calibration = replace(engine._manifest.calibration, reliable_above=(1, probability + by))
         path = reseal(bundle, tmp_path / "m.catt", lambda manifest, new=calibration: replace(manifest, calibration=new))
         with Engine(path, precision="fp32") as other:
             assert codes(other.infer(slide)) == expected

@@ -59,6 +59,13 @@ class _Export(click.Command):
 )
 @click.option("--check-predictions", type=options.FILE, help="What your code gave for them: slide_id and p_<class>.")
 @options.slide_mpp
+@click.option(
+    "--prevalence",
+    multiple=True,
+    metavar="CLASS=SHARE",
+    help="How common a class is where the model will be used, such as tumour=0.05. Repeatable. "
+    "It changes probabilities and no call.  [default: as in the training slides]",
+)
 @click.option("--name", help="The model's name in results.  [default: the file's]")
 @click.option("--note", help="A notice to show whenever the model is loaded.")
 @options.extractor
@@ -72,6 +79,7 @@ def export(
     check_features: Path | None,
     check_predictions: Path | None,
     slide_mpp: float | None,
+    prevalence: tuple[str, ...],
     name: str | None,
     note: str | None,
     extractor: str | None,
@@ -88,7 +96,7 @@ def export(
             "without --extractor: the run has its own", weights=weights, tile_size=tile_size, mpp=mpp, icc=icc
         )
     if not run:
-        options.refuse("without a RUN", check_slides=check_slides)
+        options.refuse("without a RUN", check_slides=check_slides, prevalence=prevalence)
     if not check_slides:
         options.refuse("without --check-slides", check_features=check_features, check_predictions=check_predictions)
     if not (calibrate or check_slides):
@@ -96,6 +104,7 @@ def export(
     require_replaceable(output)
     from cattctl.export import seal
     from cattctl.export.images import export_image_run
+    from cattctl.export.prevalence import parse_shares
     from cattctl.image_runs import is_image_run
     from cattctl.models.extractors import load_extractor
     from cattctl.runs import load_run
@@ -104,6 +113,7 @@ def export(
     bundle_name, targets = name or output.stem, tuple(dict.fromkeys(target))
     if run and is_image_run(run):
         options.refuse("with a multi-label run", extractor=extractor, check_slides=check_slides, slide_mpp=slide_mpp)
+        options.refuse("with a multi-label run", prevalence=prevalence)
         with ProgressBar() as bar:
             images = tuple(map(Request, options.expand(calibrate, images=True)))
             manifest = export_image_run(run, output, seal.Options(bundle_name, precision, images, note, bar, targets))
@@ -118,7 +128,7 @@ def export(
     requests = tuple(Request(path, slide_mpp=slide_mpp) for path in options.expand(calibrate))
     encoder = load_extractor(extractor, tile_size, weights, mpp, icc) if extractor else None
     with ProgressBar() as bar:
-        wanted = seal.Options(bundle_name, precision, requests, note, bar, targets)
+        wanted = seal.Options(bundle_name, precision, requests, note, bar, targets, prevalence=parse_shares(prevalence))
         if run:
             manifest = seal.export_run(run, output, wanted, encoder, references)
         else:

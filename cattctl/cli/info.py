@@ -1,8 +1,8 @@
 """`cattctl info`."""
 
 import json
-import math
 import re
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from cattctl.engine.bundle import Bundle
 from cattctl.engine.manifest import Graph, Manifest
 from cattctl.engine.result import Request
 from cattctl.engine.slides.parts import start_of
+from cattctl.engine.trust import Calibration
 
 NON_COMMERCIAL = r"\bNC\b|non.?commercial|research"
 HEADLINES = ("auc", "accuracy", "balanced_accuracy", "f1", "map", "cf1", "of1")
@@ -55,7 +56,7 @@ def info(
 def manifest_fields(manifest: Manifest) -> list[tuple[str, str]]:
     fields = [("Model", f"{manifest.name}, which {KINDS[manifest.kind]}")]
     if decision := manifest.decision:
-        thresholds = zip(decision.classes, decision.thresholds, strict=True)
+        thresholds = manifest.thresholds.items()
         fields.append(("Classes", ", ".join(f"{name} (threshold {value:.3g})" for name, value in thresholds)))
         image = manifest.image
         source = f"{manifest.backbone} at {image.size} px" if image else f"{manifest.width} features"
@@ -95,20 +96,27 @@ def _card_fields(manifest: Manifest) -> list[tuple[str, str]]:
         fields.append(("Held out", (", ".join(shown) or "not measured: the run had no folds") + when))
     if not manifest.decision or of_images:
         return fields
-    if calibration := manifest.calibration:
-        error, before, uncertain = (
-            calibration.figures.get(name, math.nan) for name in ("ece", "ece_before", "uncertain")
-        )
-        source = f"on {calibration.slides} {'local' if calibration.local else 'out-of-fold'} slides"
-        fields.append(
-            ("Calibration", f"{source}: error {error:.3f}, from {before:.3f}; {uncertain:.0%} of them uncertain")
-        )
-    else:
-        fields.append(("Calibration", "none, so it does not abstain. `evaluate --recalibrate` adds one"))
+    fields += _calibration_fields(manifest.calibration, manifest.decision.classes)
     reference = (
         "it flags slides unlike those that it has seen" if manifest.references else "none, so it scores any tissue"
     )
     return [*fields, ("Reference", reference)]
+
+
+def _calibration_fields(calibration: Calibration | None, classes: Sequence[str]) -> list[tuple[str, str]]:
+    if not calibration:
+        return [("Calibration", "none; odds under two to one are uncertain. `evaluate --recalibrate` adds one")]
+    text = f"on {calibration.slides} {'local' if calibration.local else 'out-of-fold'} slides"
+    if {"ece", "ece_before", "uncertain"} <= calibration.figures.keys():
+        text += ": error {ece:.3f}, from {ece_before:.3f}; {uncertain:.0%} of them uncertain".format(
+            **calibration.figures
+        )
+    fields = [("Calibration", text)]
+    if calibration.prevalence:
+        fields.append(("Prevalence", calibration.prevalence_text(classes)))
+    edges = zip(classes, calibration.reliable_above, strict=True)
+    bands = [f"{name} up to {edge:.3f}" if edge < 1 else f"{name} at any probability" for name, edge in edges]
+    return [*fields, ("Uncertain", ", ".join(bands))]
 
 
 def graph_title(graph: Graph) -> str:

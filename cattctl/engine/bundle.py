@@ -19,6 +19,7 @@ from cattctl.engine.backends import Buffer
 from cattctl.engine.files import whole_file
 from cattctl.engine.graph_guard import require_self_contained
 from cattctl.engine.manifest import FORMAT, Graph, Manifest
+from cattctl.engine.upgrade import upgraded_manifest
 from cattctl.errors import CattctlError
 from cattctl.records import parse_record
 
@@ -28,7 +29,17 @@ MAX_MANIFEST_BYTES = 1 << 20
 MAX_BYTES = 32 << 30  # unpacked; the largest encoder in use has 4.3 GiB
 MAX_MEMBERS, MAX_INDEX_BYTES = 256, 1 << 20
 MEMBER_NAME = re.compile(r"(\w[\w.-]*/)*\w[\w.-]*")
-DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, OverflowError, RuntimeError, OSError)
+DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    KeyError,
+    TypeError,
+    ValueError,
+    OverflowError,
+    RuntimeError,
+    OSError,
+)
 
 
 def graph_member(graph: Graph) -> str:
@@ -123,7 +134,7 @@ class Bundle:
                     "Upgrade cattctl."
                 )
             case {"format": int(version)} if version >= 1:
-                return parse_record(Manifest, data)
+                return parse_record(Manifest, data if version == FORMAT else upgraded_manifest(data))
         raise ValueError("its manifest states no format version")
 
     def _verify_members(self) -> None:

@@ -1,13 +1,13 @@
 """What a bundle says about itself. docs/formats.md describes each field."""
 
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cattctl.engine.slides.base import MAX_SPAN, Icc
-from cattctl.engine.trust import Calibration, Card, Reference
+from cattctl.engine.trust import Calibration, Card, Reference, log_odds, to_logits, to_probabilities
 from cattctl.version import VERSION
 
 FORMAT = 5
@@ -103,27 +103,42 @@ def most_moved(shifts: NDArray[np.floating]) -> NDArray[np.floating]:
 
 @dataclass(frozen=True)
 class Decision:
-    """The class whose probability is furthest above its threshold wins, or `each` that is above it is predicted."""
+    """How the head's own probabilities give the call, which calibration therefore cannot change.
+
+    The class wins that is above its threshold by the `largest_margin`, or by the `largest_ratio`.
+    For an image, `each` label that is above its threshold is predicted.
+    """
 
     classes: tuple[str, ...]
     thresholds: tuple[float, ...]
     link: Literal["softmax", "sigmoid"] = "softmax"
-    rule: Literal["largest_margin", "each"] = "largest_margin"
+    rule: Literal["largest_margin", "largest_ratio", "each"] = "largest_margin"
 
     def __post_init__(self) -> None:
         if not 2 - (self.rule == "each") <= len(set(self.classes)) == len(self.classes) == len(self.thresholds):
             raise ValueError("a model needs two or more distinct classes, each with a threshold")
 
     def winner(self, probabilities: NDArray[np.floating]) -> int:
+        if self.rule == "largest_ratio":
+            return int(np.argmax(probabilities / np.array(self.thresholds)))
         return int(np.argmax(probabilities - np.array(self.thresholds)))
 
-    def calibrated(self, calibration: Calibration | None) -> "Decision":
-        """The same rule, for probabilities that have been through the calibration."""
-        return (
-            replace(self, thresholds=tuple(calibration.apply(self.thresholds, self.link).tolist()))
-            if calibration
-            else self
-        )
+    def lead(self, probabilities: NDArray[np.floating], scale: float = 1.0) -> float:
+        """Return how clear the call is, in log-odds times `scale`. Of two classes, it is the way to the threshold."""
+        margins = scale * (to_logits(probabilities, self.link) - to_logits(self.thresholds, self.link))
+        margins = log_odds(to_probabilities(margins, self.link))
+        winner = self.winner(probabilities)
+        return float(margins[winner] - np.delete(margins, winner).max()) / 2
+
+    def tied_at(self, calibration: Calibration, shown: tuple[float, ...]) -> "Decision":
+        """Return the rule under which the classes tie where their calibrated probabilities are `shown`."""
+        thresholds = tuple(calibration.undo(shown, self.link).tolist())
+        return Decision(self.classes, thresholds, self.link, "largest_ratio" if self.has_rivals else "largest_margin")
+
+    @property
+    def has_rivals(self) -> bool:
+        """Whether over two classes share one softmax, so that two of them can tie at any probability."""
+        return self.link == "softmax" and len(self.classes) > 2
 
     def slack(self, probabilities: NDArray[np.floating]) -> float:
         """How far each probability may move before the prediction can change.
@@ -133,6 +148,10 @@ class Decision:
         if self.rule == "each":
             both = np.array([probabilities, self.thresholds], float).clip(1e-7, 1 - 1e-7)
             return float(most_moved(np.ptp(np.log(both / (1 - both)), axis=0)).min())
+        if self.rule == "largest_ratio":
+            thresholds, winner = np.array(self.thresholds), self.winner(probabilities)
+            gaps = probabilities[winner] * thresholds - probabilities * thresholds[winner]
+            return float(np.delete(gaps / (thresholds + thresholds[winner]), winner).min())
         second, first = np.sort(probabilities - np.array(self.thresholds))[-2:]
         return float(first - second) / 2
 
@@ -169,7 +188,9 @@ class Manifest:
     keeps_stored_order: bool = False  # such a head learned from another tool's files as they were stored
     image: ImageRule | None = None
     backbone: str | None = None  # an image model's
-    calibration: Calibration | None = None  # `decision` is then about calibrated probabilities
+    calibration: Calibration | None = None
+    averages_strongest_tile: bool = False  # whether that tile's probabilities count as much as the bag's
+    evidence_scale: float | None = None  # the evidence, times the number of tiles, that has a heatmap's full colour
     references: tuple[Reference, ...] = ()
     card: Card | None = None
     licences: dict[str, str] = field(default_factory=dict)
@@ -197,6 +218,15 @@ class Manifest:
     @property
     def input_size(self) -> int:
         return self.image.size if self.image else self.fingerprint.tiling.size if self.fingerprint else Tiling.size
+
+    @property
+    def thresholds(self) -> dict[str, float]:
+        """Each class's, on the scale of the probabilities that a result shows."""
+        assert self.decision
+        shown = np.array(self.decision.thresholds)
+        if self.calibration:
+            shown = self.calibration.apply(shown, self.decision.link)
+        return {name: float(f"{value:.7g}") for name, value in zip(self.decision.classes, shown, strict=True)}
 
     @property
     def first_role(self) -> Role:

@@ -8,13 +8,16 @@ from numpy.typing import NDArray
 
 from cattctl.engine.backends import Runner, on_host
 from cattctl.engine.bags import Bag
+from cattctl.engine.colours import Heat, heat_of, negative_class
+from cattctl.engine.evidence import whole_evidence
 from cattctl.engine.layout import Layout
 from cattctl.engine.manifest import Decision, Graph, Manifest
 from cattctl.engine.result import Reason, TopTile
-from cattctl.engine.trust import Calibration, lead
+from cattctl.engine.trust import Calibration, log_odds
 from cattctl.errors import CattctlError
 
 TOP_TILES = 10
+LEAST_ODDS = 2  # of any call that is not uncertain, and against those at its threshold
 
 
 class NotFinite(CattctlError):
@@ -25,18 +28,42 @@ class NotFinite(CattctlError):
 class Score:
     prediction: str
     probabilities: dict[str, float]
+    thresholds: dict[str, float]
     slack: float
-    evidence: NDArray[np.float32]  # each tile's, for the predicted class
+    evidence: NDArray[np.float32]  # (tiles, classes)
+    evidence_scale: float | None  # the model's
     dictionary: list[float] | None
     raw: NDArray[np.float32]  # the head's own probabilities
     mean: NDArray[np.float32]  # of the features
     novelty: float | None
 
+    @property
+    def classes(self) -> list[str]:
+        return list(self.probabilities)
+
+    def evidence_for(self, name: str) -> NDArray[np.float32]:
+        return self.evidence[:, self.classes.index(name)]
+
     def top_tiles(self, layout: Layout) -> list[TopTile]:
-        best = np.argsort(-self.evidence, kind="stable")[:TOP_TILES]
-        return [
-            TopTile(int(x), int(y), layout.span, rounded(self.evidence[i])) for i in best for x, y in [layout.coords[i]]
-        ]
+        return strongest_tiles(self.evidence_for(self.prediction), layout)
+
+    def suspicious_tiles(self, layout: Layout) -> list[TopTile]:
+        """Return the tiles that speak most for a finding, if the call is that there is none."""
+        if self.prediction != negative_class(self.classes):
+            return []
+        findings = np.delete(self.evidence, self.classes.index(self.prediction), axis=1)
+        return strongest_tiles(findings.max(1), layout)
+
+    def heat(self) -> Heat:
+        return heat_of(self.evidence, self.classes, self.evidence_scale)
+
+
+def strongest_tiles(evidence: NDArray[np.float32], layout: Layout) -> list[TopTile]:
+    tiles = []
+    for number in np.argsort(-evidence, kind="stable")[:TOP_TILES]:
+        x, y = layout.coords[number].tolist()
+        tiles.append(TopTile(x, y, layout.span, rounded(evidence[number])))
+    return tiles
 
 
 def ordered(bag: Bag, manifest: Manifest) -> Bag:
@@ -53,27 +80,19 @@ def score_bag(head: Runner, manifest: Manifest, bag: Bag) -> Score:
     for values in (mean, raw, outputs["evidence"]):
         require_finite(values)
     probabilities = calibration.apply(raw, decision.link).astype(np.float32) if calibration else raw
-    winner = decision.winner(probabilities)
+    winner = decision.winner(raw)
     return Score(
         decision.classes[winner],
         dict(zip(decision.classes, map(rounded, probabilities), strict=True)),
-        _raw_slack(raw, winner, decision, calibration) if calibration else decision.slack(raw),
-        outputs["evidence"][:, winner],
+        manifest.thresholds,
+        decision.slack(raw),
+        whole_evidence(outputs, decision.link) if manifest.averages_strongest_tile else outputs["evidence"],
+        manifest.evidence_scale,
         list(map(rounded, outputs["dictionary"][winner])) if "dictionary" in outputs else None,
         raw,
         mean,
         min((round(float(reference.novelty(mean)), 3) for reference in manifest.references), default=None),
     )
-
-
-def _raw_slack(raw: NDArray[np.float32], winner: int, decision: Decision, calibration: Calibration) -> float:
-    """How far the head's own probabilities may move before the call changes, since that is what export measures."""
-    against, safe, unsafe = np.where(np.arange(len(raw)) == winner, -1, 1), 0.0, 1.0
-    while unsafe - safe > 1e-6:
-        move = (safe + unsafe) / 2
-        holds = decision.winner(calibration.apply(raw + move * against, decision.link)) == winner
-        safe, unsafe = (move, unsafe) if holds else (safe, move)
-    return safe
 
 
 def rounded(value: np.float32) -> float:
@@ -113,18 +132,27 @@ def is_close_call(slack: float, graphs: Sequence[Graph]) -> bool:
 
 def decision_doubts(score: Score, manifest: Manifest) -> list[Reason]:
     """With a sigmoid for each class, the model can say yes to none of them, or to several."""
-    decision, probabilities = manifest.decision, list(score.probabilities.values())
+    decision = manifest.decision
     assert decision
-    passing = np.greater_equal(probabilities, decision.thresholds).sum()
-    clearness = lead(probabilities, decision.thresholds, decision.classes.index(score.prediction))
+    passing = np.greater_equal(score.raw, decision.thresholds).sum()
     if decision.link == "sigmoid" and passing != 1:
         found = "No class passes its threshold" if not passing else f"{passing} classes pass their thresholds"
         found += ", so the call is only the likeliest"
-    elif manifest.calibration and clearness < manifest.calibration.band:
+    elif not is_reliable(score.raw, decision, manifest.calibration):
         found = "The model is not sure enough of this call for it to be relied on"
     else:
         return []
     return [Reason("uncertain", f"{found}. Have a person look at the slide.")]
+
+
+def is_reliable(raw: NDArray[np.floating], decision: Decision, calibration: Calibration | None) -> bool:
+    """Return whether the call lies outside the abstention band. Any model's band covers odds under two to one."""
+    winner = decision.winner(raw)
+    probability = calibration.apply(raw, decision.link)[winner] if calibration else raw[winner]
+    if calibration and probability <= calibration.reliable_above[winner]:
+        return False
+    lead = decision.lead(raw, calibration.scale if calibration else 1.0)
+    return bool(min(lead, log_odds(probability)) >= np.log(LEAST_ODDS))
 
 
 def novelty_doubts(score: Score) -> list[Reason]:

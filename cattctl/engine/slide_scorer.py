@@ -169,6 +169,7 @@ class SlideScorer:
             result,
             prediction=score.prediction,
             probabilities=score.probabilities,
+            thresholds=score.thresholds,
             top_tiles=score.top_tiles(bag.layout) if bag.layout and bag.layout.span else [],
             dictionary=score.dictionary,
             novelty=score.novelty,
@@ -226,5 +227,5 @@ class SlideScorer:
             yield from self.dicom.files(Path(request.path), layout, score, result)
         if score and layout and layout.thumbnail:
             yield "heatmap.png", folders.png(draw_heatmap(layout, score, result))
-            view = view_of(layout, score, self.opener.close_ups(request, result.top_tiles, self._checkpoint))
+            view = view_of(layout, score, lambda tiles: self.opener.close_ups(request, tiles, self._checkpoint))
         yield "report.html", folders.text(slide_report(result, self.manifest, view))

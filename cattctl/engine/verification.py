@@ -5,13 +5,15 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import get_args
 
+import numpy as np
+
 from cattctl.engine import verdicts
 from cattctl.engine.backends import is_present, open_backend
 from cattctl.engine.backends.devices import CPU, Device, any_gpus, chosen_gpus
 from cattctl.engine.bundle import Bundle
 from cattctl.engine.engine import Engine
 from cattctl.engine.graphs import TOLERANCE, Graphs
-from cattctl.engine.manifest import Graph, Role
+from cattctl.engine.manifest import Graph, Manifest, Role
 from cattctl.engine.placement import gpu_backends
 from cattctl.engine.result import Request, Result
 from cattctl.engine.stream import Progress
@@ -99,12 +101,16 @@ def _compare(bundle: Bundle, site: Site, graph: Graph, exact: dict[Request, Resu
             for found, expected in zip(engine.infer_many(exact, progress=progress), exact.values(), strict=True):
                 if not (found.probabilities and expected.probabilities):
                     return Check(*title, problem=f"{found.slide}: {found.reasons[-1].message}")
-                moves += [abs(p - expected.probabilities[name]) for name, p in found.probabilities.items()]
+                moves.append(_raw_move(found.probabilities, expected.probabilities, bundle.manifest))
     except CattctlError as error:
         return Check(*title, problem=str(error))
     measured = graph.parity.get("move_limit", graph.score_error)
-    limit, calibration = (
-        measured if graph.precision == "int8" else TOLERANCE[graph.precision],
-        bundle.manifest.calibration,
-    )
-    return Check(*title, max(moves), limit * (max(1, calibration.scale) if calibration else 1))
+    return Check(*title, max(moves), measured if graph.precision == "int8" else TOLERANCE[graph.precision])
+
+
+def _raw_move(found: dict[str, float], expected: dict[str, float], manifest: Manifest) -> float:
+    """Return the largest difference in the head's own probabilities, which are what export measured."""
+    pair = np.array([list(found.values()), list(expected.values())])
+    if manifest.calibration and manifest.decision:
+        pair = manifest.calibration.undo(pair, manifest.decision.link)
+    return float(np.ptp(pair, axis=0).max())

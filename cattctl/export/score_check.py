@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from cattctl import metrics, runs
 from cattctl.engine.backends import Backend, Runner, on_host
 from cattctl.engine.bags import Bag, Origin, read_current, slide_stamp
-from cattctl.engine.manifest import Fingerprint
+from cattctl.engine.manifest import Fingerprint, most_moved
+from cattctl.engine.margins import reach
 from cattctl.engine.slides.base import Points
 from cattctl.engine.stream import Checkpoint, Job, Progress, Stream
 from cattctl.engine.tiles import Tiles
@@ -117,11 +118,9 @@ def judge(
     if not np.isfinite(quantised).all():
         return ScoreCheck({}, doubt="it gave NaN or infinity")
     shift = np.abs(_log_odds(exact) - _log_odds(quantised)).max()
-    thresholds = np.array(run.decision.thresholds)
-    # How far from a threshold a probability can be, and still be carried over it by that shift.
-    reach = np.abs(1 / (1 + np.exp([[-shift], [shift]] - _log_odds(thresholds))) - thresholds).max()
+    margin = reach(shift, run.decision.thresholds)
     if run.head.outputs > (2 if run.head.link == "softmax" else 1):
-        reach = np.tanh(shift / 4)  # two rivals can then meet at any probability, and this is the most that one moves
+        margin = most_moved(shift)  # two rivals can then meet at any probability
     calls = np.array([[run.decision.winner(row) for row in pair] for pair in held_out])
     figures = {
         "slides": len(labels),
@@ -132,7 +131,7 @@ def judge(
     }
     fell = figures["auc_float"] - figures["auc"] > MAX_AUC_LOSS
     doubt = f"its AUC falls from {figures['auc_float']:.3f} to {figures['auc']:.3f}" if fell else None
-    return ScoreCheck(figures, max(float(reach), figures["largest_move"]), doubt)
+    return ScoreCheck(figures, max(float(margin), figures["largest_move"]), doubt)
 
 
 def _log_odds(probabilities: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -2,8 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from cattctl import runs
@@ -20,6 +20,7 @@ from cattctl.export.card import card_of
 from cattctl.export.contents import Contents, Encoders, is_kept
 from cattctl.export.encoder_check import EncoderChecker
 from cattctl.export.engines import build_engines
+from cattctl.export.prevalence import at_stated_prevalence
 from cattctl.export.score_check import NO_SLIDES, ScoreCheck, ScoreChecker
 from cattctl.models.extractors import Extractor, load_extractor
 from cattctl.runs import References, Run
@@ -36,6 +37,7 @@ class Options:
     progress: Progress = lambda *_: None
     targets: tuple[Target, ...] = ("cpu",)
     builds_engines: bool = True
+    prevalence: Mapping[str, float] = field(default_factory=dict)  # of some or all classes; if empty, the cohort's
 
     def __post_init__(self) -> None:
         if not self.int8_targets and ("int8" in self.precisions or self.calibrate):
@@ -83,6 +85,7 @@ def export_run(
 ) -> Manifest:
     """`join` is an extractor for a run that does not hold its own. `references` can show that it is the right one."""
     run = runs.load_run(folder)
+    calibrated = at_stated_prevalence(run, options.prevalence)
     extractor, fingerprint = _extractor_of(folder, run, join)
     if not extractor and ("int8" in options.precisions or options.calibrate or references):
         raise CattctlError("This run has no encoder to quantise or to check. Join one to it with --extractor.")
@@ -119,14 +122,16 @@ def export_run(
         fingerprint,
         run.tissue,
         run.head.architecture,
-        run.decision.calibrated(run.calibration),
+        run.decision,
         verified=bool(check or own_features or not extractor),
         check=check.figures if check and not own_features else {},
         claim=check.claim if check and run.imported else run.claim,
         imported=run.imported,
         order=None if not run.head.ordered else check.order if check and not run.sorted_tiles else "yx",
         keeps_stored_order=run.head.ordered and not run.sorted_tiles,
-        calibration=run.calibration,
+        calibration=calibrated,
+        averages_strongest_tile=run.head.has_two_streams,
+        evidence_scale=run.evidence_scale,
         references=(run.reference,) if run.reference else (),
         card=card_of(folder, [[slide.label] for slide in run.slides if slide.label], run.training),
         licences={"encoder": extractor.encoder.licence} if extractor else {},

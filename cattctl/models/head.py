@@ -42,6 +42,11 @@ class HeadSpec:
     def ordered(self) -> bool:
         return bool(HOSTS[self.host].ordered)
 
+    @property
+    def has_two_streams(self) -> bool:
+        """Whether half of the score is the strongest tile's."""
+        return self.average and self.host == "dsmil"
+
     def new_member(self) -> Aggregator:
         member: Aggregator = HOSTS[self.host](self.width, self.outputs, self.graft, **self.variant)
         return member

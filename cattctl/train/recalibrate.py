@@ -11,7 +11,10 @@ from sklearn.model_selection import StratifiedGroupKFold
 from cattctl import metrics
 from cattctl.engine.bundle import Bundle, write_bundle
 from cattctl.engine.engine import Engine
+from cattctl.engine.manifest import Decision, Manifest
+from cattctl.engine.margins import with_moved_margin
 from cattctl.engine.stream import Progress
+from cattctl.engine.trust import Calibration
 from cattctl.errors import CattctlError
 from cattctl.train import trust
 from cattctl.train.cohort import Cohort
@@ -35,28 +38,40 @@ def evaluate_and_recalibrate(
         raise CattctlError(
             f"The model's AUC on these slides is {auc:.2f}, which no calibration can mend. Train it again."
         )
+    own, reference = manifest.references[:1], trust.fit_reference(means, groups)
+    references = (*own, *filter(None, [reference]))
+    copy = replace(_recalibrated(manifest, labels, raw), name=target.stem, references=references)
+    write_bundle(target, copy, {name: source.read(name) for name in manifest.members})
     assert manifest.decision
-    count = len(engine.classes)
-    decision = replace(
-        manifest.decision, thresholds=(0.5 if manifest.decision.link == "sigmoid" else 1 / count,) * count
+    return report | {"recalibrated": {"path": str(target), **_cross_validated(manifest.decision, labels, raw, groups)}}
+
+
+def _recalibrated(manifest: Manifest, labels: metrics.Labels, raw: metrics.Probabilities) -> Manifest:
+    assert manifest.decision
+    calibration, decision = _fit(manifest.decision, labels, raw)
+    return replace(
+        manifest,
+        decision=decision,
+        calibration=trust.with_bands(calibration, labels, raw, decision),
+        graphs=tuple(with_moved_margin(graph, manifest.decision, decision) for graph in manifest.graphs),
     )
 
-    unseen = np.empty_like(raw)
-    for known, rest in StratifiedGroupKFold(FOLDS).split(raw, labels, groups):
-        unseen[rest] = trust.fit_calibration(labels[known], raw[known], decision, local=True).apply(
-            raw[rest], decision.link
-        )
-    own, reference = manifest.references[:1], trust.fit_reference(means, groups)
-    copy = replace(
-        manifest,
-        name=target.stem,
-        decision=decision,
-        calibration=trust.fit_calibration(labels, raw, decision, local=True),
-        references=(*own, *filter(None, [reference])),
-    )
-    write_bundle(target, copy, {name: source.read(name) for name in manifest.members})
-    figures = metrics.measure(labels, unseen, unseen.argmax(1)) | {"ece": metrics.calibration_error(labels, unseen)}
-    return report | {"recalibrated": {"path": str(target), **figures}}
+
+def _fit(decision: Decision, labels: metrics.Labels, raw: metrics.Probabilities) -> tuple[Calibration, Decision]:
+    """Return the site's calibration, and the rule that weighs the classes equally there, as training does."""
+    calibration = replace(trust.fit_calibration(labels, raw, decision.link), local=True)
+    return calibration, decision.tied_at(calibration, calibration.prevalence)
+
+
+def _cross_validated(
+    decision: Decision, labels: metrics.Labels, raw: metrics.Probabilities, groups: metrics.Labels
+) -> dict[str, float]:
+    said, calls = np.empty_like(raw), np.empty_like(labels)
+    for known, unseen in StratifiedGroupKFold(FOLDS).split(raw, labels, groups):
+        calibration, rule = _fit(decision, labels[known], raw[known])
+        said[unseen] = calibration.apply(raw[unseen], decision.link)
+        calls[unseen] = [rule.winner(row) for row in raw[unseen]]
+    return metrics.measure(labels, said, calls) | {"ece": metrics.calibration_error(labels, said)}
 
 
 def _labels(cases: list[Case], classes: Sequence[str]) -> metrics.Labels:

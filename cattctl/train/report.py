@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+from numpy.typing import NDArray
 from sklearn.metrics import roc_auc_score, roc_curve
 
 from cattctl import metrics
@@ -25,20 +26,21 @@ def template(name: str) -> Template:
 
 
 def render_report(run: Run, held_out: HeldOut | None, audit: Audit, entries: list[Entry]) -> str:
-    classes, balanced = run.decision.classes, run.training["recipe"]["balance"] or "site" in run.training["deconfound"]
+    classes = run.decision.classes
     results: dict[str, Any] = {"summary": None}
     if held_out:
         present = np.unique(held_out.labels).tolist()
         drawn = present[1:] if len(present) < 3 else present
+        said = held_out.probabilities
+        if run.calibration:
+            said = run.calibration.apply(said, run.decision.link)
         results = {
             "summary": held_out.summary(),
             "confusion": metrics.confusion(held_out.labels, held_out.calls, len(classes)),
             "curves": [_roc(held_out, number) | {"name": classes[number]} for number in drawn],
-            "calibration": [_calibration(held_out, number, balanced) for number in drawn],
+            "calibration": [_calibration(said[:, number], held_out.labels == number) for number in drawn],
         }
-    return template("report.html").render(
-        run=run, classes=classes, audit=audit, entries=entries, balanced=balanced, **results
-    )
+    return template("report.html").render(run=run, classes=classes, audit=audit, entries=entries, **results)
 
 
 def _roc(held_out: HeldOut, number: int) -> dict[str, object]:
@@ -46,13 +48,10 @@ def _roc(held_out: HeldOut, number: int) -> dict[str, object]:
     return {"auc": roc_auc_score(positive, scores), "points": points(*roc_curve(positive, scores)[:2])}
 
 
-def _calibration(held_out: HeldOut, number: int, balanced: bool) -> list[tuple[float, float]]:
+def _calibration(scores: metrics.Probabilities, has_class: NDArray[np.bool_]) -> list[tuple[float, float]]:
     """Equal groups of slides, from the least likely up: what was said of each, against what was so."""
-    labels, scores = held_out.labels, held_out.probabilities[:, number]
-    weights = 1 / np.bincount(labels)[labels] if balanced else np.ones(len(labels))
     groups = np.array_split(np.argsort(scores), np.clip(len(scores) // SLIDES_A_BIN, 2, CALIBRATION_BINS))
-    said, was = ([np.average(values[g], weights=weights[g]) for g in groups] for values in (scores, labels == number))
-    return points(said, was)
+    return points([scores[group].mean() for group in groups], [has_class[group].mean() for group in groups])
 
 
 def points(xs: Iterable[Any], ys: Iterable[Any]) -> list[tuple[float, float]]:

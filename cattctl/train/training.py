@@ -12,8 +12,9 @@ import torch
 
 from cattctl import runs
 from cattctl.csv_files import csv_text
-from cattctl.engine.manifest import TissueRule
+from cattctl.engine.manifest import Decision, TissueRule
 from cattctl.engine.stream import Progress
+from cattctl.engine.trust import Calibration
 from cattctl.errors import CattctlError, listed
 from cattctl.metrics import Labels
 from cattctl.models.grafts import Graft
@@ -21,9 +22,11 @@ from cattctl.models.head import HeadSpec
 from cattctl.runs import Run, RunSlide
 from cattctl.train import dictionary, splits, trust
 from cattctl.train.audit import Audit, audit_run, site_folds
+from cattctl.train.calibration_folds import inner_folds
 from cattctl.train.dataset import Dataset, Sample
 from cattctl.train.deconfound import Remedies, erased_count
 from cattctl.train.entries import describe_entries
+from cattctl.train.evidence_scale import fit_evidence_scale
 from cattctl.train.fit import Fit, Fitter
 from cattctl.train.held_out import HeldOut, Summary
 from cattctl.train.labels import Case, class_numbers
@@ -94,11 +97,12 @@ def train(study: Study, data: Dataset, folder: Path, device: torch.device, progr
     by_site = site_folds(cases, labels, classes, study.site_folds if folds else 0, study.seed)
     if already_by_site := bool(by_site) and all(_parts_no_site(fold, cases) for fold in folds):
         by_site = []
+    inner = inner_folds(folds, labels, splits.groups_of(cases), classes, study.seed)
     done = 0
 
     def on_epochs(epochs: int) -> None:
         nonlocal done
-        progress("Training", done := done + epochs, (len(folds) + 1 + len(by_site)) * fitter.epochs_a_fit)
+        progress("Training", done := done + epochs, (len(folds) + len(inner) + 1 + len(by_site)) * fitter.epochs_a_fit)
 
     recipe = replace(study.recipe, epochs=study.recipe.epochs_for(len(samples)))
     smallest = min((fold.training for fold in (whole, *folds)), key=len)
@@ -117,13 +121,8 @@ def train(study: Study, data: Dataset, folder: Path, device: torch.device, progr
     audit = audit_run(cases, labels, classes, folds, held_out, new_sites)
     summary, seconds = held_out.summary() if held_out else {}, sum(fit.seconds for fit in (*fits, final))
 
-    origin, learned, calibration = samples[0].origin, [samples[i] for i in whole.training.tolist()], None
-    # What a user's split only tests must leave no trace in the model.
-    if held_out and trust.is_enough(
-        (usable := held_out.rows(np.isin(held_out.slides, whole.training))).labels, len(classes)
-    ):
-        balanced = recipe.balance or study.remedies.site
-        calibration = trust.fit_calibration(usable.labels, usable.probabilities, final.decision, balanced)
+    origin, learned = samples[0].origin, [samples[i] for i in whole.training.tolist()]
+    calibration = _calibration(_cross_validate(fitter, inner)[1] or held_out, whole.training, final.decision)
     fold_of = {index: number for number, fold in enumerate(folds) for index in fold.test.tolist()}
     run = Run(
         spec,
@@ -135,6 +134,7 @@ def train(study: Study, data: Dataset, folder: Path, device: torch.device, progr
         tissue=origin.tissue if origin else TissueRule(),
         calibration=calibration,
         reference=trust.fit_reference(np.stack([x.mean for x in learned]), splits.groups_of([x.case for x in learned])),
+        evidence_scale=fit_evidence_scale(final.head, learned, labels[whole.training]),
         training={
             "patients": len({case.patient for case in cases} - {None}),
             "sites": len({case.site for case in cases} - {None}),
@@ -161,6 +161,17 @@ def train(study: Study, data: Dataset, folder: Path, device: torch.device, progr
     }
     runs.save_run(folder, run, final.head, [fit.head for fit in fits], data.extractor, texts)
     return Outcome(held_out, summary, audit, seconds)
+
+
+def _calibration(held_out: HeldOut | None, learned: Labels, decision: Decision) -> Calibration | None:
+    """Fit it on `learned` slides alone, since what a user's split only tests must leave no trace in the model."""
+    if not held_out:
+        return None
+    usable = held_out.rows(np.isin(held_out.slides, learned))
+    if not trust.is_enough(usable.labels, len(decision.classes)):
+        return None
+    fitted = trust.fit_calibration(usable.labels, usable.probabilities, decision.link)
+    return trust.with_bands(fitted, usable.labels, usable.probabilities, decision)
 
 
 def _head_spec(study: Study, classes: int, bag_means: dictionary.Vectors) -> HeadSpec:

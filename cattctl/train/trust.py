@@ -3,18 +3,19 @@
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import NDArray
 from scipy.optimize import minimize
+from scipy.special import gammaincinv
 from sklearn.model_selection import GroupKFold
 
 from cattctl.engine.manifest import Decision
-from cattctl.engine.trust import Calibration, Floats, Reference, lead
+from cattctl.engine.scoring import LEAST_ODDS, is_reliable
+from cattctl.engine.trust import MOST_ERRORS, Calibration, Floats, Link, Reference
 from cattctl.metrics import Labels, Probabilities, calibration_error
 
 FEWEST_SLIDES, FEWEST_OF_A_CLASS = 20, 5
-SCALES = (0.02, 5.0)
-MOST_ERRORS = 0.05  # among the calls outside the band
-NARROWEST_BAND, ALL = float(np.log(2)), 100.0  # odds of two to one; and wider than any lead
+SCALES, OFFSETS = (0.02, 5.0), (-20.0, 20.0)
+WORST_ERRORS, CONFIDENCE = 0.07, 0.9  # with this confidence, no more of a class's reliable calls are wrong
 USUAL, LEEWAY = 0.95, 1.5  # a slide is novel beyond this many times the distance within which that share lies
 
 
@@ -22,47 +23,67 @@ def is_enough(labels: Labels, classes: int) -> bool:
     return len(labels) >= FEWEST_SLIDES and np.bincount(labels, minlength=classes).min() >= FEWEST_OF_A_CLASS
 
 
-def fit_calibration(
-    labels: Labels, raw: Probabilities, decision: Decision, balanced: bool = False, local: bool = False
-) -> Calibration:
-    """A `local` one has offsets too, and `decision` is then about its output. Otherwise calls stay as they were."""
-    classes = len(decision.classes)
-    counts, is_label = np.bincount(labels, minlength=classes), labels[:, None] == np.arange(classes)
-    weights = 1 / counts[labels] if balanced else np.ones(len(labels))
+def fit_calibration(labels: Labels, raw: Probabilities, link: Link) -> Calibration:
+    """Fit a scale and offsets to held-out probabilities, at the shares that the classes have among them.
+
+    No call is reliable under it until `with_bands` has seen the calls.
+    """
+    classes = raw.shape[1]
+    counts = np.bincount(labels, minlength=classes)
     doubt = 1 / (counts[labels, None] + 2)  # Platt's targets: a few slides that are all right do not prove certainty
-    targets = np.where(is_label, 1 - doubt, doubt / (classes - 1))
+    targets = np.where(labels[:, None] == np.arange(classes), 1 - doubt, doubt / (classes - 1))
+    shares = tuple((counts / len(labels)).tolist())
 
     def candidate(values: Floats) -> Calibration:
-        offsets = values[1:] - values[1:].mean() if local else np.zeros(classes)
-        return Calibration(float(values[0]), tuple(offsets.tolist()), 0, len(labels), local)
+        return Calibration(float(values[0]), tuple(values[1:].tolist()), (1.0,) * classes, len(labels), shares)
 
     def loss(values: Floats) -> float:
-        said = candidate(values).apply(raw, decision.link).clip(1e-15, 1 - 1e-15)
-        fits = targets * np.log(said) + (decision.link == "sigmoid") * (1 - targets) * np.log1p(-said)
-        return -float(np.average(fits.sum(1), weights=weights))
+        said = candidate(values).apply(raw, link).clip(1e-15, 1 - 1e-15)
+        fits = targets * np.log(said)
+        if link == "sigmoid":
+            fits += (1 - targets) * np.log1p(-said)
+        return -float(fits.sum(1).mean())
 
-    free = classes * local
-    found = candidate(minimize(loss, np.r_[0.5, np.zeros(free)], bounds=[SCALES, *[(-20, 20)] * free]).x)
-    said, rule = found.apply(raw, decision.link), decision if local else decision.calibrated(found)
-    calls = np.array([rule.winner(row) for row in said])
-    leads = np.array([lead(row, rule.thresholds, call) for row, call in zip(said, calls, strict=True)])
-    band = _band(leads, calls != labels, weights)
+    start = np.r_[0.5, np.zeros(classes)]
+    return candidate(minimize(loss, start, bounds=[SCALES, *[OFFSETS] * classes], tol=1e-10).x)
+
+
+def with_bands(calibration: Calibration, labels: Labels, raw: Probabilities, decision: Decision) -> Calibration:
+    """Return the calibration with an abstention band for each class, and its figures on these held-out slides."""
+    said = calibration.apply(raw, decision.link)
+    calls = np.array([decision.winner(row) for row in raw])
+    edges = []
+    for number in range(len(decision.classes)):
+        called, belongs = calls == number, labels == number
+        edges.append(_band_edge(said[called, number], ~belongs[called], int(belongs.sum())))
+    banded = replace(calibration, reliable_above=tuple(edges))
     figures = {
-        "ece_before": calibration_error(labels, raw, weights),
-        "ece": calibration_error(labels, said, weights),
-        "uncertain": float(np.average(leads < band, weights=weights)),
+        "ece_before": calibration_error(labels, raw),
+        "ece": calibration_error(labels, said),
+        "uncertain": float(np.mean([not is_reliable(row, decision, banded) for row in raw])),
     }
-    return replace(found, band=band, figures=figures)
+    return replace(banded, figures=figures)
 
 
-def _band(leads: Floats, wrong: ArrayLike, weights: Floats) -> float:
-    """The narrowest outside which few calls are wrong."""
-    order = np.argsort(-leads)
-    errors = np.cumsum(np.multiply(wrong, weights)[order]) / np.cumsum(weights[order])
-    sound = np.flatnonzero((errors <= MOST_ERRORS) & (np.arange(len(leads)) >= FEWEST_SLIDES // 2 - 1))
+def _band_edge(probabilities: Floats, is_wrong: NDArray[np.bool_], slides: int) -> float:
+    """Return the lowest probability above which few calls of one class are wrong. That class has `slides` slides."""
+    order = np.argsort(-probabilities, kind="stable")
+    probabilities = probabilities[order]
+    calls = np.arange(1, len(order) + 1)
+    errors = np.cumsum(is_wrong[order])
+
+    worst_errors = gammaincinv(errors + 0.5, CONFIDENCE)  # Jeffreys' upper limit for a count
+    is_proven = worst_errors <= WORST_ERRORS * (worst_errors + calls - errors)
+    # That takes 18 calls. A smaller class passes if half of it is found with no error, and the calibration agrees.
+    expected_share = np.cumsum(1 - probabilities) / calls
+    is_clean = (errors == 0) & (calls >= max(FEWEST_OF_A_CLASS, slides / 2))
+    is_clean &= expected_share <= MOST_ERRORS + 1 / (slides + 2)
+    sound = np.flatnonzero((errors <= MOST_ERRORS * calls) & (is_proven | is_clean))
     if not len(sound):
-        return ALL
-    return max(NARROWEST_BAND, float(leads[order[sound[-1]]]) if sound[-1] < len(leads) - 1 else 0)
+        return 1.0
+    last = sound[-1]
+    edge = 0.0 if last == len(order) - 1 else float(probabilities[last : last + 2].mean())
+    return max(edge, LEAST_ODDS / (LEAST_ODDS + 1))
 
 
 def fit_reference(means: Floats, groups: Labels) -> Reference | None:

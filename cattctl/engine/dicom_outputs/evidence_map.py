@@ -4,24 +4,29 @@ import highdicom as hd
 import numpy as np
 from pydicom.sr.codedict import codes
 
+from cattctl.engine.colours import positive_class
 from cattctl.engine.dicom_outputs.codes import OWN_SCHEME, line
 from cattctl.engine.dicom_outputs.source import Source
 from cattctl.engine.dicom_outputs.stamp import NOTICE, Stamp
 from cattctl.engine.layout import Layout
 from cattctl.engine.scoring import Score
 
-EVIDENCE = hd.sr.CodedConcept("evidence", OWN_SCHEME, "Share of the predicted class's logit")
+EVIDENCE = hd.sr.CodedConcept("evidence", OWN_SCHEME, "Share of a class's logit")
 
 
 def evidence_map(source: Source, stamp: Stamp, layout: Layout, score: Score) -> hd.pm.ParametricMap:
     assert layout.pitch
-    base, pitch, limit = source.base, layout.pitch, float(np.abs(score.evidence).max()) or 1.0
+    base, pitch = source.base, layout.pitch
+    shown = positive_class(score.classes) or score.prediction
+    evidence = score.evidence_for(shown)
+    limit = float(np.abs(evidence).max()) or 1.0
+    window = 2 * score.heat().scale / len(evidence)
     cells = np.rint(layout.coords[:, ::-1] / pitch).astype(int)
     grid = np.array([base.TotalPixelMatrixRows, base.TotalPixelMatrixColumns]) // pitch
     pixels = np.full(np.maximum(grid, cells.max(0) + 1).astype(int), np.nan, np.float32)
-    pixels[tuple(cells.T)] = score.evidence
+    pixels[tuple(cells.T)] = evidence
 
-    meaning = line(f"Evidence for {score.prediction}")
+    meaning = line(f"Evidence for {shown}")
     values = hd.pm.RealWorldValueMapping("evidence", meaning, codes.UCUM.NoUnits, (-limit, limit), 1, 0, None, EVIDENCE)
     (centre,) = source.millimetres([[pitch / 2, pitch / 2]])  # DICOM places an image by its first pixel's centre
     dataset = hd.pm.ParametricMap(
@@ -30,7 +35,7 @@ def evidence_map(source: Source, stamp: Stamp, layout: Layout, score: Score) -> 
         pixel_array=pixels,
         contains_recognizable_visual_features=False,
         real_world_value_mappings=[values],
-        voi_lut_transformations=[hd.VOILUTTransformation(0.0, 2 * limit, voi_lut_function="LINEAR_EXACT")],
+        voi_lut_transformations=[hd.VOILUTTransformation(0.0, window, voi_lut_function="LINEAR_EXACT")],
         pixel_measures=hd.PixelMeasuresSequence((source.spacing * pitch).tolist(), source.thickness),
         plane_positions=[hd.PlanePositionSequence("SLIDE", centre.tolist(), pixel_matrix_position=(1, 1))],
         tile_pixel_array=True,

@@ -63,6 +63,7 @@ def _slide_group(
     remarks = [
         *((_own("advice", "Why a person should look"), reason.message) for reason in result.reasons),
         (_own("class_name", "Predicted class, as the model names it"), score.prediction),
+        (_own("threshold", "Threshold of the predicted class"), f"{score.thresholds[score.prediction]:.4g}"),
         (_own("external_id", "Caller's identifier"), result.external_id),
         (codes.DCM.Comment, source.caveat),
         (codes.DCM.Comment, NOTICE),

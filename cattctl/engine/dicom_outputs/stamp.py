@@ -29,7 +29,7 @@ class Stamp:
     def __init__(self, source: Source, layout: Layout, score: Score, result: Result, codes: dict[str, Code]) -> None:
         self._source, self._result = source, result
         said = result.slide, result.external_id, result.status, result.reasons, result.probabilities, result.prediction
-        made_by = VERSION, hd.__version__, result.model, result.runtime.precision, codes
+        made_by = VERSION, hd.__version__, result.model, result.runtime.precision, codes, score.thresholds
         slide = [level.SOPInstanceUID for level in source.levels], [str(x.value) for x in source.identity]
         content = ascii([said, made_by, slide]).encode() + layout.coords.tobytes() + score.evidence.tobytes()
         self._digest = hashlib.sha256(content).hexdigest()

@@ -3,20 +3,28 @@
 import base64
 import hashlib
 import io
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.resources import files
 
 from PIL import Image
 
-from cattctl.engine.heatmap import AGAINST, FOR, NEUTRAL, colour_limit, heat_layer
+from cattctl.engine.colours import NEUTRAL, Colour
+from cattctl.engine.heatmap import heat_layer
 from cattctl.engine.layout import Layout
 from cattctl.engine.manifest import Manifest
 from cattctl.engine.overview import Overview
 from cattctl.engine.reports import render
-from cattctl.engine.result import Result
+from cattctl.engine.result import Result, TopTile
 from cattctl.engine.scoring import Score
 from cattctl.engine.slides.base import Pixels
 from cattctl.version import VERSION
+
+
+@dataclass(frozen=True)
+class Gallery:
+    title: str
+    tiles: list[tuple[TopTile, str | None]]  # each with its close-up
 
 
 @dataclass(frozen=True)
@@ -26,21 +34,27 @@ class View:
     overview: Overview
     slide: str
     heat: str
-    close_ups: list[str | None]  # of the result's top tiles
+    colours: dict[str, Colour]
+    galleries: list[Gallery]
 
 
-def view_of(layout: Layout, score: Score, close_ups: list[Pixels | None]) -> View:
+def view_of(layout: Layout, score: Score, close_ups: Callable[[list[TopTile]], list[Pixels | None]]) -> View:
     assert layout.thumbnail
-    heat = heat_layer(layout.thumbnail, layout, score.evidence / colour_limit(score), opacity=1)
-    tiles = [None if pixels is None else _url(Image.fromarray(pixels)) for pixels in close_ups]
-    return View(layout.thumbnail, _url(layout.thumbnail.image), _url(heat), tiles)
+    suspicious, top = score.suspicious_tiles(layout), score.top_tiles(layout)
+    tiles = suspicious + top
+    pictures = [None if pixels is None else _url(Image.fromarray(pixels)) for pixels in close_ups(tiles)]
+    shown = list(zip(tiles, pictures, strict=True))
+    galleries = [Gallery("The most suspicious tiles", shown[: len(suspicious)])] if suspicious else []
+    galleries.append(Gallery(f"The tiles that speak most for {score.prediction}", shown[len(suspicious) :]))
+    heat = score.heat()
+    layer = heat_layer(layout.thumbnail, layout, heat, opacity=1)
+    return View(layout.thumbnail, _url(layout.thumbnail.image), _url(layer), heat.colours, galleries)
 
 
 def slide_report(result: Result, manifest: Manifest | None, view: View | None) -> str:
-    colours = ", ".join(f"rgb{colour}" for colour in (AGAINST, NEUTRAL, FOR))
     script = (files(__package__) / "viewer.js").read_text("utf-8")
     only_script = "sha256-" + base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    fixed = {"colours": colours, "version": VERSION, "script": script, "script_hash": only_script}
+    fixed = {"neutral": NEUTRAL, "version": VERSION, "script": script, "script_hash": only_script}
     return render("slide.html", result=result, manifest=manifest, view=view, **fixed)
 
 

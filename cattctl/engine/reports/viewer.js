@@ -42,7 +42,7 @@ $("#out").onclick = () => zoomBy(0.5);
 $("#fit").onclick = () => show(0, 0, 1);
 $("#opacity").oninput = (event) => $("#heat").setAttribute("opacity", event.target.value);
 
-all("#tiles button").forEach((button, number) => {
+all(".tiles button").forEach((button, number) => {
   button.onclick = () => {
     const mark = all(".mark")[number], { x, y, width } = mark.getBBox(), picture = button.querySelector("img");
     all(".chosen").forEach((element) => element.classList.remove("chosen"));
