@@ -69,6 +69,7 @@ class References:
 
     slides: tuple[RunSlide, ...]
     predictions: dict[str, tuple[float, ...]]
+    names_classes: bool = False  # whether the predictions' columns are named after the classes, and not numbered
 
 
 def fingerprint_of(extractor: Extractor) -> Fingerprint:

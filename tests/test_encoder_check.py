@@ -15,7 +15,7 @@ from cattctl.models.checkpoints import Unstated, import_head
 from cattctl.models.extractors import load_extractor
 from cattctl.train.references import _read_predictions
 from tests import checkpoints, other_tools
-from tests.helpers import TILE, cattctl, codes, tissue, write_slide
+from tests.helpers import TILE, cattctl, codes, json_lines, tissue, write_slide
 
 CORNERS = np.array([(x, y) for x in range(75, 400, TILE) for y in range(70, 400, TILE)])  # on no grid of ours
 FLOAT = "--precision", "fp32"
@@ -57,12 +57,37 @@ def test_two_commands_make_a_checkpoint_a_fast_bundle(lab, tiny, cohort, tmp_pat
     export = imported(lab / "dsmil.pth", tiny, tmp_path)
     cattctl(*export)
     assert codes(score(tmp_path, cohort / "s01.svs")) == ["unverified_model"]
-    done = cattctl(*export, "--check-slides", cohort, "--check-features", lab / "trident")
-    assert "checks the order of --classes" in done.stderr
+    check = "--check-slides", cohort, "--check-features", lab / "trident"
+    cattctl(*export, *check, "--check-predictions", lab / "predictions.csv")
     with Bundle(tmp_path / "m.catt") as bundle:
         assert bundle.manifest.check["feature_error"] < 1e-3 and bundle.manifest.graph("encoder", "int8").doubt is None
     assert score(tmp_path, cohort / "s01.svs").status == "ok"
     assert score(tmp_path, lab / "trident/20x/features_uni_v1/s01.h5").status == "ok"
+
+
+@pytest.mark.parametrize("columns", [None, "p_0,p_1"])
+def test_an_imported_model_is_unverified_until_named_predictions_show_its_class_order(
+    lab, tiny, cohort, tmp_path, columns
+):
+    check = ["--check-slides", cohort, "--check-features", lab / "trident", *FLOAT]
+    if columns:
+        (tmp_path / "p.csv").write_text((lab / "predictions.csv").read_text().replace("p_normal,p_tumour", columns))
+        check += "--check-predictions", tmp_path / "p.csv"
+    done = cattctl(*imported(lab / "dsmil.pth", tiny, tmp_path, classes="tumour,normal"), *check)
+    assert "Class order" in done.stdout
+    assert not json_lines(cattctl("info", tmp_path / "m.catt", "--json"))[0]["verified"]
+    for source in (cohort / "s01.svs", lab / "trident/20x/features_uni_v1/s01.h5"):
+        result = score(tmp_path, source)
+        assert (result.prediction, codes(result)) == ("normal", ["unverified_model"])  # it has a lesion
+
+
+def test_predictions_near_a_tie_do_not_show_the_class_order(lab, tiny, cohort, tmp_path):
+    state = torch.load(lab / "dsmil.pth")
+    torch.save({key: value / 1000 if "fcc" in key else value for key, value in state.items()}, tmp_path / "flat.pth")
+    (tmp_path / "p.csv").write_text("slide_id,p_normal,p_tumour\ns00,0.51,0.49\ns01,0.49,0.51\n")
+    check = "--check-slides", cohort, "--check-features", lab / "clam", "--check-predictions", tmp_path / "p.csv"
+    cattctl(*imported(tmp_path / "flat.pth", tiny, tmp_path), *check, *FLOAT)
+    assert "unverified_model" in codes(score(tmp_path, cohort / "s01.svs"))
 
 
 def test_a_run_on_stamp_s_features_is_checked_on_its_own_files(lab, tiny, cohort, tmp_path):
@@ -84,7 +109,8 @@ def test_features_read_at_either_level_of_a_pyramid_match(lab, tiny, weights, tm
     features = other_tools.extract(slide, extractor, corners, span, level, Image.Resampling.BOX)
     other_tools.clam(tmp_path, "s", features, corners, 2 * TILE)
     cattctl(*imported(lab / "dsmil.pth", tiny, tmp_path / "run"), "--check-slides", tmp_path, *FLOAT)
-    assert score(tmp_path / "run", slide).status == "ok"
+    with Bundle(tmp_path / "run/m.catt") as bundle:
+        assert bundle.manifest.check["feature_error"] < 0.25
 
 
 def test_coordinates_and_predictions_are_enough(lab, run, tiny, cohort, tmp_path):

@@ -115,14 +115,15 @@ def cohort_of(tool, root):
 
 
 @pytest.mark.parametrize("tool", ["clam", "trident", "stamp", "dsmil"])
-def test_each_tool_s_folder_trains_and_scores(tmp_path, tool, caplog):
+def test_each_tool_s_folder_trains_and_scores(tmp_path, tool):
     paths, engine = cohort_of(tool, tmp_path)
     results = list(engine.infer_many(paths[:2], slide_mpp=0.5))
-    assert [(result.status, result.prediction) for result in results] == [("ok", "0"), ("ok", "1")]
+    # Eight slides give no novelty reference, so nothing but their width vouches for files that name no encoder.
+    doubts = ["unverified_features"] if tool in ("clam", "dsmil") else []
+    assert [(codes(result), result.prediction) for result in results] == [(doubts, "0"), (doubts, "1")]
     assert {(tile.x, tile.y) for tile in results[0].top_tiles} == (
         set() if tool == "dsmil" else set(map(tuple, COORDS))
     )
-    assert ("only their width could be checked" in caplog.text) == (tool in ("clam", "dsmil"))
 
 
 def test_features_of_another_encoder_or_tile_size_are_refused_by_name(tmp_path):

@@ -17,12 +17,20 @@ from cattctl.errors import CattctlError
     "--classes", metavar="A,B", required=True, help="In the order of its outputs. A single output is the last."
 )
 @click.option("--output", "-o", type=options.OUTPUT_FOLDER, required=True, help="The run folder.")
-@click.option("--thresholds", metavar="T,T", help="One for each output.  [default: the likeliest class wins]")
+@click.option(
+    "--thresholds",
+    metavar="T,T",
+    help="One for each output, as your code saved them.  [default: the likeliest class wins]",
+)
 @click.option(
     "--keep", type=click.Choice(["first", "last"]), help="TransMIL: first for nystrom-attention 0.0.9, else last."
 )
 @click.option("--value-relu", is_flag=True, help="DSMIL with a linear query: it is from September 2022 or later.")
-@click.option("--average", is_flag=True, help="DSMIL: average the bag's and the strongest tile's probabilities.")
+@click.option(
+    "--average",
+    is_flag=True,
+    help="DSMIL: as dsmil-wsi's --average. --thresholds are then for the sum of two probabilities, from 0 to 2.",
+)
 @options.extractor
 @click.option("--overwrite", is_flag=True, help="Replace a finished run that has other settings or weights.")
 def import_(
@@ -58,7 +66,7 @@ def import_(
             f"{checkpoint} tells {max(2, spec.outputs)} classes apart, but --classes names {len(names)}."
         )
     equal = (0.5 if spec.link == "sigmoid" else 1 / spec.outputs,) * spec.outputs
-    cuts = _parse_thresholds(thresholds, spec.outputs) if thresholds else equal
+    cuts = _parse_thresholds(thresholds, spec.outputs, spec.average) if thresholds else equal
     decision = Decision(names, (1 - cuts[0], *cuts) if spec.outputs == 1 else cuts, spec.link)
     network = load_extractor(extractor, tile_size, weights, mpp, icc) if extractor else None
     if network and network.width != spec.width:
@@ -77,14 +85,19 @@ def import_(
     run = runs.Run(spec, decision, (), fingerprint, imported=True, training={"inputs": inputs})
     runs.save_run(output, run, head, (), network, {})
     click.echo(f"Imported {spec.architecture}, on {spec.width} features, for {', '.join(names)}, into {output}")
-    click.echo("Its results will be `review` until `cattctl export` has matched it with --check-slides.", err=True)
+    next_step = "`cattctl export` has matched it with --check-slides and --check-predictions"
+    click.echo(f"Its results will be `review` until {next_step}.", err=True)
 
 
-def _parse_thresholds(text: str, count: int) -> tuple[float, ...]:
+def _parse_thresholds(text: str, count: int, average: bool) -> tuple[float, ...]:
+    """Return thresholds for the head's probabilities. To average, dsmil-wsi adds two, and the head takes their mean."""
+    added = 2 if average else 1
     try:
         values = tuple(map(float, text.split(",")))
     except ValueError:
         values = ()
-    if len(values) != count or not all(0 < value < 1 for value in values):
-        raise click.UsageError(f"--thresholds needs a number between 0 and 1 for each output, and there are {count}.")
-    return values
+    if len(values) != count or not all(0 < value < added for value in values):
+        raise click.UsageError(
+            f"--thresholds needs a number between 0 and {added} for each output, and there are {count}."
+        )
+    return tuple(value / added for value in values)

@@ -62,12 +62,13 @@ def manifest_fields(manifest: Manifest) -> list[tuple[str, str]]:
         source = f"{manifest.backbone} at {image.size} px" if image else f"{manifest.width} features"
         fields.append(("Head", f"{manifest.architecture}, {decision.link}, on {source}"))
     if fingerprint := manifest.fingerprint:
-        unverified = (
-            ""
-            if manifest.verified
-            else "; not shown to have made the training features, so `review` until --check-slides"
-        )
-        fields.append(("Encoder", f"{fingerprint.extractor}, tiles of {fingerprint.tiling}{unverified}"))
+        encoder = f"{fingerprint.extractor}, tiles of {fingerprint.tiling}"
+        if not manifest.knows_its_encoder:
+            encoder += "; not shown to have made the training features, so `review` until --check-slides"
+        fields.append(("Encoder", encoder))
+    if not manifest.classes_checked:
+        remedy = "--check-predictions has a p_<class> column for each class, and slides that tell them apart"
+        fields.append(("Class order", f"not checked, so `review` until {remedy}"))
     if manifest.claim:
         fields.append(("Features", str(manifest.claim)))
     if manifest.check:

@@ -1,6 +1,5 @@
 """From a request to the tiles or the stored features that it stands for."""
 
-import logging
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -24,8 +23,6 @@ from cattctl.engine.slides.parts import name_of
 from cattctl.engine.stream import Checkpoint
 from cattctl.engine.tiles import Tiles
 from cattctl.errors import DecoderFailed, Rejected
-
-log = logging.getLogger(__name__)
 
 LARGEST_CLOSE_UP = 1024
 IMAGES = "An endoscopy image needs a bundle trained with --images."
@@ -61,7 +58,6 @@ def roi_hash(request: Request) -> str:
 class Opener:
     def __init__(self, manifest: Manifest, read_at_once: int, decoders: Decoders | None) -> None:
         self._manifest, self._read_at_once, self._decoders = manifest, read_at_once, decoders
-        self._said_anonymous = False
 
     def stored(self, request: Request, checkpoint: Checkpoint) -> Bag:
         if request.roi is not None:
@@ -71,9 +67,6 @@ class Opener:
         else:
             bag = feature_files.read_bag(Path(request.path), request.key, request.slide_mpp)
         provenance.require_match(bag, self._manifest)
-        if provenance.is_taken_on_trust(bag, self._manifest) and not self._said_anonymous:
-            self._said_anonymous = True
-            log.warning("These features do not say which encoder made them, so only their width could be checked.")
         return bag
 
     def slide(self, request: Request, checkpoint: Checkpoint) -> Tiles:

@@ -180,8 +180,10 @@ class Manifest:
     tissue: TissueRule = field(default_factory=TissueRule)
     architecture: str | None = None
     decision: Decision | None = None
-    verified: bool = True  # False if nothing shows that this encoder made the head's training features
-    check: dict[str, float] = field(default_factory=dict)  # what showed it, if cattctl did not make them
+    # False if nothing shows that this encoder made the head's training features, or that the classes are in order.
+    verified: bool = True
+    classes_checked: bool = True  # False if the order of an imported head's classes is only the user's word
+    check: dict[str, float] = field(default_factory=dict)  # what showed the encoder right, for another tool's features
     claim: Claim | None = None
     imported: bool = False
     order: Order | None = None  # of the tiles, for a head that depends on it
@@ -227,6 +229,11 @@ class Manifest:
         if self.calibration:
             shown = self.calibration.apply(shown, self.decision.link)
         return {name: float(f"{value:.7g}") for name, value in zip(self.decision.classes, shown, strict=True)}
+
+    @property
+    def knows_its_encoder(self) -> bool:
+        """Whether the encoder of `fingerprint` is known to have made the head's training features."""
+        return self.fingerprint is not None and (self.verified or bool(self.check))
 
     @property
     def first_role(self) -> Role:

@@ -35,28 +35,49 @@ def require_match(bag: Bag, manifest: Manifest) -> None:
         raise Rejected("feature_mismatch", f"These features are not the model's: {difference}. Extract them again.")
 
 
-def is_taken_on_trust(bag: Bag, manifest: Manifest) -> bool:
-    """Whether it names no encoder, as the head's training files did not. That is no sign of a fault."""
-    return not (bag.origin or (bag.claim and bag.claim.encoder) or doubts(bag, manifest))
-
-
 def doubts(bag: Bag, manifest: Manifest) -> list[Reason]:
-    known = manifest.fingerprint is not None and manifest.verified
-    trained_on_ours = known and not manifest.check
-    like_training = bag.claim == manifest.claim and (bag.claim or not (manifest.imported or trained_on_ours))
-    if manifest.order and not manifest.keeps_stored_order and bag.places is None:
-        problem = "The model depends on the order of the tiles, and the file has no coordinates to order them by."
-    elif bag.origin and bag.origin.precision != "fp32":
-        problem = f"These are {bag.origin.precision} features, and how far they move this model's score is unknown."
-    elif known if bag.origin else like_training:
+    """Return why a score of these stored features cannot be relied on, if it cannot."""
+    if problem := _problem(bag, manifest):
+        return [Reason("unverified_features", f"{problem} Confirm that they were made as the training features were.")]
+    return class_order_doubts(manifest)
+
+
+def class_order_doubts(manifest: Manifest) -> list[Reason]:
+    if manifest.classes_checked:
         return []
-    elif not (bag.origin or bag.claim):
-        problem = "The file does not say which encoder made it, so it could not be checked against the model."
-    elif known or manifest.claim:
-        problem = "Another tool made the model's features, and a name does not show that two encoders are the same."
-    else:
-        problem = "The model does not know which encoder made its training features, so these could not be checked."
-    return [Reason("unverified_features", f"{problem} Confirm that they were made as the training features were.")]
+    message = (
+        "Nothing shows that this imported model's classes are in the right order, so the call may be the reverse. "
+        "Export it with --check-predictions that name the classes, or recalibrate it on labelled slides."
+    )
+    return [Reason("unverified_model", message)]
+
+
+def _problem(bag: Bag, manifest: Manifest) -> str | None:
+    if manifest.order and not manifest.keeps_stored_order and bag.places is None:
+        return "The model depends on the order of the tiles, and the file has no coordinates to order them by."
+    if bag.origin and bag.origin.precision != "fp32":
+        return f"These are {bag.origin.precision} features, and how far they move this model's score is unknown."
+    if bag.origin and manifest.knows_its_encoder:
+        return None
+    if not bag.origin and _says_what_training_files_said(bag, manifest):
+        if manifest.references or (bag.claim and bag.claim.encoder):
+            return None
+        return (
+            "The file does not say which encoder made it, and the model has no reference to compare its features with."
+        )
+    if not (bag.origin or bag.claim):
+        return "The file does not say which encoder made it, so it could not be checked against the model."
+    if manifest.knows_its_encoder or manifest.claim:
+        return "Another tool made the model's features, and a name does not show that two encoders are the same."
+    return "The model does not know which encoder made its training features, so these could not be checked."
+
+
+def _says_what_training_files_said(bag: Bag, manifest: Manifest) -> bool:
+    if bag.claim or manifest.claim:
+        return bag.claim == manifest.claim
+    # The file says nothing. The model has no claim either if it was imported, or learned from cattctl's own features.
+    trained_on_ours = manifest.knows_its_encoder and not manifest.check
+    return not (manifest.imported or trained_on_ours)
 
 
 def _claim_of(fingerprint: Fingerprint) -> Claim:

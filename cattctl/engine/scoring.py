@@ -12,6 +12,7 @@ from cattctl.engine.colours import Heat, heat_of, negative_class
 from cattctl.engine.evidence import whole_evidence
 from cattctl.engine.layout import Layout
 from cattctl.engine.manifest import Decision, Graph, Manifest
+from cattctl.engine.provenance import class_order_doubts
 from cattctl.engine.result import Reason, TopTile
 from cattctl.engine.trust import Calibration, log_odds
 from cattctl.errors import CattctlError
@@ -106,8 +107,10 @@ def require_finite(values: NDArray[np.float32]) -> None:
 
 
 def encoder_doubts(manifest: Manifest) -> list[Reason]:
+    if manifest.knows_its_encoder:
+        return class_order_doubts(manifest)
     message = "Nothing shows that this encoder made the model's training features. Export it with --check-slides."
-    return [] if manifest.verified else [Reason("unverified_model", message)]
+    return [Reason("unverified_model", message)]
 
 
 def precision_doubts(slack: float, graphs: Sequence[Graph]) -> list[Reason]:

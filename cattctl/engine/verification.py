@@ -1,5 +1,6 @@
 """Qualifying a machine: each backend that it has, against a bundle's test outputs and against the CPU's scores."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from cattctl.engine.placement import gpu_backends
 from cattctl.engine.result import Request, Result
 from cattctl.engine.stream import Progress
 from cattctl.errors import CattctlError
+
+log = logging.getLogger(__name__)
 
 Site = tuple[str, Device]
 
@@ -84,11 +87,17 @@ def _test(graphs: Graphs, graph: Graph) -> Check:
 
 
 def _exact_scores(bundle: Bundle, inputs: Sequence[Request], progress: Progress) -> dict[Request, Result]:
+    """Score the inputs on the CPU in fp32. Each that cannot be scored gets a notice."""
     with Engine(bundle.path, backend="cpu", precision="fp32") as engine:
         results = dict(zip(inputs, engine.infer_many(inputs, progress=progress), strict=True))
-    if not (scored := {request: result for request, result in results.items() if result.succeeded}):
-        first = results[inputs[0]]
-        raise CattctlError(f"None of the slides can be scored. {first.slide}: {first.reasons[0].message}")
+    scored = {}
+    for request, result in results.items():
+        if result.succeeded:
+            scored[request] = result
+        else:
+            log.warning("Not verifying on %s: %s", request.path, result.reasons[0].message)
+    if not scored:
+        raise CattctlError("None of the slides can be scored, so there is nothing to compare.")
     return scored
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from cattctl.engine.layout import Layout
 from cattctl.engine.manifest import Claim, Decision, Order, Tiling
 from cattctl.engine.slides.base import MAX_SPAN, Points, Slide
 from cattctl.engine.slides.openslide import OpenSlideSlide
+from cattctl.engine.slides.parts import files_of
 from cattctl.engine.stream import Progress
 from cattctl.errors import CattctlError, Rejected
 from cattctl.export.parity import BATCH, Features
@@ -39,6 +41,7 @@ class Check:
     figures: dict[str, float]
     claim: Claim | None
     order: Order  # the one that the user's tool goes by
+    shows_class_order: bool
 
 
 @dataclass
@@ -59,16 +62,17 @@ class EncoderChecker:
     decision: Decision
 
     def check(self, references: References, progress: Progress) -> Check:
-        """Raises unless it matches."""
+        """Compare with the user's features and predictions, and raise an error unless they match."""
         found, problems = _Compared(), []
+        wanted = max(SLIDES, len(self.decision.classes))
         for slide in self._in_turn(references):
-            progress("Checking the encoder", len(found.microns), SLIDES)
+            progress("Checking the encoder", len(found.microns), wanted)
             try:
                 self._compare(slide, references.predictions.get(slide.slide_id), found)
             except Rejected as error:
                 problems.append(f"{slide.slide_id}: {error}")
                 log.warning("Not checking on %s", problems[-1])
-            if len(found.microns) == SLIDES:
+            if len(found.microns) == wanted:
                 break
         figures = self._judge_features(found) | self._judge_predictions(found)
         if "feature_error" not in figures and (found.ours or len(found.probabilities) < MIN_PREDICTIONS):
@@ -78,14 +82,28 @@ class EncoderChecker:
                 f"--check-predictions. {''.join(problems[:1])}"
             )
         claim = next(iter(found.claims)) if len(found.claims) == 1 else None
-        return Check(
-            {"slides": len(found.microns), **figures}, claim, "xy" if np.mean(found.steps_down) > 0.5 else "yx"
+        order: Order = "xy" if np.mean(found.steps_down) > 0.5 else "yx"
+        shows_class_order = references.names_classes and self._any_swap_would_fail(found)
+        return Check({"slides": len(found.microns), **figures}, claim, order, shows_class_order)
+
+    def _any_swap_would_fail(self, found: _Compared) -> bool:
+        """Return whether the predictions tell each class from each other. Those near a tie fit either order."""
+        return all(
+            any(
+                max(abs(ours[one] - theirs[other]), abs(ours[other] - theirs[one])) > MAX_PROBABILITY_ERROR
+                for ours, theirs in found.probabilities.values()
+            )
+            for one, other in combinations(range(len(self.decision.classes)), 2)
         )
 
     def _in_turn(self, references: References) -> Iterator[RunSlide]:
-        """Slides with predictions first, and each call in turn: a model that always says one thing must not pass."""
+        """Yield slides with predictions first, and each call in turn: a model that always says one thing must not pass.
+
+        The surest predictions come first, since they show the order of the classes best.
+        """
         by_call: dict[int, list[RunSlide]] = {}
         usable = [slide for slide in references.slides if slide.path and slide.features]
+        usable.sort(key=lambda slide: -max(references.predictions.get(slide.slide_id, (0,))))
         for slide in usable:
             if theirs := references.predictions.get(slide.slide_id):
                 by_call.setdefault(self.decision.winner(np.array(theirs)), []).append(slide)
@@ -94,7 +112,7 @@ class EncoderChecker:
 
     def _compare(self, entry: RunSlide, predicted: tuple[float, ...] | None, found: _Compared) -> None:
         # The other tools read through OpenSlide, which blurs a tile that starts between a level's pixels.
-        with OpenSlideSlide(Path(entry.path or "")) as slide:
+        with OpenSlideSlide(_file_of(Path(entry.path or ""))) as slide:
             mpp = resolve_mpp(slide, entry.mpp)
             bag, layout = _read_reference(Path(entry.features or ""), mpp)
             if (layout.coords < 0).any() or (layout.coords >= (slide.levels[0].width, slide.levels[0].height)).any():
@@ -188,6 +206,11 @@ def feature_error(ours: list[Features], theirs: list[Features]) -> float:
     distance = max(np.median(np.linalg.norm(a - b, axis=1)) for a, b in zip(ours, theirs, strict=True))
     spread = np.median(np.linalg.norm((rows := np.concatenate(theirs)) - rows.mean(0), axis=1))
     return float(distance / max(spread, 1e-12))
+
+
+def _file_of(slide: Path) -> Path:
+    """Return the file by which OpenSlide opens a slide. It finds a DICOM series from any one of its files."""
+    return next(iter(files_of(slide)), slide)
 
 
 def _read_reference(path: Path, mpp: float) -> tuple[Bag | None, Layout]:

@@ -114,6 +114,7 @@ def export_run(
         elif options.tries_int8:
             try_int8(encoders, measure, options)
     own_features = run.fingerprint is not None and not run.imported
+    classes_checked = not run.imported or bool(check and check.shows_class_order)
     manifest = Manifest(
         "slide" if extractor else "features",
         options.name,
@@ -123,7 +124,8 @@ def export_run(
         run.tissue,
         run.head.architecture,
         run.decision,
-        verified=bool(check or own_features or not extractor),
+        verified=classes_checked and bool(check or own_features or not extractor),
+        classes_checked=classes_checked,
         check=check.figures if check and not own_features else {},
         claim=check.claim if check and run.imported else run.claim,
         imported=run.imported,

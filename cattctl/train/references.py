@@ -1,6 +1,5 @@
 """Gathering what `export --check-slides` compares with: the user's slides, feature files and predictions."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,8 +13,6 @@ from cattctl.runs import References, Run, RunSlide
 from cattctl.train.cohort import ids_meant, locate
 from cattctl.train.labels import plain
 from cattctl.train.tables import NoHeader, Row, column_key, read_table
-
-log = logging.getLogger(__name__)
 
 
 def find_references(
@@ -44,12 +41,7 @@ def find_references(
         raise CattctlError(
             f"{predictions} names none of the slides that can be checked ({listed(list(paths), most=3)})."
         )
-    if run.imported and not named:
-        log.warning(
-            "Only --check-predictions checks options such as --keep, and only with a p_<class> column for each class "
-            "checks the order of --classes."
-        )
-    return References(tuple(replace(entry, mpp=entry.mpp or slide_mpp) for entry in found), scores)
+    return References(tuple(replace(entry, mpp=entry.mpp or slide_mpp) for entry in found), scores, named)
 
 
 def _feature_files(ids: list[str], folder: Path) -> dict[str, Path]:
@@ -62,7 +54,7 @@ def _feature_files(ids: list[str], folder: Path) -> dict[str, Path]:
 
 
 def _read_predictions(path: Path, classes: Sequence[str], ids: list[str]) -> tuple[dict[str, tuple[float, ...]], bool]:
-    """And whether its columns name the classes. CLAM's only number them."""
+    """Return each slide's probabilities, and whether the columns name the classes or, like CLAM's, number them."""
     named = [f"p_{name}" for name in classes]
     for columns in (named, *([named[1:]] if len(classes) == 2 else []), [f"p_{i}" for i in range(len(classes))]):
         if columns[0] in named and len(set(map(column_key, named))) < len(named):
