@@ -57,7 +57,7 @@ def test_with_a_rare_class_probabilities_are_honest_and_each_class_s_ok_calls_ar
     for name in ("normal", "tumour"):
         chosen = is_ok & (calls == name)
         assert np.sum(labels[chosen] != name) <= 0.07 * chosen.sum()
-    assert is_ok.mean() > 0.7
+    assert is_ok.sum() > 500  # or abstaining from everything would pass
     assert np.mean(calls[labels == "tumour"] == "tumour") > 0.85  # the likeliest class would find about 0.7
     threshold = found[0]["thresholds"]["tumour"]
     assert threshold < 0.2 and np.array_equal(calls == "tumour", tumour(found) > threshold)
