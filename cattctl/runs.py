@@ -1,10 +1,12 @@
 """The run folder: what training leaves and export reads."""
 
+import csv
 import json
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,10 +16,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from cattctl.csv_files import inert
 from cattctl.engine.files import whole_file, write_text
 from cattctl.engine.manifest import Claim, Decision, Fingerprint, Tiling, TissueRule
 from cattctl.engine.trust import Calibration, Reference
-from cattctl.engine.upgrade import upgraded_calibration
+from cattctl.engine.upgrade import halved_thresholds, upgraded_calibration
 from cattctl.errors import CattctlError
 from cattctl.models.extractors import Extractor
 from cattctl.models.head import Head, HeadSpec
@@ -28,8 +31,9 @@ FORMAT = 4
 SETTINGS = "run.json"
 EXTRACTOR = "extractor.safetensors"
 HEAD = "head.safetensors"
+PREDICTIONS = "predictions.csv"
 # What training writes beside the settings, on slides or on images.
-TRAINED_FILES = (HEAD, "model.safetensors", "predictions.csv", "metrics.json", "audit.json", "report.html")
+TRAINED_FILES = (HEAD, "model.safetensors", PREDICTIONS, "metrics.json", "audit.json", "report.html")
 
 T = TypeVar("T")
 
@@ -43,6 +47,15 @@ class RunSlide:
     features: str | None = None  # relative to the run, or absolute
     mpp: float | None = None
     sketch: tuple[float, ...] = ()
+    test_only: bool = False  # a split kept it from the final model, so it must leave no trace in a bundle
+    inner_fold: int | None = None  # a fold within the training slides that held it out, if no `fold` did
+    content_id: str | None = None  # of the slide, if cattctl made the features
+    marks: tuple[str, ...] = ()  # of its features; see `recognition`
+
+    @property
+    def held_out_by(self) -> int | None:
+        """The number of a stored head that never saw it, if there is one."""
+        return self.inner_fold if self.fold is None else self.fold
 
 
 @dataclass(frozen=True)
@@ -61,6 +74,11 @@ class Run:
     training: dict[str, Any] = field(default_factory=dict)  # for the record, and the model card
     producer: str = f"cattctl {VERSION}"
     format: int = FORMAT
+
+    @property
+    def learned(self) -> list[RunSlide]:
+        """The slides that the final model learned from."""
+        return [slide for slide in self.slides if not slide.test_only]
 
 
 @dataclass(frozen=True)
@@ -91,8 +109,8 @@ def head_path(folder: Path, fold: int | None = None) -> Path:
 
 
 def save_weights(path: Path, module: nn.Module) -> None:
-    with whole_file(path) as partial:
-        save_file({name: tensor.contiguous() for name, tensor in module.state_dict().items()}, partial)
+    with whole_file(path) as unfinished:
+        save_file({name: tensor.contiguous() for name, tensor in module.state_dict().items()}, unfinished)
 
 
 def save_run(
@@ -131,22 +149,40 @@ def clear_run(folder: Path, fingerprint: Fingerprint | None = None) -> None:
 
 
 def sketch_of(features: NDArray[np.floating]) -> tuple[float, ...]:
-    """Enough to know a bag again, in any order of its tiles."""
+    """Return enough to know a bag again, in any order of its tiles."""
     return tuple(np.abs(features[:, :4]).mean(0, dtype=float).tolist())
 
 
 def load_run(folder: Path) -> Run:
-    return read_settings(folder, Run, FORMAT, _upgraded)
+    return read_settings(folder, Run, FORMAT, partial(_upgraded, folder))
 
 
-def _upgraded(stored: dict[str, Any]) -> dict[str, Any]:
+def _upgraded(folder: Path, stored: dict[str, Any]) -> dict[str, Any]:
     """Return the fields of a format 3 run as format 4 has them."""
-    if not stored.get("calibration"):
-        return stored
     run = parse_record(Run, stored | {"calibration": None})
-    counts = Counter(slide.label for slide in run.slides if slide.label)
-    was_balanced = run.training["recipe"]["balance"] or "site" in run.training["deconfound"]
-    return stored | {"calibration": upgraded_calibration(stored["calibration"], run.decision, counts, was_balanced)}
+    upgraded = dict(stored)
+    if run.imported and run.head.average:
+        upgraded["decision"] = stored["decision"] | {"thresholds": halved_thresholds(run.decision, run.head.outputs)}
+    if test_only := _tested_by_every_split(folder, run):
+        upgraded["slides"] = [slide | {"test_only": slide["slide_id"] in test_only} for slide in stored["slides"]]
+        upgraded["training"] = run.training | {"patients": None, "sites": None}  # these counted the test slides too
+    if stored.get("calibration"):
+        counts = Counter(slide.label for slide in run.slides if slide.label and slide.slide_id not in test_only)
+        was_balanced = run.training["recipe"]["balance"] or "site" in run.training["deconfound"]
+        upgraded["calibration"] = upgraded_calibration(stored["calibration"], run.decision, counts, was_balanced)
+    return upgraded
+
+
+def _tested_by_every_split(folder: Path, run: Run) -> set[str]:
+    splits = len(run.training.get("splits", ()))
+    tested = [slide.slide_id for slide in run.slides if slide.fold is not None]
+    if splits == 1:
+        return set(tested)
+    if not (splits and (folder / PREDICTIONS).exists()):
+        return set()
+    with (folder / PREDICTIONS).open(encoding="utf-8-sig", newline="") as file:
+        tests = Counter(row["slide_id"] for row in csv.DictReader(file))
+    return {slide_id for slide_id in tested if tests[inert(slide_id)] == splits}
 
 
 def read_settings(folder: Path, kind: type[T], newest: int, upgraded: Callable[[dict[str, Any]], object] = dict) -> T:

@@ -71,7 +71,7 @@ def test_an_error_is_one_line_unless_debugging(slide):
 
 def test_evaluate_measures_the_rest_when_a_row_has_no_slide(bundle, cohort, tmp_path):
     (tmp_path / "labels.csv").write_text("slide_id,label\ns00,Normal\ns01,tumour\ns03,normal\nlost,normal\n")
-    command = "evaluate", tmp_path / "labels.csv", "--slides", cohort, "--model", bundle
+    command = "evaluate", tmp_path / "labels.csv", "--slides", cohort, "--model", bundle, "--include-training"
     (report,) = json_lines(cattctl(*command, "--json", status=1))
     assert (report["confusion"], report["accuracy"]) == ([[1, 1], [0, 1]], pytest.approx(2 / 3))
     assert report["left_out"]["lost"]["code"] == "no_file"

@@ -54,7 +54,17 @@ def test_a_wheel_scores_without_pytorch_and_names_the_extra_for_training(
     runtime = score(scripts, slide, bundle)["runtime"]
     assert (runtime["reader"], runtime["precision"]) == ("native", "int8")
     assert (
-        "auc" in call(scripts / "cattctl", "evaluate", cohort / "labels.csv", "--slides", cohort, "-m", bundle).stdout
+        "auc"
+        in call(
+            scripts / "cattctl",
+            "evaluate",
+            cohort / "labels.csv",
+            "--slides",
+            cohort,
+            "-m",
+            bundle,
+            "--include-training",
+        ).stdout
     )
     assert ".[train]" in call(scripts / "cattctl", "demo", "-o", tmp_path / "demo", check=False).stderr
 

@@ -289,7 +289,7 @@ def test_a_label_s_name_stays_text(frames, train_frames, tmp_path):
 
 
 def test_evaluate_measures_a_bundle(image_bundle, frames, bundle):
-    command = "evaluate", frames / "labels.csv", "--images", frames, "--model"
+    command = "evaluate", frames / "labels.csv", "--images", frames, "--include-training", "--model"
     (report,) = json_lines(cattctl(*command, image_bundle, "--json"))
     assert report["scored"] == 96 and report["map"] > 0.9 and report["tuned_of1"] > 0.8
     assert "ap_blue" in cattctl(*command, image_bundle).stdout

@@ -160,7 +160,9 @@ def test_presets_train_export_and_score(tmp_path, preset, outputs, entries):
     assert (run.head.members, run.head.link, run.head.outputs, run.head.graft.size) == (1, "sigmoid", outputs, entries)
     assert run.decision.thresholds != (0.5, 0.5)
     cattctl("export", tmp_path / "run", "-o", tmp_path / "m.catt")
-    report = json.loads(cattctl("evaluate", *train[1:4], "--model", tmp_path / "m.catt", "--json").stdout)
+    report = json.loads(
+        cattctl("evaluate", *train[1:4], "--model", tmp_path / "m.catt", "--include-training", "--json").stdout
+    )
     assert report["accuracy"] > 0.85
 
 

@@ -26,6 +26,11 @@ from cattctl.train.cohort import files_checked_too, find_images
     type=click.Path(dir_okay=False, path_type=Path),
     help="Write a copy of the bundle, calibrated on these slides.",
 )
+@click.option(
+    "--include-training",
+    is_flag=True,
+    help="Also count the slides or images that the model learned from, which flatter it.",
+)
 @options.as_json
 @options.slide_mpp
 @options.runtime
@@ -37,11 +42,12 @@ def evaluate(
     images: Path | None,
     by: str | None,
     recalibrate: Path | None,
+    include_training: bool,
     as_json: bool,
     slide_mpp: float | None,
     **runtime: Any,
 ) -> None:
-    """Measure a bundle against a label table, such as the one that trains it."""
+    """Measure a bundle against a label table, leaving out what it learned from."""
     layout = take_layout(runtime, bool(images))
     if images:
         options.refuse("with --images", slides=slides, features=features, slide_mpp=slide_mpp, recalibrate=recalibrate)
@@ -57,7 +63,9 @@ def evaluate(
     from cattctl.train import evaluate as of_slides
     from cattctl.train.images import evaluate as of_images
     from cattctl.train.images.table import read_image_table
+    from cattctl.train.labels import class_numbers
     from cattctl.train.recalibrate import evaluate_and_recalibrate
+    from cattctl.train.training_cases import find_training_cases, leave_out_training_cases
 
     with Bundle(model) as bundle:  # an Engine may take minutes to build for a GPU, so the table is read first
         kind, decision = bundle.manifest.kind, bundle.manifest.decision
@@ -69,20 +77,28 @@ def evaluate(
         cohort = find_images(list(table.rows), images).announced()
     else:
         _, cohort = read_cohort(labels, layout, slides, features, slide_mpp, by)
-    with Engine(model, isolate=True, **runtime) as engine, ProgressBar() as bar:
+        if decision:
+            class_numbers(list(cohort.sources), decision.classes)  # a wrong label stops the work before it starts
+    with Bundle(model) as bundle, Engine(model, isolate=True, **runtime) as engine, ProgressBar() as bar:
+        learned = find_training_cases(bundle, engine, cohort, bar)
+        if not include_training:
+            leave_out_training_cases(cohort, learned.found)
         if images:
             report = of_images.evaluate(engine, table, cohort, bar)
         elif recalibrate:
-            with Bundle(model) as source:
-                report = evaluate_and_recalibrate(engine, cohort, source, recalibrate, bar)
+            report = evaluate_and_recalibrate(engine, cohort, bundle, recalibrate, bar)
         else:
             report = of_slides.evaluate(engine, cohort, bar)
+    report["scored_from_training"] = sum(case in cohort.sources for case in learned.found)
+    report["training_doubt"] = learned.doubt
+    if recalibrate and report["scored_from_training"]:  # no fold of these is unseen
+        report["recalibrated"] = {"path": str(recalibrate)}
     if as_json:
         click.echo(json.dumps(report))
     else:
         _print_report(report)
         _print_groups(by, report)
-    if report["left_out"]:
+    if report["left_out"].keys() - {case.slide_id for case in learned.found}:
         raise click.exceptions.Exit(1)
 
 
@@ -94,6 +110,10 @@ def _print_report(report: dict[str, Any]) -> None:
             f"{report['scored']} scored ({counts}), {len(report['left_out'])} left out",
         )
     ]
+    if learned := report["scored_from_training"]:
+        fields.append(("warning", f"The model learned from {learned} of them, so these figures are too high."))
+    if doubt := report["training_doubt"]:
+        fields.append(("warning", f"{doubt} If it learned from any of these, the figures are too high."))
     fields += [(name, f"{value:.3f}") for name, value in report.items() if isinstance(value, float)]
     for label, row in zip(report["classes"], report.get("confusion", ()), strict=False):
         calls = (f"{count} called {call}" for call, count in zip(report["classes"], row, strict=True))
@@ -101,8 +121,12 @@ def _print_report(report: dict[str, Any]) -> None:
     if report["reasons"]:
         fields.append(("reasons", _counts(report["reasons"])))
     if copy := report.get("recalibrated"):
-        figures = ", ".join(f"{name} {copy[name]:.3f}" for name in ("ece", "accuracy", "balanced_accuracy"))
-        fields.append(("recalibrated", f"{copy['path']}; cross-validated on these slides: {figures}"))
+        text = copy["path"]
+        if not learned:
+            figures = (f"{name} {copy[name]:.3f}" for name in ("ece", "accuracy", "balanced_accuracy"))
+            method = "with each slide left out of the calibration" if doubt else "cross-validated on these slides"
+            text += f"; {method}: {', '.join(figures)}"
+        fields.append(("recalibrated", text))
     print_fields(fields)
 
 

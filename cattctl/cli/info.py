@@ -15,7 +15,7 @@ from cattctl.engine.bundle import Bundle
 from cattctl.engine.manifest import Graph, Manifest
 from cattctl.engine.result import Request
 from cattctl.engine.slides.parts import start_of
-from cattctl.engine.trust import Calibration
+from cattctl.engine.trust import Calibration, Card
 
 NON_COMMERCIAL = r"\bNC\b|non.?commercial|research"
 HEADLINES = ("auc", "accuracy", "balanced_accuracy", "f1", "map", "cf1", "of1")
@@ -75,6 +75,7 @@ def manifest_fields(manifest: Manifest) -> list[tuple[str, str]]:
         figures = (f"{name.replace('_', ' ')} {value:.2g}" for name, value in manifest.check.items())
         fields.append(("Checked", ", ".join(figures)))
     fields += _card_fields(manifest)
+    fields += _trust_fields(manifest)
     fields += [(graph_title(graph), _describe_graph(graph)) for graph in manifest.graphs]
     fields += [("Licence", f"{part}: {licence}") for part, licence in manifest.licences.items()]
     fields += [
@@ -86,18 +87,47 @@ def manifest_fields(manifest: Manifest) -> list[tuple[str, str]]:
 
 
 def _card_fields(manifest: Manifest) -> list[tuple[str, str]]:
-    fields, of_images = [], manifest.kind == "image"
-    if card := manifest.card:
-        counts = {"images" if of_images else "slides": card.cases, "patients": card.patients, "sites": card.sites}
-        counts = {name.removesuffix("s" * (n == 1)): n for name, n in counts.items()}
-        sizes = (", ".join(f"{n:,} {name}" for name, n in part.items() if n) for part in (counts, card.by_class))
-        fields.append(("Data", "; ".join(sizes)))
-        shown = (f"{name} {x['mean']:.3f} ± {x['std']:.3f}" for name, x in card.metrics.items() if name in HEADLINES)
-        when = " (before recalibration)" if manifest.calibration and manifest.calibration.local else ""
-        fields.append(("Held out", (", ".join(shown) or "not measured: the run had no folds") + when))
-    if not manifest.decision or of_images:
-        return fields
-    fields += _calibration_fields(manifest.calibration, manifest.decision.classes)
+    card = manifest.card
+    if not card:
+        return []
+    thing = "image" if manifest.kind == "image" else "slide"
+    totals = {thing: card.cases, "patient": card.patients, "site": card.sites}
+    data = [
+        ", ".join(_counted(count, name) for name, count in totals.items() if count),
+        ", ".join(f"{count:,} {name}" for name, count in card.by_class.items()),
+    ]
+    if card.test_cases:
+        data.append(f"{_counted(card.test_cases, f'other {thing}')} kept out of training")
+    shown = [f"{name} {x['mean']:.3f} ± {x['std']:.3f}" for name, x in card.metrics.items() if name in HEADLINES]
+    held_out = ", ".join(shown) or "not measured: the run had no folds"
+    if manifest.calibration and manifest.calibration.local:
+        held_out += " (before recalibration)"
+    fields = [("Data", "; ".join(data)), ("Held out", held_out)]
+    if sites := _site_figures(card):
+        fields.append(("Sites held out", sites))
+    return [*fields, *(("Warning", warning) for warning in card.warnings)]
+
+
+def _counted(count: int, thing: str) -> str:
+    return f"1 {thing}" if count == 1 else f"{count:,} {thing}s"
+
+
+def _site_figures(card: Card) -> str | None:
+    estimate = card.sites_held_out_auc
+    if not estimate and card.site_alone_auc is None:
+        return None
+    text = f"auc {estimate.value:.3f}" if estimate else "not measured"
+    if estimate and estimate.interval:
+        text += " (95% interval {:.3f} to {:.3f})".format(*estimate.interval)
+    if card.site_alone_auc is not None:
+        text += f"; the site alone, without the slide, gives auc {card.site_alone_auc:.3f}"
+    return text
+
+
+def _trust_fields(manifest: Manifest) -> list[tuple[str, str]]:
+    if not manifest.decision or manifest.kind == "image":
+        return []
+    fields = _calibration_fields(manifest.calibration, manifest.decision.classes)
     reference = (
         "it flags slides unlike those that it has seen" if manifest.references else "none, so it scores any tissue"
     )

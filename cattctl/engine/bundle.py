@@ -15,11 +15,11 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from cattctl.engine.backends import Buffer
+from cattctl.engine.backends import Buffer, open_backend
 from cattctl.engine.files import whole_file
 from cattctl.engine.graph_guard import require_self_contained
 from cattctl.engine.manifest import FORMAT, Graph, Manifest
-from cattctl.engine.upgrade import upgraded_manifest
+from cattctl.engine.upgrade import upgraded_import, upgraded_manifest
 from cattctl.errors import CattctlError
 from cattctl.records import parse_record
 
@@ -86,6 +86,8 @@ class Bundle:
                 self._require_modest(file.seek(0, io.SEEK_END))
                 self.manifest = self._read_manifest()
                 self._verify_members()
+                if self.manifest.imported and self.manifest.format < FORMAT:
+                    self.manifest = upgraded_import(self.manifest, self._try_head)
                 file.seek(0)
                 self.sha256 = hashlib.file_digest(file, "sha256").hexdigest()
             self._cleanup = cleanup.pop_all()
@@ -136,6 +138,13 @@ class Bundle:
             case {"format": int(version)} if version >= 1:
                 return parse_record(Manifest, data if version == FORMAT else upgraded_manifest(data))
         raise ValueError("its manifest states no format version")
+
+    def _try_head(self) -> Mapping[str, Any]:
+        graph = self.manifest.graph("head", "fp32")
+        if not graph:
+            raise ValueError("it has no head for the CPU")
+        head = open_backend("cpu").load(*self.graph_and_weights(graph))
+        return head(self.array(input_member(graph)))
 
     def _verify_members(self) -> None:
         members = self.manifest.members

@@ -109,6 +109,14 @@ class Reference:
 
 
 @dataclass(frozen=True)
+class Estimate:
+    """A mean over folds, and its 95% interval."""
+
+    value: float
+    interval: tuple[float, float] | None
+
+
+@dataclass(frozen=True)
 class Card:
     """What a model learned from, and how it did on what it had not seen."""
 
@@ -118,3 +126,7 @@ class Card:
     folds: int | None = None
     patients: int | None = None
     sites: int | None = None
+    test_cases: int = 0  # those that a split kept from the model. The counts above leave them out
+    sites_held_out_auc: Estimate | None = None
+    site_alone_auc: float | None = None
+    warnings: tuple[str, ...] = ()

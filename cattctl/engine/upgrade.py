@@ -1,12 +1,12 @@
 """What a bundle of format 4, or a run of format 3, says in the terms of today's formats."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 
-from cattctl.engine.manifest import Decision, Graph
+from cattctl.engine.manifest import Decision, Graph, Manifest
 from cattctl.engine.margins import with_moved_margin
 from cattctl.engine.trust import Calibration, log_odds, sigmoid
 from cattctl.records import parse_record
@@ -35,6 +35,36 @@ def upgraded_manifest(stored: dict[str, Any]) -> dict[str, Any]:
         counts = (stored.get("card") or {}).get("by_class", {})
         calibration = _at_real_shares(calibration, decision, counts, was_balanced)
     return upgraded | {"decision": _as_json(decision), "calibration": _as_json(calibration)}
+
+
+def upgraded_import(manifest: Manifest, try_head: Callable[[], Mapping[str, Any]]) -> Manifest:
+    """Correct what format 4 took on trust of an imported head. `try_head` returns its outputs for any one bag."""
+    decision = manifest.decision
+    assert decision
+    # Labelled slides showed the order of two classes. Predictions may not have: nothing says if they named theirs.
+    is_recalibrated = manifest.calibration is not None
+    if not (is_recalibrated and len(decision.classes) == 2):
+        manifest = replace(manifest, verified=False, classes_checked=False)
+    if manifest.architecture != "dsmil":
+        return manifest
+    outputs = try_head()
+    (logits,) = outputs["logits"]
+    if np.allclose(outputs["probabilities"][-len(logits) :], sigmoid(logits), rtol=0, atol=1e-5):
+        return manifest
+    manifest = replace(manifest, averages_strongest_tile=True)
+    if is_recalibrated:  # which replaced the thresholds
+        return manifest
+    halved = replace(decision, thresholds=tuple(halved_thresholds(decision, len(logits))))
+    graphs = tuple(_with_wider_margin(graph, decision, halved) for graph in manifest.graphs)
+    return replace(manifest, decision=halved, graphs=graphs)
+
+
+def halved_thresholds(decision: Decision, outputs: int) -> list[float]:
+    """Return an averaging DSMIL head's thresholds, which were imported as dsmil-wsi saves them: for a sum of two."""
+    if set(decision.thresholds) == {0.5}:  # none were given
+        return list(decision.thresholds)
+    halves = [threshold / 2 for threshold in decision.thresholds[-outputs:]]
+    return [1 - halves[0], *halves] if outputs == 1 else halves
 
 
 def upgraded_calibration(

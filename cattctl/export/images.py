@@ -3,22 +3,22 @@
 import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 
-from cattctl import metrics
+from cattctl import metrics, recognition
 from cattctl.engine.backends import Runner, usable_cores
 from cattctl.engine.images.reading import fitted, read_image
 from cattctl.engine.images.rows import Row
 from cattctl.engine.manifest import ImageRule, Manifest, most_moved
 from cattctl.engine.slides.base import Pixels
-from cattctl.errors import CattctlError, Rejected
+from cattctl.errors import CattctlError, Rejected, listed
 from cattctl.export import parity, seal
-from cattctl.export.card import card_of
+from cattctl.export.card import image_card
 from cattctl.export.contents import Contents, Encoders
+from cattctl.export.marks import image_marks
 from cattctl.export.score_check import ScoreCheck
 from cattctl.image_runs import ImageRun, RunImage, load_image_run
 
@@ -32,8 +32,11 @@ COVERED = 0.995  # of the scores. The very worst of thousands would have `auto` 
 
 def export_image_run(folder: Path, path: Path, options: seal.Options) -> Manifest:
     run, model = load_image_run(folder)
-    shuffled = [run.images[number] for number in np.random.default_rng(0).permutation(len(run.images))]
+    used = [image for image in run.images if not image.test_only]
+    shuffled = [used[number] for number in np.random.default_rng(0).permutation(len(used))]
     others = sorted((image for image in shuffled if Path(image.path).is_file()), key=lambda image: image.learned)
+    if options.tries_int8 and (missing := [image.path for image in used if not Path(image.path).is_file()]):
+        log.warning("INT8 passes over the images that are not where the run found them: %s.", listed(missing, most=3))
     calibrating = [Path(request.path) for request in options.calibrate[:MAX_CALIBRATING]]
     if not calibrating:
         calibrating = [Path(others.pop().path) for _ in range(min(MAX_CALIBRATING, len(others) // 4))]
@@ -47,6 +50,7 @@ def export_image_run(folder: Path, path: Path, options: seal.Options) -> Manifes
         seal.try_int8(encoders, _Measurer(run, others[:MAX_MEASURING], encoders.exact), options)
     elif options.tries_int8:
         log.warning("The bundle has no INT8 graph: the run's images are not where they were.")
+    contents.members[recognition.MEMBER] = image_marks(used, options.progress)
     manifest = Manifest(
         "image",
         options.name,
@@ -56,7 +60,7 @@ def export_image_run(folder: Path, path: Path, options: seal.Options) -> Manifes
         decision=run.decision,
         image=run.image,
         backbone=run.model.backbone,
-        card=card_of(folder, [image.labels for image in run.images], run.training),
+        card=image_card(folder, run),
         licences={"backbone": run.licence},
         note=options.note,
     )
@@ -102,6 +106,8 @@ class _Measurer:
 def _readable(paths: Sequence[Path], rule: ImageRule) -> dict[Path, Pixels]:
     found = {}
     for path in paths:
-        with suppress(Rejected):
+        try:
             found[path] = fitted(read_image(path), rule)
+        except Rejected as error:
+            log.warning("INT8 passes over %s: %s", path, error)
     return found

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from cattctl import metrics, runs
 from cattctl.engine.backends import Backend, Runner, on_host
-from cattctl.engine.bags import Bag, Origin, read_current, slide_stamp
+from cattctl.engine.bags import Bag, Origin, identified, read_current, slide_stamp, stored_origin
 from cattctl.engine.manifest import Fingerprint, most_moved
 from cattctl.engine.margins import reach
 from cattctl.engine.slides.base import Points
@@ -52,7 +52,7 @@ class ScoreChecker:
 
     def __init__(self, folder: Path, run: Run, fingerprint: Fingerprint, backend: Backend) -> None:
         self._folder, self._run, self._fingerprint, self._backend = folder, run, fingerprint, backend
-        folds = {None, *(slide.fold for slide in run.slides)}
+        folds = {None, *(slide.held_out_by for slide in run.slides)}
         self._heads = {fold: FoldedHead(runs.load_head(folder, run, fold)) for fold in folds}
 
     def check(self, slides: Sequence[RunSlide], exact: Runner, quantised: Runner, progress: Progress) -> ScoreCheck:
@@ -61,7 +61,7 @@ class ScoreChecker:
             final.append([self._score(None, bag)["probabilities"] for bag in pair])
             # An imported model has no labels, so INT8 is held to the calls of float.
             labels.append(decision.classes.index(slide.label) if slide.label else decision.winner(final[-1][0]))
-            held_out.append([self._score(slide.fold, bag)["probabilities"] for bag in pair])
+            held_out.append([self._score(slide.held_out_by, bag)["probabilities"] for bag in pair])
         if len(labels) < MIN_SLIDES or len(set(labels)) < 2:
             return ScoreCheck({}, doubt=f"its scores need {MIN_SLIDES} slides of two classes to be measured on")
         return judge(self._run, np.array(labels), np.array(final), np.array(held_out))
@@ -98,8 +98,12 @@ class ScoreChecker:
         return tiles
 
     def _stored(self, slide: RunSlide) -> Bag | None:
-        origin = Origin(self._fingerprint, self._run.tissue, "fp32", slide_stamp(Path(slide.path or ""), slide.mpp))
-        return read_current(self._folder / (slide.features or ""), origin)
+        """Return the run's features of the slide, if they are in fp32 and of the slide as it is now."""
+        path, features = Path(slide.path or ""), self._folder / (slide.features or "")
+        if not (stored := stored_origin(features)):
+            return None
+        origin = Origin(self._fingerprint, self._run.tissue, "fp32", slide_stamp(path, slide.mpp))
+        return read_current(features, identified(origin, path, stored))
 
     def _choose_tiles(self, features: Features) -> NDArray[np.intp]:
         strongest_first = np.argsort(-np.abs(self._score(None, features)["evidence"]).max(1))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from cattctl import runs
+from cattctl import recognition, runs
 from cattctl.engine.backends import Runner
 from cattctl.engine.bundle import write_bundle
 from cattctl.engine.manifest import Fingerprint, Manifest, Target, Tiling, TissueRule
@@ -14,16 +14,17 @@ from cattctl.engine.provenance import SIZE_TOLERANCE
 from cattctl.engine.result import Request
 from cattctl.engine.slides.base import Pixels
 from cattctl.engine.stream import Progress
-from cattctl.errors import CattctlError
+from cattctl.errors import CattctlError, listed
 from cattctl.export import calibration, score_check
-from cattctl.export.card import card_of
+from cattctl.export.card import slide_card
 from cattctl.export.contents import Contents, Encoders, is_kept
 from cattctl.export.encoder_check import EncoderChecker
 from cattctl.export.engines import build_engines
+from cattctl.export.marks import slide_marks
 from cattctl.export.prevalence import at_stated_prevalence
 from cattctl.export.score_check import NO_SLIDES, ScoreCheck, ScoreChecker
 from cattctl.models.extractors import Extractor, load_extractor
-from cattctl.runs import References, Run
+from cattctl.runs import References, Run, RunSlide
 
 log = logging.getLogger(__name__)
 
@@ -45,9 +46,13 @@ class Options:
 
     @property
     def half_targets(self) -> list[Target]:
-        """fp16 is for GPUs. Named without a target for one, it is written as ONNX, which any of them can run."""
-        gpu: list[Target] = [target for target in self.targets if target != "cpu"]
-        return gpu or ["tensorrt"] if "fp16" in self.precisions else [] if self.precisions else gpu
+        gpu_targets: list[Target] = [target for target in self.targets if target != "cpu"]
+        if not self.precisions:
+            return gpu_targets
+        if "fp16" not in self.precisions:
+            return []
+        # With no GPU target named, write TensorRT's graph, which is plain ONNX.
+        return gpu_targets or ["tensorrt"]
 
     @property
     def int8_targets(self) -> list[Target]:
@@ -93,7 +98,7 @@ def export_run(
     options.progress("Converting the head", 0, 1)
     contents.add_head(head, torch=options.targets != ("cpu",), fp16="tensorrt" in options.half_targets)
     if extractor and fingerprint:
-        present = references.slides if references else [s for s in run.slides if s.path and Path(s.path).is_file()]
+        present = _slides_for_int8(references.slides if references else run.slides, options)
         requests = [Request(slide.path or "", slide_mpp=slide.mpp) for slide in present]
         calibrating = options.calibrate or calibration.sample_slides(requests)
         measuring = calibration.other_slides(present, calibrating, score_check.MAX_SLIDES)
@@ -113,6 +118,8 @@ def export_run(
             log.warning("The bundle has no INT8 graph: there are no slides to calibrate and measure it on.")
         elif options.tries_int8:
             try_int8(encoders, measure, options)
+    if not run.imported:
+        contents.members[recognition.MEMBER] = slide_marks(_learned_slides(run, references), options.progress)
     own_features = run.fingerprint is not None and not run.imported
     classes_checked = not run.imported or bool(check and check.shows_class_order)
     manifest = Manifest(
@@ -135,11 +142,36 @@ def export_run(
         averages_strongest_tile=run.head.has_two_streams,
         evidence_scale=run.evidence_scale,
         references=(run.reference,) if run.reference else (),
-        card=card_of(folder, [[slide.label] for slide in run.slides if slide.label], run.training),
+        card=slide_card(folder, run),
         licences={"encoder": extractor.encoder.licence} if extractor else {},
         note=options.note,
     )
     return seal(path, manifest, contents, options)
+
+
+def _slides_for_int8(slides: Sequence[RunSlide], options: Options) -> list[RunSlide]:
+    """Return those that may calibrate and measure it. A DICOM slide's path may be a folder."""
+    present, missing = [], []
+    for slide in slides:
+        if slide.test_only or not slide.path:
+            continue
+        if Path(slide.path).exists():
+            present.append(slide)
+        else:
+            missing.append(slide.slide_id)
+    if missing and options.tries_int8:
+        log.warning(
+            "INT8 passes over the slides that are not where the run found them: %s. "
+            "If they have moved, give their folder with --check-slides.",
+            listed(missing),
+        )
+    return present
+
+
+def _learned_slides(run: Run, references: References | None) -> list[RunSlide]:
+    """Return the training slides. A run on features knows where they lie only from `references`."""
+    paths = {slide.slide_id: slide.path for slide in references.slides} if references else {}
+    return [replace(slide, path=paths.get(slide.slide_id, slide.path)) for slide in run.learned]
 
 
 def _real_tiles(slides: Sequence[Request], tiling: Tiling, rule: TissueRule, options: Options) -> Pixels | None:

@@ -7,6 +7,7 @@ import numpy as np
 from scipy.stats import chi2_contingency
 
 from cattctl import metrics
+from cattctl.engine.trust import Estimate
 from cattctl.errors import CattctlError
 from cattctl.metrics import Labels
 from cattctl.train import bootstrap
@@ -18,14 +19,6 @@ from cattctl.train.splits import Fold, cross_validation, groups_of, patients_of
 FORMAT = 1
 SHORTCUT_AUC, SHORTCUT_P = 0.6, 0.05
 SHORTCUT_FOLDS = 5
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """A mean over folds, and its 95% interval."""
-
-    value: float
-    interval: tuple[float, float] | None
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,7 @@ SCHEMA = 1
 
 
 def evaluate(engine: Engine, cohort: Cohort, progress: Progress | None = None) -> dict[str, Any]:
-    if classes := engine.classes:
-        class_numbers(list(cohort.sources), classes)  # a wrong label stops the work before it starts
+    classes = engine.classes
     scored = scored_cases(engine, cohort, progress)
 
     def figures(cases: list[Case]) -> dict[str, Any]:
@@ -42,7 +41,7 @@ def evaluate(engine: Engine, cohort: Cohort, progress: Progress | None = None) -
 def summary(
     classes: Sequence[str], cohort: Cohort, scored: dict[Case, Result], figures: Callable[[list[Case]], dict[str, Any]]
 ) -> dict[str, Any]:
-    """Of all the cases, and of each group if they have groups."""
+    """Return the figures of all the cases, and of each group if they have groups."""
 
     def counted(cases: list[Case]) -> dict[str, Any]:
         results = [scored[case] for case in cases]
@@ -70,7 +69,7 @@ def summary(
 
 
 def scored_cases(engine: Engine, cohort: Cohort, progress: Progress | None) -> dict[Case, Result]:
-    """The others are left out of the cohort."""
+    """Score the cohort, and leave out of it each case that cannot be scored."""
     scored, results = {}, engine.infer_many(list(cohort.sources.values()), progress=progress)
     for case, result in zip(list(cohort.sources), results, strict=True):
         if result.succeeded:

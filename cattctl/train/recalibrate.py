@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import StratifiedGroupKFold
 
 from cattctl import metrics
@@ -35,12 +37,13 @@ def evaluate_and_recalibrate(
     labels, groups = _labels(cases, engine.classes), groups_of([replace(case, group=None) for case in cases])
     raw, means = (np.array(part, float) for part in zip(*(heard[x["slide"]] for x in report["results"]), strict=True))
     if (auc := metrics.auc(labels, raw)) < LEAST_AUC:
-        raise CattctlError(
-            f"The model's AUC on these slides is {auc:.2f}, which no calibration can mend. Train it again."
-        )
+        remedy = "Train it again." if manifest.classes_checked else "Check the order of import's --classes."
+        raise CattctlError(f"The model's AUC on these slides is {auc:.2f}, which no calibration can mend. {remedy}")
     own, reference = manifest.references[:1], trust.fit_reference(means, groups)
     references = (*own, *filter(None, [reference]))
     copy = replace(_recalibrated(manifest, labels, raw), name=target.stem, references=references)
+    if not manifest.classes_checked and _tells_each_pair_apart(labels, raw):
+        copy = replace(copy, classes_checked=True, verified=manifest.knows_its_encoder or manifest.kind == "features")
     write_bundle(target, copy, {name: source.read(name) for name in manifest.members})
     assert manifest.decision
     return report | {"recalibrated": {"path": str(target), **_cross_validated(manifest.decision, labels, raw, groups)}}
@@ -55,6 +58,15 @@ def _recalibrated(manifest: Manifest, labels: metrics.Labels, raw: metrics.Proba
         calibration=trust.with_bands(calibration, labels, raw, decision),
         graphs=tuple(with_moved_margin(graph, manifest.decision, decision) for graph in manifest.graphs),
     )
+
+
+def _tells_each_pair_apart(labels: metrics.Labels, raw: metrics.Probabilities) -> bool:
+    """Return whether the labels show that no two of an imported model's classes are swapped."""
+    for one, other in combinations(range(raw.shape[1]), 2):
+        rows = np.isin(labels, (one, other))
+        if roc_auc_score(labels[rows] == one, raw[rows, one] - raw[rows, other]) < LEAST_AUC:
+            return False
+    return True
 
 
 def _fit(decision: Decision, labels: metrics.Labels, raw: metrics.Probabilities) -> tuple[Calibration, Decision]:

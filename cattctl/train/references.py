@@ -1,10 +1,11 @@
 """Gathering what `export --check-slides` compares with: the user's slides, feature files and predictions."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from cattctl.engine import feature_files
+from cattctl.engine import feature_files, tree
 from cattctl.engine.files import files_in
 from cattctl.engine.slides.parts import name_of
 from cattctl.engine.slides.search import slides_in
@@ -13,6 +14,8 @@ from cattctl.runs import References, Run, RunSlide
 from cattctl.train.cohort import ids_meant, locate
 from cattctl.train.labels import plain
 from cattctl.train.tables import NoHeader, Row, column_key, read_table
+
+log = logging.getLogger(__name__)
 
 
 def find_references(
@@ -31,6 +34,10 @@ def find_references(
             f"No slide in {slide_folder} has a feature file of its name, so there is nothing to check. "
             "Give the folder of CLAM, TRIDENT or STAMP files with --check-features."
         )
+    others = list(set(scans) - set(paths.values()))
+    tree.pass_over("the slides that are not the run's", others, slide_folder)
+    if without_features := sorted(paths.keys() - stored.keys()):
+        log.warning("The encoder's check passes over the slides with no feature file: %s.", listed(without_features))
     found = [
         replace(entry, path=str(paths[name]), features=(name in stored and str(stored[name].resolve())) or None)
         for entry in entries

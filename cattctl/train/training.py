@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from cattctl import runs
+from cattctl import recognition, runs
 from cattctl.csv_files import csv_text
 from cattctl.engine.manifest import Decision, TissueRule
 from cattctl.engine.stream import Progress
@@ -122,12 +122,13 @@ def train(study: Study, data: Dataset, folder: Path, device: torch.device, progr
     summary, seconds = held_out.summary() if held_out else {}, sum(fit.seconds for fit in (*fits, final))
 
     origin, learned = samples[0].origin, [samples[i] for i in whole.training.tolist()]
-    calibration = _calibration(_cross_validate(fitter, inner)[1] or held_out, whole.training, final.decision)
-    fold_of = {index: number for number, fold in enumerate(folds) for index in fold.test.tolist()}
+    inner_fits, held_out_within = _cross_validate(fitter, inner)
+    calibration = _calibration(held_out_within or held_out, whole.training, final.decision)
+    slides = [_run_slide(sample, classes[label], folder) for sample, label in zip(samples, labels, strict=True)]
     run = Run(
         spec,
         final.decision,
-        tuple(_run_slide(sample, classes[labels[i]], fold_of.get(i), folder) for i, sample in enumerate(samples)),
+        _with_folds(slides, folds, inner, whole),
         fingerprint=origin.fingerprint if origin else None,
         claim=samples[0].claim,
         sorted_tiles=samples[0].placed,
@@ -136,8 +137,8 @@ def train(study: Study, data: Dataset, folder: Path, device: torch.device, progr
         reference=trust.fit_reference(np.stack([x.mean for x in learned]), splits.groups_of([x.case for x in learned])),
         evidence_scale=fit_evidence_scale(final.head, learned, labels[whole.training]),
         training={
-            "patients": len({case.patient for case in cases} - {None}),
-            "sites": len({case.site for case in cases} - {None}),
+            "patients": len({sample.case.patient for sample in learned} - {None}),
+            "sites": len({sample.case.site for sample in learned} - {None}),
             "folds": len(folds),
             "splits": [split.source for split in study.splits],
             "final_slides": len(whole.training),
@@ -154,12 +155,12 @@ def train(study: Study, data: Dataset, folder: Path, device: torch.device, progr
     progress("Writing the report", 0, 1)
     entries = describe_entries(final.head, learned)
     texts = {
-        "predictions.csv": _predictions(run, held_out),
+        runs.PREDICTIONS: _predictions(run, held_out),
         "metrics.json": json.dumps(summary, indent=1) + "\n",
         "audit.json": json.dumps(asdict(audit), indent=1) + "\n",
         "report.html": render_report(run, held_out, audit, entries),
     }
-    runs.save_run(folder, run, final.head, [fit.head for fit in fits], data.extractor, texts)
+    runs.save_run(folder, run, final.head, [fit.head for fit in (*fits, *inner_fits)], data.extractor, texts)
     return Outcome(held_out, summary, audit, seconds)
 
 
@@ -209,18 +210,30 @@ def _cross_validate(fitter: Fitter, folds: list[Fold]) -> tuple[list[Fit], HeldO
     return fits, HeldOut.joined(parts) if parts else None
 
 
-def _run_slide(sample: Sample, label: str, fold: int | None, folder: Path) -> RunSlide:
+def _run_slide(sample: Sample, label: str, folder: Path) -> RunSlide:
     stored, home, slide = Path(sample.source.path).resolve(), folder.resolve(), sample.slide
     return RunSlide(
         sample.case.slide_id,
         label,
-        fold,
         path=str(Path(slide.path).absolute()) if slide else None,
         features=None
         if sample.source.key
         else str(stored.relative_to(home) if stored.is_relative_to(home) else stored),
         mpp=sample.case.mpp,
         sketch=sample.sketch,
+        content_id=(sample.origin.content_id or None) if sample.origin else None,
+        marks=recognition.marks_of(recognition.bag_traits(sample.tiles, sample.mean, sample.variance)),
+    )
+
+
+def _with_folds(slides: list[RunSlide], folds: list[Fold], inner: list[Fold], final: Fold) -> tuple[RunSlide, ...]:
+    """Record which fits saw each slide. The inner folds are numbered on from the others, as their heads are stored."""
+    fold_of = {index: number for number, fold in enumerate(folds) for index in fold.test.tolist()}
+    inner_of = {index: number for number, fold in enumerate(inner, len(folds)) for index in fold.test.tolist()}
+    learned = set(final.training.tolist())
+    return tuple(
+        replace(slide, fold=fold_of.get(index), inner_fold=inner_of.get(index), test_only=index not in learned)
+        for index, slide in enumerate(slides)
     )
 
 
