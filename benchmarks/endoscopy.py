@@ -2,7 +2,7 @@
 
     python -m benchmarks.endoscopy LABELS IMAGES -o WORK/ [--epochs 10] [--only ROW ...]
 
-The `fine-tuned` rows train the backbone too, on the first fold alone. A run that was cut short goes on.
+The `fine-tuned` and `paper` rows train the backbone too, on the first fold alone. An interrupted run resumes.
 """
 
 import argparse
@@ -23,9 +23,9 @@ from cattctl.models.multilabel.backbone import find_backbone, pretrained_network
 from cattctl.models.multilabel.model import ImageModel
 from cattctl.models.multilabel.spec import ImageSpec
 from cattctl.train.images.dataset import load_images
-from cattctl.train.images.recipe import ARCHITECTURES, choose_recipe
+from cattctl.train.images.recipe import ARCHITECTURES, FINE_TUNING, choose_recipe
 from cattctl.train.images.table import read_image_table
-from cattctl.train.images.training import Study, Trainer
+from cattctl.train.images.trainer import Study, Trainer
 
 ABLATIONS = {
     "none": {"sample": False, "attention": False, "modulate": False},
@@ -37,7 +37,9 @@ ABLATIONS = {
 }
 GUESSES = ("label frequency", "file name prefix", "linear probe", "linear probe on every block")
 FINE_TUNED = {"fine-tuned": "multilevel", "fine-tuned plain": "plain"}
-ROWS = (*GUESSES, *ARCHITECTURES, *ABLATIONS, *FINE_TUNED)
+AS_IN_PAPER = {"paper": "multilevel", "paper plain": "plain"}
+FIRST_FOLD_ONLY = FINE_TUNED | AS_IN_PAPER
+ROWS = (*GUESSES, *ARCHITECTURES, *ABLATIONS, *FIRST_FOLD_ONLY)
 
 
 def probed(states, row):
@@ -69,12 +71,13 @@ def guess(row, data, trainer, fold):
 
 
 def measure(row, data, network, options):
-    architecture, frozen = row if row in ARCHITECTURES else FINE_TUNED.get(row, "multilevel"), row not in FINE_TUNED
+    architecture = row if row in ARCHITECTURES else FIRST_FOLD_ONLY.get(row, "multilevel")
+    frozen = row not in AS_IN_PAPER
     spec = ImageSpec(architecture, options.backbone, len(data.labels), frozen=frozen, **ABLATIONS.get(row, {}))
     recipe = choose_recipe(architecture, spec.mode, frozen, epochs=options.epochs, rate=options.learning_rate)
-    study = Study(recipe, cache=options.cache or options.output)
+    study = Study(recipe, cache=options.cache or options.output, tuning=FINE_TUNING if row in FINE_TUNED else None)
     trainer = Trainer(ImageModel(spec, network), study, data, options.output, torch.device("cpu"), lambda *_: None)
-    for fold in trainer.folds if frozen else trainer.folds[:1]:
+    for fold in trainer.folds[:1] if row in FIRST_FOLD_ONLY else trainer.folds:
         scores = guess(row, data, trainer, fold) if row in GUESSES else np.array(trainer.test(fold).probabilities)
         yield mean_average_precision(data.targets[fold.test], scores)
 

@@ -84,14 +84,13 @@ def time_side(options, paths):
 
 
 def held_out(options):
-    """The paths of the run's test images, their targets, and the thresholds."""
-    from cattctl.train.tables import read_table
+    """Return the paths of the run's test images, their targets, and the thresholds."""
+    from cattctl.image_runs import load_image_run
 
-    run = json.loads((options.run / "run.json").read_text())
-    tested = {Path(row.cells["file"]).name for row in read_table(options.run / "predictions.csv", ["file"])}
-    images = [image for image in run["images"] if Path(image["path"]).name in tested and not image["learned"]]
-    targets = np.array([np.isin(run["decision"]["classes"], image["labels"]) for image in images])
-    return [Path(image["path"]) for image in images], targets, run["decision"]["thresholds"]
+    run, _ = load_image_run(options.run)
+    images = [image for image in run.images if image.test_only]
+    targets = np.array([np.isin(run.decision.classes, image.labels) for image in images])
+    return [Path(image.path) for image in images], targets, run.decision.thresholds
 
 
 def report(rounds, tested, targets, thresholds):

@@ -3,7 +3,7 @@
 import csv
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path, PureWindowsPath
 from typing import Any, Literal
@@ -74,23 +74,32 @@ def load_image_run(folder: Path) -> tuple[ImageRun, ImageModel]:
 def _with_test_only_marked(folder: Path, run: ImageRun) -> ImageRun:
     """Mark the test-only images of a run in format 2, which did not record them, from its predictions.
 
-    An image that every split tests was never learned from. Its id ends in its name, with or without the suffix.
+    They are those that every split tests.
     """
     try:
         with (folder / PREDICTIONS).open(encoding="utf-8-sig", newline="") as file:
             tests = Counter(row["file"] for row in csv.DictReader(file))
     except (OSError, ValueError, KeyError):
         return run
-    splits = len(run.training["splits"])
-    always_tested = {form for name, count in tests.items() if count == splits for form in _names(name.lstrip("'"))}
-    images = [
-        replace(image, test_only=not image.learned and not always_tested.isdisjoint(_names(image.path)))
-        for image in run.images
-    ]
-    return replace(run, images=tuple(images))
+    ids = [name.lstrip("'") for name, count in tests.items() if count == len(run.training["splits"])]
+    tested = _paths_meant(ids, [image.path for image in run.images if not image.learned])
+    return replace(run, images=tuple(replace(image, test_only=image.path in tested) for image in run.images))
 
 
-def _names(path: str) -> tuple[str, str]:
-    """Return a file's name with and without its suffix."""
-    file = PureWindowsPath(path.casefold())
-    return file.name, file.stem
+def _paths_meant(ids: Iterable[str], paths: Iterable[str]) -> set[str]:
+    """Return, for each id, the path that ends most like it. Frames in different folders often share a name."""
+    by_ending = {}
+    for path in paths:
+        file = PureWindowsPath(path.casefold())
+        for form in (file, file.with_suffix("")):
+            by_ending.update(dict.fromkeys(_endings(form), path))
+    meant = set()
+    for name in ids:
+        matches = [by_ending[ending] for ending in _endings(PureWindowsPath(name.casefold())) if ending in by_ending]
+        meant.update(matches[:1])
+    return meant
+
+
+def _endings(path: PureWindowsPath) -> list[tuple[str, ...]]:
+    """Return the path's last parts, from all of them down to its name alone."""
+    return [path.parts[start:] for start in range(len(path.parts))]

@@ -6,7 +6,7 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class ImageSpec:
-    """docs/endoscopy.md explains the switches."""
+    """docs/multilabel-models.md explains the switches."""
 
     architecture: str
     backbone: str

@@ -36,7 +36,7 @@ def warnings_of_fits(data: ImageSet, folds: Sequence[Fold], fits: Sequence[Fit])
         if len(ranges) and np.median(ranges) < ALIKE:
             return [
                 "The model has not learned to tell the labels apart: it gives them all nearly the same score. "
-                "Give more --epochs."
+                "Give more --epochs, or use the default recipe."
             ]
     return []
 

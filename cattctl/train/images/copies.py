@@ -1,4 +1,6 @@
-"""Telling which images are one picture, even if it was resized or saved again."""
+"""Telling which images are one picture, even if it was resized, mirrored, turned or saved again."""
+
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -6,6 +8,7 @@ from PIL import Image
 from scipy.spatial import KDTree
 
 from cattctl.engine.slides.base import Pixels
+from cattctl.train.copies import Pair
 
 THUMBNAIL = 16
 # Limits on how two thumbnails differ. A frame shrunk to a quarter, or saved at JPEG quality 15, stays within them.
@@ -22,30 +25,49 @@ def thumbnail_of(image: Image.Image) -> Pixels:
     return np.asarray(image.convert("L").resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BILINEAR))
 
 
-def first_copies(thumbnails: Pixels) -> list[int]:
-    """Return, for each image, the number of the first image of the same picture. That is its own if it has no copy.
+def copies_among(thumbnails: Pixels) -> list[Pair]:
+    """Return pairs of indices that link each image to its copies.
 
     A flat frame is a copy of nothing. Most recordings have a black one, which would join all patients into one group.
     """
-    # Averaging never raises the root mean square of a difference, so the tree misses no copy.
-    block = THUMBNAIL // INDEXED
-    points = thumbnails.reshape(-1, INDEXED, block, INDEXED, block).mean((2, 4)).reshape(len(thumbnails), -1)
-    tree = KDTree(points)
-    flat = np.ptp(thumbnails, axis=(1, 2)) <= FLAT
-    firsts = np.where(flat, np.arange(len(thumbnails)), -1)
+    pairs = []
+    first: dict[bytes, int] = {}
+    for index in np.flatnonzero(np.ptp(thumbnails, axis=(1, 2)) > FLAT).tolist():
+        pairs.append((first.setdefault(thumbnails[index].tobytes(), index), index))
+    indices = list(first.values())  # of equal thumbnails, one is enough to look up
+    pairs += [(indices[one], indices[other]) for one, other in _near_copies(thumbnails[indices])]
+    return [(one, other) for one, other in pairs if one != other]
+
+
+def _near_copies(thumbnails: Pixels) -> Iterator[Pair]:
+    """Yield each copy once, with the image through which it was found. A paused video has too many pairs to list."""
+    tree = KDTree(_points(thumbnails))
+    unseen = np.ones(len(thumbnails), bool)
     for first in range(len(thumbnails)):
-        if firsts[first] >= 0:
-            continue
-        firsts[first] = first
-        found = {thumbnails[first].tobytes(): first}  # of equal thumbnails, one is enough to look up
-        while found:
-            _, number = found.popitem()
-            near = np.array(tree.query_ball_point(points[number], MOST_OVERALL * INDEXED))
-            near = near[firsts[near] < 0]
-            copies = near[_same_picture(thumbnails[number], thumbnails[near])]
-            firsts[copies] = first
-            found.update((thumbnails[copy].tobytes(), copy) for copy in copies)
-    return [int(first) for first in firsts]
+        waiting = [first] if unseen[first] else []
+        unseen[first] = False
+        while waiting:
+            index = waiting.pop()
+            views = _orientations(thumbnails[index])
+            for view, found in zip(views, tree.query_ball_point(_points(views), MOST_OVERALL * INDEXED), strict=True):
+                near = np.array(found, int)
+                near = near[unseen[near]]
+                copies = near[_same_picture(view, thumbnails[near])].tolist()
+                unseen[copies] = False
+                waiting += copies
+                yield from ((index, copy) for copy in copies)
+
+
+def _points(thumbnails: Pixels) -> NDArray[np.float64]:
+    """Shrink the thumbnails. Averaging never raises the root mean square of a difference, so no copy is missed."""
+    block = THUMBNAIL // INDEXED
+    means: NDArray[np.float64] = thumbnails.reshape(-1, INDEXED, block, INDEXED, block).mean((2, 4))
+    return means.reshape(-1, INDEXED**2)
+
+
+def _orientations(thumbnail: Pixels) -> Pixels:
+    """Return its eight mirrorings and quarter turns, with which data sets are often enlarged."""
+    return np.stack([np.rot90(side, turns) for side in (thumbnail, thumbnail.T) for turns in range(4)])
 
 
 def _same_picture(one: Pixels, others: Pixels) -> NDArray[np.bool_]:

@@ -1,9 +1,10 @@
 """The images of a table that can be read, and which of them are the same picture."""
 
 import hashlib
+import logging
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,12 +16,15 @@ from cattctl.engine.result import Reason, Request
 from cattctl.engine.slides.base import Pixels
 from cattctl.engine.slides.content import content_id
 from cattctl.engine.stream import Progress
-from cattctl.errors import CattctlError, Rejected
+from cattctl.errors import CattctlError, Rejected, listed
 from cattctl.metrics import Targets
 from cattctl.train.cohort import Cohort, find_images
-from cattctl.train.images.copies import first_copies, thumbnail_of
+from cattctl.train.copies import with_copies
+from cattctl.train.images.copies import copies_among, thumbnail_of
 from cattctl.train.images.table import ImageTable
 from cattctl.train.labels import Case
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -37,8 +41,9 @@ class ImageSet:
         """Return the ids of each picture that is there more than once."""
         by_picture = defaultdict(list)
         for case in self.cases:
-            by_picture[case.content].append(case.slide_id)
-        return [ids for ids in by_picture.values() if len(ids) > 1]
+            if case.content:
+                by_picture[case.content].append(case.slide_id)
+        return list(by_picture.values())
 
     def require_unchanged(self) -> None:
         """Raise an error if a file is not the one that was first read."""
@@ -62,11 +67,25 @@ def load_images(table: ImageTable, folder: Path, progress: Progress) -> ImageSet
             share = "Every" if column.any() else "No"
             raise CattctlError(f"{share} image has {name}, so it cannot be learned. Name the others with --classes.")
     content_ids = [image.content_id for image in seen]
-    firsts = first_copies(np.stack([image.thumbnail for image in seen]))
-    cases = [replace(case, content=str(first)) for case, first in zip(cohort.sources, firsts, strict=True)]
+    cases = with_copies(list(cohort.sources), copies_among(np.stack([image.thumbnail for image in seen])))
     paths = [Path(request.path).absolute() for request in cohort.sources.values()]
     sha256 = hashlib.sha256(b"".join(image.pixel_digest for image in seen)).hexdigest()
-    return ImageSet(table.labels, cases, paths, content_ids, targets, sha256, cohort.left_out)
+    data = ImageSet(table.labels, cases, paths, content_ids, targets, sha256, cohort.left_out)
+    _announce_copies(data)
+    return data
+
+
+def _announce_copies(data: ImageSet) -> None:
+    """Name the copies, and those among them whose labels differ."""
+
+    def names(sets: list[list[str]]) -> str:
+        return listed([listed(ids, " = ") for ids in sets], "; ")
+
+    answers = {case.slide_id: tuple(row) for case, row in zip(data.cases, data.targets.tolist(), strict=True)}
+    if sets := data.copies():
+        log.warning("These images are copies of one picture, and stay in one fold: %s.", names(sets))
+    if at_odds := [ids for ids in sets if len({answers[name] for name in ids}) > 1]:
+        log.warning("These copies have different labels, so check their rows: %s.", names(at_odds))
 
 
 def _read_all(cohort: Cohort, progress: Progress) -> list[_Seen]:
