@@ -10,7 +10,7 @@ from cattctl.engine.abandon import abandon
 from cattctl.engine.engine import Engine
 from cattctl.engine.inputs import named
 from cattctl.engine.profile import Stage
-from cattctl.engine.reports.batch import write_index
+from cattctl.engine.reports.batch import Index, write_index
 from cattctl.engine.result import Model, Quality, Reason, Request, Result, TopTile
 from cattctl.engine.slides.parts import files_of
 from cattctl.engine.slides.search import slides_in
@@ -21,6 +21,7 @@ __all__ = [
     "Cancelled",
     "CattctlError",
     "Engine",
+    "Index",
     "Model",
     "Quality",
     "Reason",

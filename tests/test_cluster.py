@@ -12,8 +12,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
 from cattctl import CattctlError
+from cattctl.cli import main
 from cattctl.cluster.shares import Shares, share_out
 from tests.formats import write_dicom
 from tests.helpers import cattctl, json_lines, tissue
@@ -65,16 +67,34 @@ def test_shards_together_give_the_files_of_one_run(work, command, numbers):
     local = json_lines(cattctl(command, *work, "-o", "local", status=1))
     assert [result["slide"] for result in local] == NAMES
     assert [result["status"] for result in local].count("rejected") == 1
+    found = []
     for number in numbers:
-        shard = cattctl(command, *work, "-o", "shards", "--shard", f"{number}/3", status=int(number % 3 == 0))
-        assert untimed(json_lines(shard)) == untimed(local[(number - 1) % 3 :: 3])
+        shard = CliRunner().invoke(main, [command, *work, "-o", "shards", "--shard", f"{number}/3"])
+        results = json_lines(shard)
+        assert len(results) < len(local)
+        assert shard.exit_code == any(result["slide"] == "empty" for result in results)
+        found += results
+    assert untimed(sorted(found, key=lambda result: NAMES.index(result["slide"]))) == untimed(local)
     assert contents("shards") == contents("local")
 
 
 def test_a_shard_may_be_empty_but_not_misspelt(slide, bundle):
-    assert not cattctl("infer", slide, "-m", bundle, "--shard", "2/2").stdout
+    printed = [cattctl("infer", slide, "-m", bundle, "--shard", part).stdout for part in ("1/2", "2/2")]
+    assert printed.count("") == 1
     for wrong in ("3/2", "0/0", "-1/2", "2", "a/b"):
         assert "I/N" in cattctl("infer", slide, "-m", bundle, "--shard", wrong, status=2).stderr
+
+
+def test_shards_lose_no_slide_when_the_folder_grows_between_their_starts(bundle, tmp_path):
+    first = [f"s{number}" for number in range(12)]
+    for name in first:
+        (tmp_path / f"{name}.svs").touch()
+    taken = []
+    for number in (1, 2, 3):
+        shard = cattctl("infer", tmp_path, "-m", bundle, "--json", "--no-isolate", "--shard", f"{number}/3", status=1)
+        taken += [result["slide"] for result in json_lines(shard)]
+        (tmp_path / f"added {number}.svs").touch()
+    assert sorted(name for name in taken if name in first) == sorted(first)
 
 
 @contextmanager

@@ -144,17 +144,17 @@ def test_the_index_never_gives_a_call_that_has_been_replaced(batch, engine, slid
     shutil.copytree(out / "a good one", out / "a copy")
     write_index(out, [replace(Result.from_dict(result_of(out / "y small")), status="error")])
     assert all(row in (out / "results.csv").read_text() for row in ("y small,error", "a copy,ok", "a good one,ok"))
-    engine.infer(Request(slide, name="y small"), output=out)
+    replacing = Request(slide, name="y small", replaces=Result.from_dict(result_of(out / "y small")))
+    engine.infer(replacing, output=out)
     assert not (out / "results.csv").exists() and not (out / "index.html").exists()
     (out / "index.html").write_text("Someone else's")
-    engine.infer(Request(slide, name="y small"), output=out)
+    engine.infer(replacing, output=out)
     assert (out / "index.html").exists()
 
 
-def test_a_batch_mentions_its_subfolders_and_refuses_a_region_that_two_slides_would_share(bundle, slide, tmp_path):
+def test_a_batch_refuses_a_region_that_two_slides_would_share(bundle, slide, tmp_path):
     (tmp_path / "lung").mkdir()
     one, other = (shutil.copy(slide, folder) for folder in (tmp_path, tmp_path / "lung"))
-    assert "subfolders, unless they are named: lung" in cattctl("infer", tmp_path, "-m", bundle).stderr
     assert "Several slides" in cattctl("infer", one, other, "-m", bundle, "--roi", tmp_path, status=2).stderr
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from cattctl.cli import console
+from cattctl.cli import console, options
 from cattctl.cli.compare import compare
 from cattctl.cli.demo import demo
 from cattctl.cli.doctor import doctor
@@ -33,6 +33,14 @@ TRAIN_EXTRA = {
 
 
 class _Group(click.Group):
+    def resolve_command(
+        self, context: click.Context, arguments: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(context, arguments)
+        if command and not context.resilient_parsing:
+            options.refuse_repeats(command, rest)
+        return name, command, rest
+
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)

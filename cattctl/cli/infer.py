@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -13,13 +14,14 @@ import click
 
 from cattctl.cli import machines, options
 from cattctl.cli.console import ProgressBar
+from cattctl.cli.requests import requests_for
 from cattctl.cluster import shards
 from cattctl.engine.engine import Engine
-from cattctl.engine.folders import INDEX, has_index
+from cattctl.engine.folders import index_in
+from cattctl.engine.inputs import roi_file
 from cattctl.engine.quality import describe_quality
 from cattctl.engine.reports.batch import write_index
 from cattctl.engine.result import Request, Result
-from cattctl.engine.slides.parts import name_of
 
 if TYPE_CHECKING:
     from cattctl.cluster.runner import Cluster
@@ -76,11 +78,9 @@ def infer(
     with _started(model, ray, profile, runtime) as (engine, stdout), ProgressBar() as bar:
         if images := engine.kind == "image":
             options.refuse("with a bundle for images", slide_mpp=slide_mpp, roi=roi)
-        paths = options.expand(inputs, features=True, images=images)
-        _require_own_regions(roi, paths)
-        requests = _requests(paths, slide_mpp, roi, shard)
+        requests = _prepared(requests_for(inputs, features=True, images=images), slide_mpp, roi, shard)
         results = engine.infer_many(requests, output=output, resume=not overwrite, progress=bar)
-        indexed = output and (_is_batch(inputs) or has_index(output))
+        indexed = output and (_is_batch(inputs) or len(requests) > 1 or index_in(output))
         print_results(_then_index(results, output) if output and indexed else results, bar, as_json, stdout)
 
 
@@ -109,10 +109,10 @@ def extract(
     **runtime: Any,
 ) -> None:
     """Write each slide's features. Files that are already current are kept."""
-    paths, runtime["isolate"] = options.expand(inputs), _is_batch(inputs) if isolate is None else isolate
-    _require_own_regions(roi, paths)
+    requests = _prepared(requests_for(inputs), slide_mpp, roi, shard)
+    runtime["isolate"] = _is_batch(inputs) if isolate is None else isolate
     with _started(model, ray, profile, options.float_unless_named(runtime)) as (engine, stdout), ProgressBar() as bar:
-        results = engine.extract_many(_requests(paths, slide_mpp, roi, shard), output, progress=bar)
+        results = engine.extract_many(requests, output, progress=bar)
         print_results(results, bar, as_json, stdout)
 
 
@@ -134,32 +134,40 @@ def _started(
         yield cluster, stdout
 
 
-def _requests(
-    paths: list[Path], slide_mpp: float | None, roi: Path | None, part: machines.Shard | None
+def _prepared(
+    found: list[Request], slide_mpp: float | None, roi: Path | None, part: machines.Shard | None
 ) -> list[Request]:
-    requests = [Request(path, slide_mpp=slide_mpp, roi=roi) for path in paths]
+    requests = [replace(request, slide_mpp=slide_mpp, roi=roi) for request in found]
+    if roi:
+        _require_own_regions(roi, requests)
     return shards.shard(requests, *part) if part else requests
 
 
 def _then_index(results: Iterable[Result], output: Path) -> Iterator[Result]:
-    """A result in error may have left no file, and must still be listed."""
+    """Write the index once the results end. One in error may have left no file, and must still be listed."""
     failed = []
-    for result in results:
-        failed += [result] * (result.status == "error")
-        yield result
-    write_index(output, failed)
-    log.info("The batch's index is %s", output / INDEX)
+    try:
+        for result in results:
+            if result.status == "error":
+                failed.append(result)
+            yield result
+    except KeyboardInterrupt:
+        write_index(output, failed)
+        raise
+    log.info("The batch's index is %s", write_index(output, failed))
 
 
 def _is_batch(inputs: tuple[Path, ...]) -> bool:
     return len(inputs) > 1 or inputs[0].is_dir()
 
 
-def _require_own_regions(roi: Path | None, paths: list[Path]) -> None:
-    if roi and roi.is_file() and len(paths) > 1:
+def _require_own_regions(roi: Path, requests: list[Request]) -> None:
+    if roi.is_file() and len(requests) > 1:
         raise click.UsageError("A region is one slide's. For several, give --roi a folder of <slide>.geojson files.")
-    if roi and (shared := [name for name, count in Counter(map(name_of, set(paths))).items() if count > 1]):
-        raise click.UsageError(f"Several slides are named {shared[0]}, so its region cannot be matched to one.")
+    regions = {request.path: roi_file(request) for request in requests}
+    for region, count in Counter(regions.values()).items():
+        if region and count > 1:
+            raise click.UsageError(f"Several slides are named {region.stem}, so its region cannot be matched to one.")
 
 
 @contextmanager
@@ -187,13 +195,21 @@ def print_results(
         raise click.exceptions.Exit(1)
 
 
+def _describe_probabilities(probabilities: dict[str, float], thresholds: dict[str, float]) -> str:
+    figures = []
+    for name, probability in probabilities.items():
+        threshold = f" (threshold {thresholds[name]:.3f})" if name in thresholds else ""
+        figures.append(f"{name} {probability:.3f}{threshold}")
+    return ", ".join(figures)
+
+
 def _describe(result: Result) -> str:
     runtime, status = result.runtime, click.style(result.status, COLOURS[result.status])
     named = (" + ".join(result.prediction) or "no label") if isinstance(result.prediction, list) else result.prediction
     call = f"{click.style(named, bold=True)}, " if named else ""
     lines = [f"{click.format_filename(result.slide)}: {call}{status}"]
     if result.probabilities:
-        lines.append(", ".join(f"{name} {probability:.3f}" for name, probability in result.probabilities.items()))
+        lines.append(_describe_probabilities(result.probabilities, result.thresholds or {}))
     if result.uncertainty:
         lines.append("uncertainty: " + ", ".join(f"{name} {value:.3f}" for name, value in result.uncertainty.items()))
     if result.succeeded:

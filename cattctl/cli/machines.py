@@ -20,5 +20,5 @@ def _shard(_context: click.Context, _parameter: click.Parameter, value: str | No
 
 options = together(
     click.option("--ray", metavar="ADDRESS", help="Work on the Ray cluster at HOST:PORT, or auto."),
-    click.option("--shard", metavar="I/N", callback=_shard, help="Take only every Nth input, from the Ith."),
+    click.option("--shard", metavar="I/N", callback=_shard, help="Take only the Ith of N parts of the inputs."),
 )

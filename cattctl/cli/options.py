@@ -1,27 +1,23 @@
 """Options that several commands share."""
 
-import logging
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 import click
 
+from cattctl.cli.requests import requests_for
 from cattctl.engine.backends import BACKENDS
 from cattctl.engine.backends.devices import SPELLING
-from cattctl.engine.feature_files import bags_in
-from cattctl.engine.files import files_in
 from cattctl.engine.graphs import PRECISIONS
-from cattctl.engine.images import reading
-from cattctl.engine.slides import SUFFIXES
 from cattctl.engine.slides.base import MAX_SPAN, Icc
 from cattctl.engine.slides.isolated import TIME_LIMIT
-from cattctl.engine.slides.search import slides_in
-from cattctl.errors import listed
 
-log = logging.getLogger(__name__)
+GIVEN_ONCE = {"model", "slides", "features", "images", "roi", "check_slides", "check_features", "check_predictions"}
+ONE_EACH = "Run it once for each."
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -114,19 +110,15 @@ def refuse(when: str, **given: object) -> None:
         raise click.UsageError(f"{', '.join(names)} cannot be used {when}.")
 
 
+def refuse_repeats(command: click.Command, arguments: list[str]) -> None:
+    """Refuse a second model or source where one is taken, since click would keep only the last."""
+    context = click.Context(command, resilient_parsing=True, ignore_unknown_options=True)
+    _, _, given = command.make_parser(context).parse_args(list(arguments))
+    for option, count in Counter(given).items():
+        if count > 1 and option.name in GIVEN_ONCE and not option.multiple:
+            raise click.UsageError(f"`{command.name}` takes one {option.opts[0]}, and was given {count}. {ONE_EACH}")
+
+
 def expand(paths: Iterable[Path], features: bool = False, images: bool = False) -> list[Path]:
-    """A folder stands for its images, or its slides and perhaps its feature files.
-
-    One with only the other kind stands for those, and an empty one stays, so that each is rejected with its reason.
-    """
-
-    def inside(folder: Path) -> list[Path]:
-        whole = sorted(slides_in(folder) + (bags_in(folder) if features else []))
-        single = files_in(folder, reading.SUFFIXES)
-        if not images and whole and (passed := [path.name for path in single if path not in whole]):
-            log.warning("Passing over plain images, which are slides only when named: %s.", listed(passed, most=3))
-        if not images and (deeper := [x.name for x in folder.glob("[!.]*/") if files_in(x, SUFFIXES - {".dcm"})]):
-            log.warning("Passing over the slides in subfolders, unless they are named: %s.", listed(deeper, most=3))
-        return single or whole if images else whole or single
-
-    return [file for path in paths for file in (inside(path) if path.is_dir() else []) or [path]]
+    """Return the files that the paths stand for."""
+    return list(dict.fromkeys(Path(request.path) for request in requests_for(paths, features, images)))

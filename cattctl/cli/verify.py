@@ -2,17 +2,17 @@
 
 import json
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import click
 
 from cattctl.cli import options
 from cattctl.cli.console import ProgressBar, print_table
+from cattctl.cli.requests import requests_for
 from cattctl.engine import verification
 from cattctl.engine.backends import BACKENDS
 from cattctl.engine.bundle import Bundle
-from cattctl.engine.result import Request
 from cattctl.engine.verification import Check
 
 
@@ -34,8 +34,8 @@ def verify(path: Path, slides: Path | None, slide_mpp: float | None, backend: st
         options.refuse("without --slides", slide_mpp=slide_mpp)
     with Bundle(path) as bundle, ProgressBar() as bar:
         kind = bundle.manifest.kind
-        files = options.expand([slides], features=kind == "features", images=kind == "image") if slides else []
-        inputs = [Request(file, slide_mpp=slide_mpp) for file in files]
+        found = requests_for([slides], features=kind == "features", images=kind == "image") if slides else []
+        inputs = [replace(request, slide_mpp=slide_mpp) for request in found]
         checks = list(verification.verify(bundle, verification.sites(bundle, backend, device), inputs, bar))
     if as_json:
         for check in checks:

@@ -1,18 +1,20 @@
 """A result for an input that no engine could finish."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
-from cattctl.engine import folders
-from cattctl.engine.inputs import named
+from cattctl.engine import folders, sources
+from cattctl.engine.inputs import wanted_place
 from cattctl.engine.reports.slide import slide_report
 from cattctl.engine.result import Model, Reason, Request, Result, Runtime, Seconds
 
 
 def abandon(request: Request, reason: Reason, model: Model, output: str | os.PathLike[str] | None = None) -> Result:
-    """An `error`, as for an input that killed its process. In `output`, it replaces an older score."""
+    """Give an `error`, as for an input that killed its process. In `output`, it replaces that input's older score."""
+    source = sources.source_of(request)
     result = Result(
-        slide=str(named([request])[0].name),
+        slide=wanted_place(request),
         status="error",
         reasons=[reason],
         model=model,
@@ -20,5 +22,13 @@ def abandon(request: Request, reason: Reason, model: Model, output: str | os.Pat
         seconds=Seconds(0.0),
         external_id=request.external_id,
     )
-    report = "report.html", folders.text(slide_report(result, None, None))
-    return result if output is None else folders.save(result, [report], Path(output, result.slide))
+    result = source.recorded_in(result)
+    if output is None:
+        return result
+    folder = Path(output)
+    places = sources.result_places(folder)
+    place = places.claim(result.slide, sources.result_marks(request, source, model))
+    with places.holding(place, folder.joinpath) as name:
+        result = replace(result, slide=name)
+        report = "report.html", folders.text(slide_report(result, None, None))
+        return folders.save(result, [report], folder / name)

@@ -17,8 +17,8 @@ from cattctl.engine.backends import usable_cores
 from cattctl.engine.backends.devices import handles_of
 from cattctl.engine.bundle import Bundle
 from cattctl.engine.dicom_outputs import DicomOutputs
-from cattctl.engine.images.scorer import Frame, ImageScorer
-from cattctl.engine.inputs import Opener, is_array
+from cattctl.engine.images.scorer import ImageScorer
+from cattctl.engine.inputs import Opener
 from cattctl.engine.placement import Wishes, place
 from cattctl.engine.profile import Stage
 from cattctl.engine.result import Model, Request, Result
@@ -128,7 +128,8 @@ class Engine:
     ) -> Generator[Result]:
         """A result for each source, in order. The next slide is read while this one is encoded.
 
-        `roi` is a GeoJSON file, or a folder of `<slide>.geojson`. `output` gets a folder for each source. With
+        `roi` is a GeoJSON file, or a folder of `<slide>.geojson`. `output` gets a folder for each source, which
+        its result's `slide` names. Only a result of the same source and model is replaced. With
         `resume`, a score that is there for the same slide, bundle and settings is kept. `progress` is called on the
         caller's thread with a slide's name, its tiles done and in all. Setting `cancel` raises `Cancelled`.
         """
@@ -136,7 +137,7 @@ class Engine:
             raise CattctlError(f"{self._model.name} only makes features. Use `extract`, or export a trained run.")
         requests, folder = self._requests(sources, slide_mpp, roi), None if output is None else Path(output)
         if self._images:
-            return self._images.score(map(_frame, requests), folder, progress, cancel)
+            return self._images.score(requests, folder, progress, cancel)
         return self._slides(progress, cancel).score(requests, folder, resume)
 
     def extract_many(
@@ -189,12 +190,3 @@ def _request(source: Input, slide_mpp: float | None, roi: PathLike | None) -> Re
     request = source if isinstance(source, Request) else Request(source)  # type: ignore[arg-type]
     slide_mpp = slide_mpp if request.slide_mpp is None else request.slide_mpp
     return replace(request, slide_mpp=slide_mpp, roi=request.roi or roi)
-
-
-def _frame(request: Request) -> Frame:
-    """An array is copied at once, since a video feed will write its next frame there."""
-    if request.roi is not None:
-        raise CattctlError("A region of interest applies to slides, and this bundle scores images.")
-    return Frame(
-        np.array(request.path) if is_array(request) else Path(request.path), request.external_id, request.name or ""
-    )

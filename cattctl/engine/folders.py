@@ -1,23 +1,31 @@
 """A result's folder: written so that it is never half of one run, and known again by a rerun."""
 
+import csv
 import hashlib
 import json
+import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from urllib.parse import quote
 
 from PIL import Image
 
-from cattctl.engine.files import sha256_of, whole_file, write_text
+from cattctl.engine.files import INDEXES, TABLES, sha256_of, whole_file, write_text
 from cattctl.engine.outcomes import explain
 from cattctl.engine.result import Result
 from cattctl.engine.slides.parts import files_of
 
 RESULT, RECEIPT = "result.json", ".complete"
-INDEX, TABLE, OUR_MARK = "index.html", "results.csv", b'name="generator" content="cattctl"'
+OUR_MARK = b'name="generator" content="cattctl"'
 OWN_FILES = (RECEIPT, RESULT, "report.html", "heatmap.png", "tiles.geojson", "maps/*.png")
 DICOM_FILES = ("dicom/report.dcm", "dicom/heatmap.dcm", "dicom/not_written.txt")
+
+QUALITY = ("tissue_mm2", "ink_share", "blurred_share", "damaged_tiles")
+FIRST_COLUMNS = ("slide", "status", "prediction")
+CLASS_COLUMNS = ("p_", "threshold_")
+LAST_COLUMNS = ("reasons", "message", "tiles", *QUALITY, "novelty", "model", "model_sha256", "external_id")
 
 Writer = Callable[[Path], object]
 
@@ -40,9 +48,8 @@ def work_key(source: Path, *settings: object) -> str:
 def save(result: Result, files: Iterable[tuple[str, Writer]], folder: Path, key: str | None = None) -> Result:
     """result.json goes first and comes last, so it never stands beside another run's pictures."""
     try:
-        if (folder / RESULT).exists() and has_index(folder.parent):  # which would go on giving the old call
-            for name in (TABLE, INDEX):
-                (folder.parent / name).unlink(missing_ok=True)
+        if (folder / RESULT).exists():
+            _remove_indexes_of(folder)
         _clear(folder)
         written = [RESULT]
         for name, write in files:
@@ -57,7 +64,8 @@ def save(result: Result, files: Iterable[tuple[str, Writer]], folder: Path, key:
         with suppress(OSError):
             _clear(folder)
         status, reason = explain(error)
-        unscored = replace(result, prediction=None, probabilities=None, uncertainty=None, top_tiles=[], dictionary=None)
+        unscored = replace(result, prediction=None, probabilities=None, thresholds=None, uncertainty=None)
+        unscored = replace(unscored, top_tiles=[], dictionary=None)
         return replace(unscored, status=status, reasons=[*result.reasons, reason])
     return result
 
@@ -67,8 +75,25 @@ def completed(folder: Path, key: str) -> Result | None:
     with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
         receipt = json.loads((folder / RECEIPT).read_bytes())
         if receipt["key"] == key and all(sha256_of(folder / name) == x for name, x in receipt["files"].items()):
-            return Result.from_dict(json.loads((folder / RESULT).read_bytes()))
+            result = Result.from_dict(json.loads((folder / RESULT).read_bytes()))
+            # One with no source is of a release that read and scored slides by other rules.
+            return result if result.source_id else None
     return None
+
+
+def stored_key(folder: Path) -> str | None:
+    """Return the key of the work that left the folder's score."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        return str(json.loads((folder / RECEIPT).read_bytes())["key"])
+    return None
+
+
+def is_free(folder: Path) -> bool:
+    """Tell whether saving here would replace neither a result nor someone else's report."""
+    with suppress(OSError, ValueError):  # saving will say what is wrong
+        report = folder / "report.html"
+        return not (folder / RESULT).exists() and (not report.exists() or is_our_page(report))
+    return True
 
 
 def is_output(path: Path) -> bool:
@@ -77,10 +102,44 @@ def is_output(path: Path) -> bool:
     return own is not None and (path.parents[own.count("/")] / RESULT).is_file()
 
 
-def has_index(output: Path) -> bool:
-    with suppress(OSError), (output / INDEX).open("rb") as file:
+def index_in(output: Path) -> Path | None:
+    """Return the index that cattctl wrote in the folder."""
+    return next((output / name for name in INDEXES if is_our_page(output / name)), None)
+
+
+def is_our_page(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
         return OUR_MARK in file.read(200)
     return False
+
+
+def is_our_table(path: Path) -> bool:
+    """Know it by its header. One that a user has given another column is theirs."""
+    with suppress(OSError, csv.Error), path.open(encoding="utf-8", errors="replace", newline="") as file:
+        header = next(csv.reader(file), [])
+        return [name for name in header if not name.startswith(CLASS_COLUMNS)] == [*FIRST_COLUMNS, *LAST_COLUMNS]
+    return False
+
+
+def link_to(folder: str) -> str:
+    """Return the address of a result's folder. It starts with ./ so that no name can make it another kind."""
+    return f"./{quote(os.fsencode(folder))}/"
+
+
+def _remove_indexes_of(folder: Path) -> None:
+    """Remove each index that would go on giving the folder's old call, and its table."""
+    folder = folder.absolute()
+    for output in folder.parents:
+        index = index_in(output)
+        if not index:
+            continue
+        link = link_to(folder.relative_to(output).as_posix())
+        with suppress(FileNotFoundError):  # another process has removed it
+            if output != folder.parent and link.encode() not in index.read_bytes():
+                continue
+            for table in filter(is_our_table, map(output.joinpath, TABLES)):
+                table.unlink(missing_ok=True)
+            index.unlink(missing_ok=True)
 
 
 def _clear(folder: Path) -> None:

@@ -1,5 +1,7 @@
 """From a request to the tiles or the stored features that it stands for."""
 
+import zipfile
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -10,21 +12,22 @@ import numpy as np
 from cattctl.engine import bags, feature_files, provenance
 from cattctl.engine.bags import Bag, Origin
 from cattctl.engine.bundle import graph_member
-from cattctl.engine.files import Names, sha256_of
+from cattctl.engine.files import Names, as_file_name, sha256_of
 from cattctl.engine.grid import STATE_MPP
 from cattctl.engine.images.reading import is_plain_image
 from cattctl.engine.manifest import Fingerprint, Graph, Manifest
 from cattctl.engine.regions import read_region, region_file
 from cattctl.engine.result import Request, TopTile
-from cattctl.engine.slides import open_slide
+from cattctl.engine.slides import open_slide, require_file
 from cattctl.engine.slides.base import MAX_SPAN, Pixels
 from cattctl.engine.slides.isolated import Decoders
 from cattctl.engine.slides.parts import name_of
 from cattctl.engine.stream import Checkpoint
 from cattctl.engine.tiles import Tiles
-from cattctl.errors import DecoderFailed, Rejected
+from cattctl.errors import DecoderFailed, Rejected, listed
 
 LARGEST_CLOSE_UP = 1024
+ARCHIVE = ".npz"
 IMAGES = "An endoscopy image needs a bundle trained with --images."
 
 
@@ -34,21 +37,44 @@ def is_array(request: Request) -> bool:
 
 def is_stored(request: Request) -> bool:
     suffix = "" if is_array(request) else Path(request.path).suffix.lower()
-    return request.key is not None or suffix in feature_files.SUFFIXES
+    return request.key is not None or suffix in feature_files.SUFFIXES or suffix == ARCHIVE
+
+
+def keys_in(archive: Path) -> list[str]:
+    """Return the names of the arrays of an .npz."""
+    require_file(archive)
+    with bags.reporting_damage(), zipfile.ZipFile(archive) as opened:
+        keys = [name.removesuffix(".npy") for name in opened.namelist() if name.endswith(".npy")]
+        if not keys:
+            raise ValueError("it holds no arrays")
+    return keys
 
 
 def wanted_name(request: Request) -> str:
     return request.name or request.key or ("frame" if is_array(request) else name_of(Path(request.path)))
 
 
+def wanted_place(request: Request) -> str:
+    """Return where its output would go below the output folder, which it cannot leave."""
+    parts = [*filter(None, request.subfolder.split("/")), wanted_name(request)]
+    return "/".join(map(as_file_name, parts))
+
+
 def roi_file(request: Request) -> Path | None:
-    return None if request.roi is None else region_file(Path(request.roi), wanted_name(request))
+    """Return the region's file. A folder of regions may have the same subfolders as the slides, or none."""
+    if request.roi is None:
+        return None
+    nested = region_file(Path(request.roi), wanted_place(request))
+    return nested if nested.exists() else region_file(Path(request.roi), wanted_name(request))
 
 
 def named(requests: Iterable[Request]) -> list[Request]:
-    """Each with the name and the region's file that one call would give it, so that several calls can share them."""
-    names = Names()
-    return [replace(request, name=names.claim(wanted_name(request)), roi=roi_file(request)) for request in requests]
+    """Give each the name and the region's file that one call would, so that several calls can share them."""
+    names = defaultdict[str, Names](Names)
+    return [
+        replace(request, name=names[request.subfolder].claim(wanted_name(request)), roi=roi_file(request))
+        for request in requests
+    ]
 
 
 def roi_hash(request: Request) -> str:
@@ -62,6 +88,11 @@ class Opener:
     def stored(self, request: Request, checkpoint: Checkpoint) -> Bag:
         if request.roi is not None:
             raise Rejected("bad_roi", "A region applies to a slide, not to its features. Give --roi to `extract`.")
+        if request.key is None and Path(request.path).suffix.lower() == ARCHIVE:
+            keys = listed(keys_in(Path(request.path)), most=3)
+            raise Rejected(
+                "wrong_input", f"An .npz holds an array a slide ({keys}). Give Request(path, key=...) for each."
+            )
         if self._decoders:
             bag = self._decoders.read_bag(Path(request.path), request.key, request.slide_mpp, checkpoint)
         else:
@@ -105,6 +136,8 @@ class Opener:
     def _fingerprint(self, request: Request) -> Fingerprint:
         if is_array(request):
             raise Rejected("wrong_input", f"It is a single image, and this bundle scores whole slides. {IMAGES}")
+        if is_stored(request):
+            raise Rejected("wrong_input", "It holds features already. Give it to `infer` or `train --features`.")
         if self._manifest.kind == "features" or not self._manifest.fingerprint:
             raise Rejected("wrong_input", "This bundle scores feature files only. Export its run with --extractor.")
         return self._manifest.fingerprint

@@ -21,6 +21,8 @@ class Request:
     key: str | None = field(default=None, kw_only=True)  # which array of an .npz
     roi: str | os.PathLike[str] | None = field(default=None, kw_only=True)  # a GeoJSON file of what to score
     name: str | None = field(default=None, kw_only=True)  # of its result and its folder, in place of the file's
+    subfolder: str = field(default="", kw_only=True)  # of the output, such as "lung/2026"
+    replaces: "Result | None" = field(default=None, kw_only=True)  # an earlier one of this name, whatever its source
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,9 @@ class Result:
     device: str = "cpu"
     seconds: Seconds
     external_id: str | None = None
+    source_id: str | None = None  # a digest of the input's path
+    content_id: str | None = None  # of its bytes
+    stamp_id: str | None = None  # of its size and time
 
     @property
     def succeeded(self) -> bool:

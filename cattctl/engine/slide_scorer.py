@@ -12,23 +12,24 @@ from pathlib import Path
 
 import numpy as np
 
-from cattctl.engine import bags, folders, inputs, outcomes, provenance, scoring
+from cattctl.engine import bags, folders, inputs, outcomes, provenance, scoring, sources
 from cattctl.engine.backends import on_host
 from cattctl.engine.bags import Bag, Origin
 from cattctl.engine.dicom_outputs import DicomOutputs
-from cattctl.engine.files import Names
 from cattctl.engine.geojson import write_tiles
 from cattctl.engine.heatmap import draw_heatmap
 from cattctl.engine.layout import Layout
 from cattctl.engine.manifest import Manifest
 from cattctl.engine.placement import Placement
+from cattctl.engine.places import Place
 from cattctl.engine.quality import slide_doubts
 from cattctl.engine.reports.slide import slide_report, view_of
 from cattctl.engine.result import Model, Reason, Request, Result, Runtime, Seconds, Status
 from cattctl.engine.scoring import Score
+from cattctl.engine.sources import Source
 from cattctl.engine.stream import Checkpoint, Job, Progress, Stream
 from cattctl.engine.tiles import Tiles
-from cattctl.errors import Cancelled
+from cattctl.errors import Cancelled, Rejected
 from cattctl.version import VERSION
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,8 @@ class _Input:
     """What is noted before its file is opened, so that a change during the work shows in the next run."""
 
     request: Request
-    name: str
+    source: Source
+    place: Place
     key: str | None = None
     earlier: Result | None = None
     origin: Origin | None = None
@@ -61,67 +63,91 @@ class SlideScorer:
     observe: Callable[[str, Score], None] | None
 
     def score(self, requests: Iterable[Request], output: Path | None, resume: bool) -> Generator[Result]:
+        places = sources.result_places(output)
+
+        def note(request: Request) -> _Input:
+            source, key = sources.source_of(request), self._key(request) if output else None
+            marks = sources.result_marks(request, source, self.model, key)
+            return _Input(request, source, places.claim(inputs.wanted_place(request), marks), key)
+
         def open_input(given: _Input, checkpoint: Checkpoint) -> Tiles | Bag:
             request = given.request
-            if output and not given.key:
-                given.key = self._key(request)
-                if resume and given.key and (earlier := folders.completed(output / given.name, given.key)):
-                    given.earlier = earlier
-                    return Bag(np.empty((0, 0), np.float32))
+            if output and resume and given.key and (earlier := folders.completed(output / given.place.name, given.key)):
+                given.earlier = earlier
+                return Bag(np.empty((0, 0), np.float32))
             if inputs.is_stored(request):
                 return self.opener.stored(request, checkpoint)
             return self.opener.slide(request, checkpoint)
 
         def finish(job: Job, given: _Input) -> Result:
             if given.earlier:
-                log.info("Keeping the result of %s: its slide, bundle and settings have not changed.", given.name)
-                return given.earlier
+                log.info("Keeping the result of %s: its slide, bundle and settings have not changed.", job.name)
+                return replace(given.earlier, slide=job.name)
             result, score = self._score(job, given.request)
+            result = given.source.recorded_in(result)
             if score and self.observe:
                 self.observe(job.name, score)
             if output is None:
                 return result
-            files = self._files(given.request, job.bag.layout if job.bag else None, score, result)
-            with self.stream.clock.timing("write"):
-                return folders.save(result, files, output / job.name, given.key)
+            with self.stream.clock.timing("write"), places.holding(given.place, output.joinpath) as name:
+                result = replace(result, slide=name)
+                files = self._files(given.request, job.bag.layout if job.bag else None, score, result)
+                return folders.save(result, files, output / name, given.key)
 
-        return self._run(requests, self.placed.precision, open_input, finish)
+        return self._run(map(note, requests), self.placed.precision, open_input, finish)
 
     def extract(self, requests: Iterable[Request], output: Path) -> Generator[Result]:
         precision = "fp32" if self.auto else self.placed.precision
         graph = None if self.manifest.kind == "features" else self.placed.encoder_graph(precision)
+        places = sources.feature_places(output)
+
+        def note(request: Request) -> _Input:
+            source = sources.source_of(request)
+            marks = sources.feature_marks(source, self.manifest)
+            return _Input(request, source, places.claim(inputs.wanted_place(request), marks))
 
         def open_input(given: _Input, checkpoint: Checkpoint) -> Tiles | Bag:
-            bags.require_replaceable(path := output / f"{given.name}.h5")
-            given.origin = self.opener.origin(given.request, graph)
-            return bags.read_current(path, given.origin) or self.opener.slide(given.request, checkpoint)
+            request, path = given.request, output / f"{given.place.name}.h5"
+            origin = self.opener.origin(request, graph)
+            bags.require_replaceable(path)
+            given.origin = bags.identified(origin, Path(request.path), bags.stored_origin(path))
+            return bags.read_current(path, given.origin) or self.opener.slide(request, checkpoint)
+
+        def save(bag: Bag, given: _Input) -> None:
+            bag = replace(bag, features=on_host(bag.features), origin=given.origin)
+            scoring.require_finite(bag.features)
+            with places.holding(given.place, lambda name: (output / name).parent) as name:
+                bags.require_replaceable(path := output / f"{name}.h5")
+                bags.write_bag(path, bag)
 
         def finish(job: Job, given: _Input) -> Result:
             try:
-                if (bag := job.outcome()).origin is None:
+                bag = job.outcome()
+                if bag.origin is None or bag.origin.source != given.source.source_id:  # it is new, or has moved
                     with self.stream.clock.timing("write"):
-                        bag = replace(bag, features=on_host(bag.features), origin=given.origin)
-                        scoring.require_finite(bag.features)
-                        bags.write_bag(output / f"{job.name}.h5", bag)
+                        save(bag, given)
             except Exception as error:
-                return self._failure(job, given.request, precision, error)
-            return self._result(job, given.request, precision, "ok", [])
+                result = self._failure(job, given.request, precision, error)
+            else:
+                reasons = slide_doubts(bag.layout, self.manifest.tissue)
+                result = self._result(job, given.request, precision, "review" if reasons else "ok", reasons)
+            return given.source.recorded_in(replace(result, slide=given.place.name))
 
-        return self._run(requests, precision, open_input, finish)
+        return self._run(map(note, requests), precision, open_input, finish)
 
     def _run(
         self,
-        requests: Iterable[Request],
+        noted: Iterable[_Input],
         precision: str,
         open_input: Callable[[_Input, Checkpoint], Tiles | Bag],
         finish: Callable[[Job, _Input], Result],
     ) -> Generator[Result]:
-        names, started = Names(), deque[_Input]()
+        started = deque[_Input]()
 
         def jobs() -> Iterator[Job]:
-            for request in requests:
-                started.append(given := _Input(request, names.claim(inputs.wanted_name(request))))
-                yield Job(given.name, partial(open_input, given))
+            for given in noted:
+                started.append(given)
+                yield Job(given.place.name, partial(open_input, given))
 
         with closing(self.stream.run(jobs(), self.placed.encoders(precision), self.progress, self.cancel)) as finished:
             for job in finished:
@@ -134,7 +160,7 @@ class SlideScorer:
     def _key(self, request: Request) -> str | None:
         engine = VERSION, self.model.sha256, self.placed.backends[0].name, self.placed.precision, self.auto
         settings = request.slide_mpp, request.key, request.external_id
-        with suppress(OSError, TypeError):  # opening it will say what is wrong
+        with suppress(OSError, TypeError, ValueError, Rejected):  # opening it will say what is wrong
             path = Path(request.path)
             return folders.work_key(path, *engine, *settings, inputs.roi_hash(request), self.dicom.key(path))
         return None

@@ -26,6 +26,10 @@ def warn(notice: str) -> None:
     log.warning("%s", notice)
 
 
+def ignore(notice: str) -> None:
+    """Drop the notice, as for a second walk of the same folder."""
+
+
 def walk(root: Path, notify: Notify = warn, skip: Iterable[Path] = ()) -> Iterator[Listing]:
     """List each folder once, however many links lead to it, and tell `notify` of what cannot be listed.
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from cattctl.engine.files import whole_file
+from cattctl.engine.files import sweep, whole_file
 from cattctl.version import VERSION
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,8 @@ class Checkpoints:
         (self._folder / (name + SUFFIX)).unlink(missing_ok=True)
 
     def clear(self) -> None:
-        for path in (*self._folder.glob(f"*{SUFFIX}"), *self._folder.glob(".*.partial")):
+        for path in self._folder.glob(f"*{SUFFIX}"):
             path.unlink()
+        sweep(self._folder)
         with suppress(OSError):
             self._folder.rmdir()

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -15,18 +15,19 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from cattctl.engine import folders, outcomes, scoring
+from cattctl.engine import folders, inputs, outcomes, scoring, sources
 from cattctl.engine.backends import Array, on_host
 from cattctl.engine.bags import Bag
-from cattctl.engine.files import Names
 from cattctl.engine.images import maps, reading
 from cattctl.engine.images.rows import Row
 from cattctl.engine.manifest import ImageRule, Manifest
 from cattctl.engine.placement import Placement
-from cattctl.engine.result import Model, Reason, Result, Runtime, Seconds
+from cattctl.engine.places import Place, Places
+from cattctl.engine.result import Model, Reason, Request, Result, Runtime, Seconds
 from cattctl.engine.slides.base import Pixels
 from cattctl.engine.slides.isolated import Decoders
 from cattctl.engine.stream import Checkpoint, Job, Progress, Stream
+from cattctl.errors import CattctlError
 
 BATCHES_A_LANE, LONGEST_RUN = 4, 128  # in one run of images
 BLANK = Reason("blank", "The image is nearly all one colour. Check the light, and the bit depth that it was saved in.")
@@ -35,8 +36,9 @@ BLANK = Reason("blank", "The image is nearly all one colour. Check the light, an
 @dataclass(eq=False)
 class Frame:
     source: Path | NDArray[Any]
-    external_id: str | None = None
-    name: str = ""
+    external_id: str | None
+    identity: sources.Source
+    place: Place
     pixels: Pixels | None = None
     picture: Image.Image | None = None  # to draw maps on
     row: Row | None = None
@@ -89,16 +91,17 @@ class ImageScorer:
         self._run_length = 1 if batch == 1 else max(batch, min(LONGEST_RUN, BATCHES_A_LANE * batch * lanes))
 
     def score(
-        self, frames: Iterable[Frame], output: Path | None, progress: Progress | None, cancel: threading.Event | None
+        self,
+        requests: Iterable[Request],
+        output: Path | None,
+        progress: Progress | None,
+        cancel: threading.Event | None,
     ) -> Generator[Result]:
-        names, waiting, runs, precision = Names(), iter(frames), deque[list[Frame]](), self._placed.precision
+        places, runs, precision = sources.result_places(output), deque[list[Frame]](), self._placed.precision
+        waiting = (self._frame(request, places, is_saved=output is not None) for request in requests)
 
         def jobs() -> Iterator[Job]:
             while run := list(islice(waiting, self._run_length)):
-                for frame in run:
-                    frame.name = names.claim(
-                        frame.name or (frame.source.stem if isinstance(frame.source, Path) else "frame")
-                    )
                 runs.append(run)
                 yield self._job(run, draws=output is not None)
 
@@ -110,11 +113,22 @@ class ImageScorer:
                     self._take_rows(again, unsettled, "fp32", rescored=True)
                 seconds = Seconds(round(time.perf_counter() - job.started, 4))
                 for frame in run:
-                    result = self._result(frame, job.device, seconds)
-                    yield self._save(result, frame, output) if output else result
+                    result = frame.identity.recorded_in(self._result(frame, job.device, seconds))
+                    yield self._save(result, frame, output, places) if output else result
+
+    def _frame(self, request: Request, places: Places, is_saved: bool) -> Frame:
+        """Note the input. An array is copied at once, since a video feed will write its next frame there."""
+        if request.roi is not None:
+            raise CattctlError("A region of interest applies to slides, and this bundle scores images.")
+        source = np.array(request.path) if inputs.is_array(request) else Path(request.path)
+        identity = sources.source_of(request, reads_content=is_saved)
+        place = places.claim(inputs.wanted_place(request), sources.result_marks(request, identity, self._model))
+        return Frame(source, request.external_id, identity, place)
 
     def _job(self, run: list[Frame], draws: bool = False) -> Job:
-        return Job(run[0].name, lambda checkpoint: Frames(run, self._rule, partial(self._read, checkpoint), draws))
+        return Job(
+            run[0].place.name, lambda checkpoint: Frames(run, self._rule, partial(self._read, checkpoint), draws)
+        )
 
     def _read(self, checkpoint: Checkpoint, path: Path) -> Image.Image:
         if self._decoders:
@@ -144,7 +158,7 @@ class ImageScorer:
         backend, labels = self._placed.backends[device], self._decision.classes
         result = partial(
             Result,
-            slide=frame.name,
+            slide=frame.place.name,
             model=self._model,
             runtime=Runtime(backend=backend.name, precision=frame.precision, rescored=frame.rescored),
             device=str(backend.device),
@@ -168,14 +182,16 @@ class ImageScorer:
             reasons=reasons,
             prediction=[labels[number] for number in np.flatnonzero(probabilities > self._decision.thresholds)],
             probabilities=dict(zip(labels, map(scoring.rounded, probabilities), strict=True)),
+            thresholds=dict(zip(labels, map(scoring.rounded, self._decision.thresholds), strict=True)),
             uncertainty=dict(zip(labels, map(scoring.rounded, frame.row.uncertainty), strict=True)),
         )
 
-    def _save(self, result: Result, frame: Frame, output: Path) -> Result:
-        def files() -> Iterator[tuple[str, folders.Writer]]:
+    def _save(self, result: Result, frame: Frame, output: Path, places: Places) -> Result:
+        def files(result: Result) -> Iterator[tuple[str, folders.Writer]]:
             if result.succeeded and frame.picture and frame.row:
                 for name, picture in maps.draw_maps(frame.picture, frame.row, self._rule, result).items():
                     yield name, folders.png(picture)
 
-        with self._stream.clock.timing("write"):
-            return folders.save(result, files(), output / frame.name)
+        with self._stream.clock.timing("write"), places.holding(frame.place, output.joinpath) as name:
+            result = replace(result, slide=name)
+            return folders.save(result, files(result), output / name)

@@ -1,82 +1,163 @@
 """A table and an index page of all the results in a folder."""
 
+import hashlib
 import json
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from urllib.parse import quote
+from typing import NamedTuple
 
 from cattctl.csv_files import csv_text
-from cattctl.engine.files import whole_file
-from cattctl.engine.folders import INDEX, RESULT, TABLE, text
+from cattctl.engine import folders, tree
+from cattctl.engine.files import INDEXES, TABLES, whole_file, write_text
+from cattctl.engine.folders import QUALITY, RESULT
 from cattctl.engine.reports import STATUS_WORDS, render
 from cattctl.engine.result import Result
+from cattctl.errors import CattctlError
 
 log = logging.getLogger(__name__)
 
-QUALITY = ("tissue_mm2", "ink_share", "blurred_share", "damaged_tiles")
+UNSAVED = ".unsaved"  # a folder of the errors that could not be saved in their own
 
 
-def write_index(folder: str | os.PathLike[str], unsaved: Iterable[Result] = ()) -> None:
-    """Write `results.csv` and `index.html` for a folder that `infer` filled. `unsaved` results overrule its own."""
-    folder, listed, extra = Path(folder), None, {result.slide: result for result in unsaved}
-    while listed != (listed := _written(folder)):  # another shard may end meanwhile
-        results = sorted(({x.slide: x for x in map(_read, listed) if x} | extra).values(), key=_urgency)
-        page = render(INDEX, rows=[(x, _link(folder, x)) for x in results], counts=Counter(x.status for x in results))
-        for name, content in ((TABLE, _table(results)), (INDEX, page)):
-            with whole_file(folder / name) as partial:
-                text(content)(partial)
+class _Version(NamedTuple):
+    written: int  # in nanoseconds
+    inode: int
 
 
-def _written(folder: Path) -> dict[Path, int]:
-    times = {}
-    for path in folder.glob(f"*/{RESULT}"):
-        with suppress(FileNotFoundError):
-            times[path] = path.stat().st_mtime_ns
-    return times
+class _Row(NamedTuple):
+    result: Result
+    link: str | None
+    written: int
 
 
-def _read(path: Path) -> Result | None:
-    """Under its folder's name, which someone may have changed."""
-    try:
-        return replace(Result.from_dict(json.loads(path.read_bytes())), slide=path.parent.name)
-    except (OSError, ValueError, AttributeError) as error:
-        log.warning("The index leaves out %s: %s.", path, error)
-        return None
+def write_index(folder: str | os.PathLike[str], unsaved: Iterable[Result] = ()) -> Path:
+    """Write `results.csv` and `index.html` for an output folder, and return the page's path. See `Index.update`."""
+    return Index(folder).update(unsaved)
 
 
-def _urgency(result: Result) -> tuple[int, str]:
-    return list(STATUS_WORDS).index(result.status), result.slide.casefold()
+class Index:
+    """The table and the page of an output folder and its subfolders. It reads each result only once."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self._folder = Path(folder)
+        self._rows: dict[tuple[Path, _Version], _Row | None] = {}
+
+    def update(self, unsaved: Iterable[Result] = ()) -> Path:
+        """Write both files, and return the page's path. A user's own files of those names are left alone.
+
+        An `unsaved` result overrules its folder's, in later updates too, until its input has a newer one.
+        """
+        for result in unsaved:
+            self._keep(result)
+        table = self._own_file(TABLES, folders.is_our_table)
+        page = self._own_file(INDEXES, folders.is_our_page)
+        versions = self._versions()
+        while True:
+            self._write(self._current_rows(versions), table, page)
+            listed, versions = versions, self._versions()
+            if versions == listed:  # or another shard has ended meanwhile
+                return page
+
+    def _keep(self, result: Result) -> None:
+        content = json.dumps(result.to_dict())
+        with suppress(OSError, ValueError):
+            if json.loads((self._folder / result.slide / RESULT).read_bytes()) == json.loads(content):
+                return
+        identity = json.dumps([result.slide, result.source_id, result.model.sha256])
+        write_text(self._folder / UNSAVED / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.json", content)
+
+    def _own_file(self, names: tuple[str, ...], is_ours: Callable[[Path], bool]) -> Path:
+        paths = [self._folder / name for name in names]
+        usable = [*filter(is_ours, paths), *(path for path in paths if not os.path.lexists(path))]
+        if not usable:
+            raise CattctlError(f"{' and '.join(names)} in {self._folder} are not cattctl's. Rename one of them.")
+        return usable[0]
+
+    def _versions(self) -> dict[Path, _Version]:
+        paths = sorted((self._folder / UNSAVED).glob("*.json"))
+        for listing in tree.walk(self._folder, notify=tree.ignore):
+            if listing.folder != self._folder:
+                paths += [path for path in listing.files if path.name == RESULT]
+        versions = {}
+        for path in paths:
+            with suppress(FileNotFoundError):
+                stat = path.stat()
+                versions[path] = _Version(stat.st_mtime_ns, stat.st_ino)
+        return versions
+
+    def _current_rows(self, versions: dict[Path, _Version]) -> list[_Row]:
+        known = self._rows
+        self._rows = {file: known[file] if file in known else self._read(*file) for file in versions.items()}
+        rows = {path: row for (path, _), row in self._rows.items() if row}
+        saved = {row.result.slide: row for path, row in rows.items() if path.name == RESULT}
+        newest = {_input_of(row.result): row.written for row in sorted(saved.values(), key=lambda row: row.written)}
+        errors = []
+        for path, row in rows.items():
+            if path.name == RESULT:
+                continue
+            if newest.get(_input_of(row.result), 0) > row.written:
+                path.unlink(missing_ok=True)
+                continue
+            errors.append(row)
+            namesake = saved.get(row.result.slide)
+            if namesake and namesake.written <= row.written:
+                del saved[row.result.slide]
+        return sorted([*saved.values(), *errors], key=_urgency)
+
+    def _read(self, path: Path, version: _Version) -> _Row | None:
+        try:
+            result = Result.from_dict(json.loads(path.read_bytes()))
+        except (OSError, ValueError, AttributeError) as error:
+            log.warning("The index leaves out %s: %s.", path, error)
+            return None
+        if path.name != RESULT:
+            return _Row(result, None, version.written)
+        name = path.parent.relative_to(self._folder).as_posix()  # which someone may have changed
+        shown = next((file for file in ("report.html", "heatmap.png") if (path.parent / file).is_file()), RESULT)
+        return _Row(replace(result, slide=name, top_tiles=[]), folders.link_to(name) + shown, version.written)
+
+    def _write(self, rows: list[_Row], table: Path, page: Path) -> None:
+        results = [row.result for row in rows]
+        counts = Counter(result.status for result in results)
+        html = render("index.html", rows=rows, counts=counts, table=table.name)
+        for path, content in ((table, _table(results)), (page, html)):
+            with whole_file(path) as partial:
+                folders.text(content)(partial)
 
 
-def _link(folder: Path, result: Result) -> str | None:
-    """It starts with ./ so that no name can make it another kind of address."""
-    found = (name for name in ("report.html", "heatmap.png", RESULT) if (folder / result.slide / name).is_file())
-    return next((f"./{quote(os.fsencode(result.slide), '')}/{name}" for name in found), None)
+def _input_of(result: Result) -> tuple[str, str]:
+    return result.source_id or result.slide, result.model.sha256
+
+
+def _urgency(row: _Row) -> tuple[int, str, str]:
+    return list(STATUS_WORDS).index(row.result.status), row.result.slide.casefold(), row.result.slide
 
 
 def _table(results: list[Result]) -> str:
     classes = list(dict.fromkeys(name for result in results for name in result.probabilities or ()))
-    header = ["slide", "status", "prediction", *(f"p_{name}" for name in classes), "reasons", "message", "tiles"]
-    rows = (
-        [
-            x.slide,
-            x.status,
-            ";".join(x.prediction) if isinstance(x.prediction, list) else x.prediction,
-            *map((x.probabilities or {}).get, classes),
-            ";".join(reason.code for reason in x.reasons),
-            " ".join(reason.message for reason in x.reasons),
-            x.tiles,
-            *(getattr(x.quality, name, None) for name in QUALITY),
-            x.novelty,
-            x.model.name,
-            x.model.sha256,
-            x.external_id,
-        ]
-        for x in results
-    )
-    return csv_text([[*header, *QUALITY, "novelty", "model", "model_sha256", "external_id"], *rows])
+    of_classes = [prefix + name for prefix in folders.CLASS_COLUMNS for name in classes]
+    header = [*folders.FIRST_COLUMNS, *of_classes, *folders.LAST_COLUMNS]
+    return csv_text([header, *(_cells(result, classes) for result in results)])
+
+
+def _cells(result: Result, classes: list[str]) -> list[object]:
+    return [
+        result.slide,
+        result.status,
+        ";".join(result.prediction) if isinstance(result.prediction, list) else result.prediction,
+        *map((result.probabilities or {}).get, classes),
+        *map((result.thresholds or {}).get, classes),
+        ";".join(reason.code for reason in result.reasons),
+        " ".join(reason.message for reason in result.reasons),
+        result.tiles,
+        *(getattr(result.quality, name, None) for name in QUALITY),
+        result.novelty,
+        result.model.name,
+        result.model.sha256,
+        result.external_id,
+    ]
