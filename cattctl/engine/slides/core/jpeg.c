@@ -11,7 +11,7 @@
 #error "libjpeg-turbo is required: other JPEG libraries decode to other pixels"
 #endif
 
-enum { MAX_SCANS = 100, ROWS_AT_ONCE = 16 };
+enum { MAX_SCANS = 100, ROWS_AT_ONCE = 16, LEAST_ZEROS = 8 };
 
 typedef struct {
     struct jpeg_decompress_struct jpeg; /* first, so that callbacks can cast back */
@@ -109,7 +109,18 @@ static bool decompress_or_escape(Decoder *decoder, const Codec *codec, const uin
     return decompress(decoder, codec, data, size, rgb);
 }
 
+/* Zeros are valid codes, so libjpeg would make pixels of a tile that was only partly copied. */
+static bool ends_in_zeros(const uint8_t *data, size_t size) {
+    size_t end = size;
+    while (end && !data[end - 1])
+        end--;
+    bool has_end_marker = end >= 2 && data[end - 2] == 0xFF && data[end - 1] == JPEG_EOI;
+    return size - end >= LEAST_ZEROS && !has_end_marker;
+}
+
 bool decode_jpeg(const Codec *codec, const uint8_t *data, size_t size, uint8_t *rgb, Error *error) {
+    if (ends_in_zeros(data, size))
+        return fail(error, BAD_DATA, "a JPEG tile ends in zeros, as a partly copied file does");
     Decoder decoder = {.error = error, .progress.progress_monitor = on_progress};
     decoder.jpeg.err = jpeg_std_error(&decoder.errors);
     decoder.errors.error_exit = on_error;
