@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from cattctl.engine.slides.base import Slide, unreadable
+from cattctl.engine.slides.base import Slide, unreadable, unsupported
 from cattctl.engine.slides.compiled import core
-from cattctl.engine.slides.formats import SUFFIXES
+from cattctl.engine.slides.formats import SUFFIXES, foreign_format
 from cattctl.engine.slides.parts import is_dicom, start_of
-from cattctl.engine.slides.stored import StoredSlide
+from cattctl.engine.slides.stored_slide import StoredSlide
 from cattctl.errors import Rejected
 
 __all__ = ["SUFFIXES", "open_slide", "require_file"]
@@ -17,24 +17,18 @@ TIFF, PICTURE = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"), (b"\x89PNG", b"\xff\xd
 def open_slide(path: Path) -> Slide:
     if not path.is_dir():
         require_file(path)
+    if name := foreign_format(path, start_of(path)):
+        raise unsupported(f"in the {name} format")
     stored = _open_stored(path)
-    if stored and (core or not stored.has_jpegs):
-        return stored
-    if not stored and start_of(path).startswith(PICTURE) and path.suffix.lower() != ".mrxs":  # which is a JPEG too
+    if stored:
+        return stored if core or not stored.suits_openslide else _in_openslide_if_alike(path, stored)
+    if start_of(path).startswith(PICTURE) and path.suffix.lower() != ".mrxs":  # which is a JPEG too
         from cattctl.engine.slides.picture import PictureSlide
 
         return PictureSlide(path)
     from cattctl.engine.slides.openslide import OpenSlideSlide
 
-    try:
-        slide = OpenSlideSlide(path)  # with no C core, it is the one that notices a damaged JPEG
-    except Rejected:
-        if stored:
-            return stored
-        raise
-    if stored:
-        stored.close()
-    return slide
+    return OpenSlideSlide(path)
 
 
 def require_file(path: Path) -> None:
@@ -59,3 +53,19 @@ def _open_stored(path: Path) -> StoredSlide | None:
 
         return open_tiff(path)
     return None
+
+
+def _in_openslide_if_alike(path: Path, stored: StoredSlide) -> Slide:
+    """Let OpenSlide stand in for the C core, unless it refuses the file or takes other images for its levels."""
+    from cattctl.engine.slides.openslide import OpenSlideSlide
+
+    try:
+        slide = OpenSlideSlide(path)
+    except Rejected:
+        return stored
+    if slide.levels[0] != stored.levels[0] or not set(slide.levels) <= set(stored.levels):
+        slide.close()
+        return stored
+    slide.stated_mpp = stored.stated_mpp  # OpenSlide does not read OME's
+    stored.close()
+    return slide

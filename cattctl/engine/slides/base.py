@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from cattctl.errors import Rejected
 
 Pixels = NDArray[np.uint8]
+Samples = NDArray[Any]  # as a codec gives them: 8 or 16 bits, and perhaps with opacity
 Points = NDArray[np.int64]
 # Fills an RGB batch with the squares at these (x, y) corners, in pixels of one level. Any thread may call it.
 Fill = Callable[[Points, Pixels], None]
@@ -111,6 +112,11 @@ def resolution_mpp(unit: str | None, x: float, y: float) -> tuple[float, float] 
 
 def unreadable(cause: object) -> Rejected:
     return Rejected("unreadable", f"Cannot read it: {str(cause).rstrip('.')}. Check the path, or copy the file again.")
+
+
+def unsupported(kind: str) -> Rejected:
+    advice = "Export the slide from the scanner's software as SVS, OME-TIFF or DICOM."
+    return Rejected("unsupported_format", f"It is {kind}, which cattctl cannot read. {advice}")
 
 
 def not_rgb(found: str) -> Rejected:

@@ -1,48 +1,137 @@
-"""Decoding one tile to 8-bit RGB, where the codec's own answer is not enough."""
+"""Decoding one tile, where the codec's own answer is not enough."""
 
 import struct
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
-from cattctl.engine.slides.base import BLANK, Pixels
+from cattctl.engine.slides.base import BLANK, Pixels, Samples
 from cattctl.engine.slides.mosaic import Size
 
+DECODE_ERRORS = (ValueError, RuntimeError, IndexError, struct.error)
+
 JPEG2000_START = b"\xff\x4f\xff\x51"
+END_OF_IMAGE = b"\xff\xd9"  # in JPEG and JPEG 2000 alike
+GAP = bytes(512)
+BASELINE, HUFFMAN, JFIF, ADOBE, START_OF_SCAN = 0xC0, 0xC4, 0xE0, 0xEE, 0xDA
+START_OF_FRAME = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 
 
-def decode_jpeg2000(data: bytes, tile: Size, ycbcr: bool) -> Pixels:
-    """A bare codestream does not say whether its samples are YCbCr. If they are subsampled, OpenJPEG assumes so."""
+class JpegHeader(NamedTuple):
+    size: Size
+    ycbcr: bool | None  # as its own markers say; None if they say nothing, as in Aperio's tiles
+
+
+def jpeg_header(data: bytes) -> JpegHeader:
+    segments = dict(reversed(_segments(data)))
+    frame = next((body for marker, body in segments.items() if marker in START_OF_FRAME), b"")
+    if len(frame) < 6:
+        raise ValueError("it is not JPEG")
+    height, width = struct.unpack_from(">xHH", frame)
+    names, samplings = frame[6::3], frame[7::3]
+    adobe = segments.get(ADOBE, b"")
+    transform = adobe[11] if adobe.startswith(b"Adobe") and len(adobe) > 11 else None
+    if names == b"RGB" or transform == 0:
+        return JpegHeader((width, height), False)
+    is_subsampled = len(set(samplings)) > 1
+    says_ycbcr = is_subsampled or transform == 1 or segments.get(JFIF, b"").startswith(b"JFIF")
+    return JpegHeader((width, height), says_ycbcr or None)
+
+
+def _segments(jpeg: bytes) -> list[tuple[int, bytes]]:
+    """Split what comes before the first scan into markers and their contents."""
+    segments = []
+    start = 2
+    while len(jpeg) >= start + 4 and jpeg[start] == 0xFF and jpeg[start + 1] != START_OF_SCAN:
+        marker = jpeg[start + 1]
+        if marker == 0xFF:  # padding
+            start += 1
+            continue
+        end = start + 2 + int.from_bytes(jpeg[start + 2 : start + 4])
+        segments.append((marker, jpeg[start + 4 : end]))
+        start = end
+    return segments
+
+
+def require_end(data: bytes) -> None:
+    """Refuse a JPEG or JPEG 2000 stream that ends in zeros, of which its decoder would make pixels."""
+    if data.endswith(bytes(8)) and END_OF_IMAGE not in data.rstrip(b"\0")[-8:]:
+        raise ValueError("it ends in zeros, as a partly copied file does")
+
+
+def require_whole_jpeg(data: bytes, tables: bytes = b"") -> None:
+    """Refuse a JPEG that ends in zeros, or has a run of them where they cannot be the codes of flat blocks."""
+    require_end(data)
+    if GAP not in data:
+        return
+    segments = _segments(data)
+    start = sum(len(body) + 4 for _, body in segments)
+    if BASELINE not in dict(segments) or GAP not in data[start:].partition(END_OF_IMAGE)[0]:
+        return
+    huffman = b"".join(body for marker, body in segments + _segments(tables) if marker == HUFFMAN)
+    # A table has a byte for its kind, 16 counts, then its symbols. The first has a code of zeros, and 0 is "no change".
+    while len(huffman) > 17:
+        if huffman[17] != 0:
+            raise ValueError("it holds zeros, as a partly copied file does")
+        huffman = huffman[17 + sum(huffman[1:17]) :]
+
+
+def decode_jpeg(data: bytes, tables: bytes, tile: Size, ycbcr: bool) -> Samples:
+    """Decode three components, which are converted to RGB only if `ycbcr` is set."""
+    import imagecodecs
+
+    width, height = jpeg_header(data).size
+    if width * height > 4 * tile[0] * tile[1]:
+        raise ValueError("it is larger than the file states")
+    require_whole_jpeg(data, tables)
+    colours = "YCbCr" if ycbcr else "RGB"
+    return imagecodecs.jpeg8_decode(data, tables=tables or None, colorspace=colours, outcolorspace="RGB")
+
+
+def jpeg2000_gives_rgb(data: bytes) -> bool:
+    """Tell whether OpenJPEG converts the colours itself, as it does for a whole JP2 file or subsampled chroma."""
+    return not data.startswith(JPEG2000_START) or data[46:47] != b"\1"
+
+
+def decode_jpeg2000(data: bytes, tile: Size, ycbcr: bool) -> Samples:
+    """Decode a tile. A bare codestream does not say whether its samples are YCbCr, so `ycbcr` must."""
     import imagecodecs
 
     start = data.find(JPEG2000_START)
     if start < 0 or len(data) < start + 51:
         raise ValueError("it is not JPEG 2000")
-    right, bottom, left, top, components, chroma_step = struct.unpack_from(">8x4I16xH4xB", data, start)
+    right, bottom, left, top, components = struct.unpack_from(">8x4I16xH", data, start)
     if right - left > tile[0] or bottom - top > tile[1] or components > 4:
         raise ValueError("it is larger than the file states")
-    pixels = as_rgb(imagecodecs.jpeg2k_decode(data))
-    return from_ycbcr(pixels) if ycbcr and start == 0 and chroma_step == 1 else pixels
+    require_end(data)
+    samples = imagecodecs.jpeg2k_decode(data)
+    return from_ycbcr(samples) if ycbcr and not jpeg2000_gives_rgb(data) else samples
 
 
-def from_ycbcr(pixels: Pixels) -> Pixels:
+def from_ycbcr(samples: Samples) -> Pixels:
     # Pillow's own conversion rounds down, which would darken every colour a little.
     matrix = (1, 0, 1.402, -179.456, 1, -0.344136, -0.714136, 135.458816, 1, 1.772, 0, -226.816)
-    return np.asarray(Image.fromarray(pixels).convert("RGB", matrix))
+    return np.asarray(Image.fromarray(as_rgb(samples)).convert("RGB", matrix))
 
 
-def as_rgb(samples: NDArray[Any]) -> Pixels:
-    """What is transparent is laid on white."""
-    pixels = (samples >> 8).astype(np.uint8) if samples.dtype == np.uint16 else samples
+def as_bytes(samples: Samples, bits: int) -> Samples:
+    """Keep the highest 8 of the `bits` that 16-bit samples use."""
+    if samples.dtype != np.uint16:
+        return samples
+    return np.asarray(np.minimum(samples >> (bits - 8), 255), np.uint8)
+
+
+def as_rgb(samples: Samples, bits: int = 16) -> Pixels:
+    """Make 8-bit RGB of a tile. What is transparent is laid on white."""
+    pixels = as_bytes(samples, bits)
     if pixels.dtype != np.uint8 or pixels.shape[2:] not in ((3,), (4,)):
         raise ValueError(f"it holds {samples.dtype} of shape {samples.shape}, not RGB")
     return pixels if pixels.shape[2] == 3 else flattened(Image.fromarray(pixels), (BLANK,) * 3)
 
 
 def flattened(image: Image.Image, background: str | tuple[int, ...]) -> Pixels:
-    """From RGBA. What was never scanned is transparent, and would turn black if alpha were dropped."""
+    """Make RGB of RGBA. What was never scanned is transparent, and would turn black if alpha were dropped."""
     if np.frombuffer(image.tobytes("raw", "A"), np.uint8).min() < 255:
         (opaque := Image.new("RGB", image.size, background)).paste(image, mask=image)
         image = opaque

@@ -1,5 +1,6 @@
-"""The formats with a vendor's own layout, such as NDPI, MRXS, SCN, Philips, BIF and CZI."""
+"""The formats with a vendor's own layout, such as NDPI, MRXS, SCN, BIF and CZI."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -17,13 +18,20 @@ from cattctl.engine.slides.base import (
     parse_number,
     resolution_mpp,
     unreadable,
+    unsupported,
 )
 from cattctl.engine.slides.codecs import flattened
 from cattctl.engine.slides.resample import resample
+from cattctl.errors import Rejected
 
 BLOCK_PIXELS = 2 << 20
 CACHE_BYTES = 64 << 20  # holds the stored tiles that two rows of squares share across a band
 NOMINAL_POWER = ("aperio", "hamamatsu")  # others state the objective, whatever lens follows it
+# By suffix: the words of OpenSlide's error, and what they mean.
+REFUSED_KINDS = {
+    ".czi": ("JPEG XR", "a Zeiss CZI compressed with JPEG XR"),
+    ".bif": ("Bad direction attribute", "a BIF from a Ventana DP 200"),
+}
 
 
 class OpenSlideSlide(Slide):
@@ -66,10 +74,21 @@ class OpenSlideSlide(Slide):
         except openslide.OpenSlideUnsupportedFormatError as error:
             mirax = self._path.suffix.lower() == ".mrxs"
             cause = "its folder of data is not beside it" if mirax else "it is cut short, or in no known slide format"
-            raise unreadable(cause) from error
+            raise self._refusal(cause) from error
         except openslide.OpenSlideError as error:
-            raise unreadable(error) from error
+            raise self._refusal(str(error)) from error
         return slide
+
+    def _refusal(self, cause: str) -> Rejected:
+        """Tell a kind of file that OpenSlide does not support from one that is damaged."""
+        for suffix, (words, kind) in REFUSED_KINDS.items():
+            if words in cause:
+                return unsupported(f"{kind} (OpenSlide refuses those)")
+            if suffix == self._path.suffix.lower():
+                cause = f"{cause.rstrip('.')}. OpenSlide also refuses {kind}"
+        if re.search(r"unsupported|not supported", cause, re.IGNORECASE) and "compression" in cause:
+            return unsupported(f"compressed in a way that OpenSlide refuses ({cause})")
+        return unreadable(cause)
 
     def _read(self, level: int, corner: Points, size: tuple[int, int]) -> Pixels:
         # OpenSlide takes whole level-0 pixels, and interpolates if they fall between the level's own.
@@ -81,7 +100,7 @@ class OpenSlideSlide(Slide):
             try:
                 region = (fresh := self._open()).read_region(*request)
             except openslide.OpenSlideError as error:
-                raise unreadable(error) from error
+                raise self._refusal(str(error)) from error
             self._slide = fresh
         return flattened(region, self._background)
 

@@ -1,58 +1,211 @@
-"""Aperio SVS, OME-TIFF and plain TIFF, in tiles or strips. tifffile parses them."""
+"""Aperio SVS, Philips, QPTIFF, OME-TIFF and plain TIFF, in tiles or strips. tifffile parses them."""
 
 import logging
-import re
+from collections import defaultdict
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
-from xml.etree import ElementTree
 
 import numpy as np
-from numpy.typing import NDArray
-from tifffile import COMPRESSION, FILETYPE, PHOTOMETRIC, PLANARCONFIG, RESUNIT, TIFF, TiffFile, TiffPage
+from tifffile import COMPRESSION, FILETYPE, PHOTOMETRIC, TiffFile, TiffPage
 
-from cattctl.engine.slides.base import Pixels, not_rgb, parse_mpp, parse_number, parsing, resolution_mpp, unreadable
-from cattctl.engine.slides.codecs import as_rgb, decode_jpeg2000
-from cattctl.engine.slides.stored import MAX_CORE_SIDE, Jpegs, StoredLevel, StoredSlide, read_extent, tile_count
+from cattctl.engine.slides import tiff_metadata as metadata
+from cattctl.engine.slides.base import not_rgb, parse_mpp, parse_number, parsing, unsupported
+from cattctl.engine.slides.pyramid import Candidate, build_pyramid, several_scans
+from cattctl.engine.slides.stored_slide import StoredSlide
+from cattctl.engine.slides.tiff_metadata import Mpp, OmeImage
+from cattctl.engine.slides.tiff_pages import JPEG2000, extents_of, stored_image
 from cattctl.errors import Rejected
 
 # tifffile logs what it finds wrong with a file. We report that in the result, and print nothing.
 logging.getLogger("tifffile").addHandler(logging.NullHandler())
 
-PLAIN_FLAGS = {"svs", "shaped", "uniform", "ome", "imagej"}
-JPEG2000 = {33003, 33004, 33005, 34712}
-MAX_PAGES, RAW_ROWS = 1024, 16
-MICRONS = {"µm": 1, "μm": 1, "um": 1, "micron": 1, "\\u00B5m": 1, "nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6}
-
-Planes = list[TiffPage]  # of one level: a page with every colour, or a page for each
+PLAIN_FLAGS = {"svs", "philips", "qpi", "shaped", "uniform", "ome", "imagej", "volumetric"}
+VENDOR_FLAGS = {"ndpi", "bif", "scn"}
+MAX_PAGES = 1024
+LEAST_DOWNSAMPLE = 1.1  # a smaller image that states finer pixels than this has the scan's own spacing
 
 
 def open_tiff(path: Path) -> StoredSlide | None:
-    """None if the file is of a kind that is left to OpenSlide."""
+    """Open a TIFF, or return None if it is of a kind that is left to OpenSlide."""
     with ExitStack() as cleanup, parsing("TIFF"):
         # Or tifffile would take the name's word for NDPI's wide offsets, which only a large file needs.
         tiff = cleanup.enter_context(TiffFile(path, is_ndpi=None if path.stat().st_size >> 32 else False))
-        if _has_vendor_layout(tiff.pages.first):
+        first = tiff.pages.first
+        metadata.mend_description(first)
+        if _has_vendor_layout(path, first):
+            return _open_vendor_layout(tiff, cleanup)
+        pages = _pages(tiff)
+        _require_whole(tiff, pages)
+        scan = _Scan(first, pages)
+        if _needs_libtiff(scan.base):
             return None
-        pages = [page.aspage() for page in islice(tiff.pages, MAX_PAGES + 1)]
-        if len(pages) > MAX_PAGES:
-            raise Rejected("too_large", f"The file holds over {MAX_PAGES} images. Save the slide on its own.")
-        base = max(pages, key=lambda page: page.imagewidth * page.imagelength) if tiff.is_ome else pages[0]
-        pyramid = _pyramid(base, pages)
-        _require_whole(tiff, [*pages, *(page for planes in pyramid for page in planes)])
-        if any(map(_needs_libtiff, (planes[0] for planes in pyramid))):
-            return None
-        mpp = _stated_mpp(tiff, base)
-        slide = StoredSlide("tifffile", list(map(_level, pyramid)), cleanup)
-    slide.stated_mpp, slide.icc_profile = mpp, base.iccprofile
-    slide.magnification = parse_number(_aperio_field(base, "AppMag"))
+        pyramid = build_pyramid(scan.candidates(), scan.stated_bits())
+        mpp = scan.mpp()
+        slide = StoredSlide("tifffile", pyramid, cleanup, is_sparse=not first.is_svs)
+    slide.stated_mpp, slide.icc_profile = mpp, scan.base.iccprofile
+    slide.magnification = parse_number(metadata.aperio_field(first, "AppMag"))
+    if not (first.is_svs or first.is_philips):  # as OpenSlide has it, and so QuPath
+        slide.bounds = slide.stored_area()
     return slide
 
 
-def _has_vendor_layout(first: TiffPage) -> bool:
-    """Overlapping tiles, regions or metadata that only OpenSlide understands."""
-    xml = first.description.startswith("<") and not first.is_ome
-    return xml or not first.flags <= PLAIN_FLAGS or first.software.startswith("MedScan")
+class _Scan:
+    """The pages of a TIFF that may be its scan's, and what the file says of them."""
+
+    def __init__(self, first: TiffPage, pages: list[TiffPage]) -> None:
+        self._first, self._ome = first, metadata.ome_images(first)
+        self._pages = [page for page in pages if not self._is_photograph(page)] or pages[:1]
+        self.base = max(self._pages, key=lambda page: page.imagewidth * page.imagelength)
+        self._spacings = {page.offset: self._spacing(page) for page in self._pages}
+        self._philips_mpp = None
+        if first.is_philips:
+            self._philips_mpp, levels = metadata.philips_spacings(first)
+            tiled = (page.offset for page in self._pages if page.is_tiled)
+            self._spacings.update(zip(tiled, levels, strict=False))
+
+    def mpp(self) -> Mpp | None:
+        aperio = metadata.aperio_field(self._first, "MPP")
+        return self._philips_mpp or parse_mpp(aperio, aperio) or self._spacing(self.base)
+
+    def stated_bits(self) -> int | None:
+        if self.base.bitspersample < 16:
+            return self.base.bitspersample
+        image = self._ome_image(self.base)
+        stated = parse_number(image.pixels.get("SignificantBits")) if image else None
+        return int(stated) if stated and stated > 8 else None
+
+    def candidates(self) -> list[Candidate]:
+        by_shape = defaultdict(list)
+        for page in self._pages:
+            if self._may_be_level(page):
+                by_shape[page.shape].append(page)
+        self._require_one_scan_in_colour(by_shape[self.base.shape])
+        stack = self._ome_image(self.base)
+        found = []
+        for pages in by_shape.values():
+            planes = [(colours, z) for colours in self._colour_sets(pages) for z in range(colours[0].imagedepth)]
+            for index, (colours, z) in enumerate(planes):
+                page = colours[0]
+                is_stack = len(planes) > 1 and (page.imagedepth > 1 or (stack and stack.count("Z") == len(planes)))
+                depth = index if is_stack else parse_number(metadata.aperio_field(page, "OffsetZ"))
+                found.append(
+                    Candidate(stored_image(colours, z), self._downsample(page), depth, self._may_be_scan(page))
+                )
+        return found
+
+    def _ome_image(self, page: TiffPage) -> OmeImage | None:
+        fitting = [image for image in self._ome if image.fits(page)]
+        return min(fitting, key=lambda image: image.is_photograph, default=None)
+
+    def _is_photograph(self, page: TiffPage) -> bool:
+        image = self._ome_image(page)
+        return image.is_photograph if image and not page.is_subifd else metadata.is_photograph(page)
+
+    def _spacing(self, page: TiffPage) -> Mpp | None:
+        image = self._ome_image(page)
+        return (image.mpp if image else None) or metadata.tagged_mpp(page, self._first)
+
+    def _downsample(self, page: TiffPage) -> float | None:
+        """Many writers give every page the scan's spacing, which then says nothing."""
+        own, base = self._spacings[page.offset], self._spacings[self.base.offset]
+        ratio = own[0] / base[0] if own and base and base[0] > 0 else 0
+        return ratio if LEAST_DOWNSAMPLE < ratio < self.base.imagewidth else None
+
+    def _is_called_reduced(self, page: TiffPage) -> bool:
+        return bool(page.is_subifd or page.subfiletype & FILETYPE.REDUCEDIMAGE or self._first.is_svs)
+
+    def _may_be_level(self, page: TiffPage) -> bool:
+        base = self.base
+        if page.shape == base.shape:
+            return True
+        is_alike = (page.samplesperpixel, page.dtype) == (base.samplesperpixel, base.dtype)
+        is_thumbnail = base.is_tiled and not (page.is_tiled or page.is_subifd or self._may_be_scan(page))
+        return is_alike and not is_thumbnail and not _needs_libtiff(page)
+
+    def _may_be_scan(self, page: TiffPage) -> bool:
+        if self._is_called_reduced(page) or self._downsample(page):
+            return False
+        if image := self._ome_image(page):
+            own = self._ome_image(self.base)
+            return image.mpp is not None or (own is not None and own.mpp is None)
+        has_spacing_too = bool(self._spacings[page.offset]) == bool(self._spacings[self.base.offset])
+        return has_spacing_too and page.is_tiled == self.base.is_tiled
+
+    def _require_one_scan_in_colour(self, pages: list[TiffPage]) -> None:
+        base, image = self.base, self._ome_image(self.base)
+        if base.samplesperpixel > 1:
+            channels = base.samplesperpixel
+            in_colour = base.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR) or channels == 3
+        else:
+            channels = image.count("C") if image else len(pages)
+            in_colour = channels == 3 and len(pages) >= 3
+        in_colour &= base.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR)
+        if channels not in (3, 4) or not in_colour or base.dtype not in (np.uint8, np.uint16):
+            raise not_rgb(f"{channels} of {base.dtype} for each pixel")
+        scans = [other for other in self._ome if other.fits(base) and not other.is_photograph]
+        if len(scans) > 1 or (image and image.count("T") > 1):
+            raise several_scans()
+
+    def _colour_sets(self, pages: list[TiffPage]) -> list[list[TiffPage]]:
+        """Group pages of one size by focal plane: a page with every colour, or a page for each."""
+        if pages[0].samplesperpixel > 1:
+            return [[page] for page in pages]
+        planes, image = len(pages) // 3, self._ome_image(self.base)
+        order = image.pixels.get("DimensionOrder", "") if image else ""
+        if order.find("Z") < order.find("C"):
+            return [pages[z::planes][:3] for z in range(planes)]
+        return [pages[3 * z : 3 * z + 3] for z in range(planes)]
+
+
+def _pages(tiff: TiffFile) -> list[TiffPage]:
+    """List the file's pages, each followed by its sub-images."""
+    every = (each.aspage() for page in tiff.pages for each in (page, *(page.aspage().pages or ())))
+    pages = list(islice(every, MAX_PAGES + 1))
+    if len(pages) > MAX_PAGES:
+        raise Rejected("too_large", f"The file holds over {MAX_PAGES} images. Save the slide on its own.")
+    for page in pages:
+        metadata.mend_description(page)
+    return pages
+
+
+def _has_vendor_layout(path: Path, first: TiffPage) -> bool:
+    """Tell whether it has overlapping tiles, regions or metadata that only OpenSlide understands."""
+    if first.flags & VENDOR_FLAGS or str(first.software).startswith("MedScan"):
+        return True
+    has_unknown_xml = first.description.startswith("<") and not (first.is_ome or first.is_philips or first.is_qpi)
+    if first.flags <= PLAIN_FLAGS and not has_unknown_xml:
+        return False
+    from openslide import OpenSlide
+
+    return OpenSlide.detect_format(path) not in (None, "generic-tiff")  # libvips and GDAL only add notes of their own
+
+
+def _open_vendor_layout(tiff: TiffFile, cleanup: ExitStack) -> StoredSlide | None:
+    """Leave the file to OpenSlide, unless that would misread it."""
+    pages = [page for page in _pages(tiff) if page.is_tiled and not metadata.is_photograph(page)]
+    if tiff.pages.first.is_ndpi:
+        return _open_ndpi_stack(pages, cleanup)
+    largest = max(pages, key=lambda page: page.imagewidth * page.imagelength, default=None)
+    if largest and largest.compression == COMPRESSION.JPEG and stored_image([largest]).recoloured:
+        raise unsupported("a vendor's TIFF whose header confuses RGB and YCbCr")
+    return None
+
+
+def _open_ndpi_stack(pages: list[TiffPage], cleanup: ExitStack) -> StoredSlide | None:
+    """Open an NDPI file whose sharpest focal plane is not at depth 0, which is the only one that OpenSlide reads."""
+    depths = [page.tags.valueof(metadata.NDPI_DEPTH, 0) for page in pages]
+    if len(set(depths)) < 2:
+        return None
+    candidates = [Candidate(stored_image([page]), depth=depth) for page, depth in zip(pages, depths, strict=True)]
+    pyramid = build_pyramid(candidates, 8)
+    base = [page for page in pages if (page.imagewidth, page.imagelength) == pyramid.images[0].size][pyramid.plane]
+    if base.tags.valueof(metadata.NDPI_DEPTH, 0) == 0:
+        return None
+    mpp, magnification = metadata.tagged_mpp(base, base), base.tags.valueof(metadata.NDPI_MAGNIFICATION)
+    slide = StoredSlide("tifffile", pyramid, cleanup)
+    slide.stated_mpp, slide.magnification, slide.icc_profile = mpp, magnification, base.iccprofile
+    return slide
 
 
 def _needs_libtiff(page: TiffPage) -> bool:
@@ -61,120 +214,14 @@ def _needs_libtiff(page: TiffPage) -> bool:
     return turned or (page.photometric == PHOTOMETRIC.YCBCR and not coded)
 
 
-def _pyramid(base: TiffPage, pages: list[TiffPage]) -> list[Planes]:
-    alike = [page for page in pages if page.shape == base.shape]
-    planes = alike if base.samplesperpixel == 1 else [base]
-    channels = len(planes) * base.samplesperpixel
-    in_colour = base.photometric in ((PHOTOMETRIC.MINISBLACK,) * (channels == 3) + (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR))
-    if channels not in (3, 4) or not in_colour or base.dtype not in (np.uint8, np.uint16):
-        raise not_rgb(f"{channels} of {base.dtype} for each pixel")
-    if len(alike) > len(planes) and (base.is_ome or not base.is_tiled):
-        raise Rejected("wrong_input", f"The file holds {len(alike)} images of one size. Save each on its own.")
-    if base.pages:
-        return [planes, *map(list, zip(*([sub.aspage() for sub in page.pages or ()] for page in planes), strict=True))]
-    reduced = (page for page in pages if page.is_tiled and (base.is_svs or page.subfiletype & FILETYPE.REDUCEDIMAGE))
-    return [planes, *([page] for page in reduced if len(planes) == 1 and _is_smaller_copy(page, base))]
-
-
-def _is_smaller_copy(page: TiffPage, base: TiffPage) -> bool:
-    """A label or a macro photograph has another shape."""
-    expected = base.imagelength * page.imagewidth / base.imagewidth
-    slack = 2 + base.imagelength / base.imagewidth + 0.02 * expected
-    return page.imagewidth < base.imagewidth and abs(page.imagelength - expected) <= slack
-
-
 def _require_whole(tiff: TiffFile, pages: list[TiffPage]) -> None:
     file = tiff.filehandle
     file.seek(tiff.pages.next_page_offset or 0)
-    if file.read(tiff.tiff.offsetsize) != bytes(tiff.tiff.offsetsize):
+    ends_cleanly = file.read(tiff.tiff.offsetsize) == bytes(tiff.tiff.offsetsize)
+    # Where a copy stopped short of a page, its zeros read as a last page with no tags.
+    if not ends_cleanly or not all(page.imagewidth and page.dataoffsets for page in pages):
         raise ValueError("its list of images breaks off")
-    for page in {page.offset: page for page in pages}.values():
-        offsets, sizes = _extents(page).T
+    for page in pages:
+        offsets, sizes = extents_of(page).T
         if ((sizes > 0) & (offsets.astype(float) + sizes > file.size)).any():
             raise ValueError("pixels lie past the end of the file")
-
-
-def _extents(page: TiffPage) -> NDArray[np.uint64]:
-    return np.column_stack([np.array(page.dataoffsets, np.uint64), np.array(page.databytecounts, np.uint64)])
-
-
-def _level(planes: Planes) -> StoredLevel:
-    page = planes[0]
-    size, file = (page.imagewidth, page.imagelength), page.parent.filehandle.fileno()
-    if page.is_final and not page.is_tiled and page.axes == "YXS" and page.bitspersample == 8:
-        return _raw_level(page, file)
-    tile = (page.tilewidth, page.tilelength) if page.is_tiled else (size[0], min(page.rowsperstrip, size[1]))
-    count, apart = tile_count(size, tile), page.planarconfig == PLANARCONFIG.SEPARATE
-    if any(len(each.dataoffsets) != count * (each.samplesperpixel if apart else 1) for each in planes):
-        raise ValueError("a level lists too many tiles, or too few")
-    if page.compression not in TIFF.DECOMPRESSORS:
-        raise unreadable(f"its compression, {page.compression}, is unknown")
-    sources = [(each, first, each.decode) for each in planes for first in range(0, len(each.dataoffsets), count)]
-    ycbcr = page.compression == 33003 or (page.photometric == PHOTOMETRIC.YCBCR and page.compression != 33005)
-
-    def decode(number: int) -> Pixels | None:
-        parts = []
-        for each, first, unpack in sources:
-            if not (length := each.databytecounts[index := first + number]):
-                return None
-            data = read_extent(file, each.dataoffsets[index], length, tile)
-            if page.compression in JPEG2000 and len(sources) == 1:
-                return decode_jpeg2000(data, tile, ycbcr)
-            parts.append(np.asarray(unpack(data, index, jpegtables=each.jpegtables)[0])[0])
-        return as_rgb(parts[0] if len(parts) == 1 else np.concatenate(parts, 2))
-
-    jpegs = Jpegs(file, ycbcr, page.jpegtables or b"", _extents(page)) if _suits_the_core(page) else None
-    return StoredLevel(size, tile, decode, jpegs)
-
-
-def _raw_level(page: TiffPage, file: int) -> StoredLevel:
-    """An uncompressed image is often one strip, of which any rows can be read."""
-    (height, width, samples), tile = page.shape, (page.imagewidth, RAW_ROWS)
-    tile_count((width, height), tile)
-
-    def decode(number: int) -> Pixels:
-        top, row = number * RAW_ROWS, width * samples
-        data = read_extent(file, page.dataoffsets[0] + top * row, min(RAW_ROWS, height - top) * row, tile)
-        return as_rgb(np.frombuffer(data, np.uint8).reshape(-1, width, samples))
-
-    return StoredLevel((width, height), tile, decode)
-
-
-def _suits_the_core(page: TiffPage) -> bool:
-    return (
-        page.compression == COMPRESSION.JPEG
-        and page.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR)
-        and (page.samplesperpixel, page.bitspersample, page.imagedepth) == (3, 8, 1)
-        and page.planarconfig == PLANARCONFIG.CONTIG
-        and 0 < page.tilewidth <= MAX_CORE_SIDE
-        and 0 < page.tilelength <= MAX_CORE_SIDE
-    )
-
-
-def _aperio_field(page: TiffPage, name: str) -> str | None:
-    match = re.search(rf"\|\s*{name}\s*=([^|]*)", page.description) if page.is_svs else None
-    return match[1] if match else None
-
-
-def _stated_mpp(tiff: TiffFile, page: TiffPage) -> tuple[float, float] | None:
-    stated = _aperio_field(page, "MPP")
-    if mpp := _ome_mpp(tiff.pages.first.description, page) if tiff.is_ome else parse_mpp(stated, stated):
-        return mpp
-    x, y = (page.tags.valueof(name, (0, 1)) for name in ("XResolution", "YResolution"))
-    if not all((*x, *y)):
-        return None
-    if microns := MICRONS.get((tiff.imagej_metadata or {}).get("unit", "")):
-        return microns * x[1] / x[0], microns * y[1] / y[0]
-    unit = {RESUNIT.INCH: "inch", RESUNIT.CENTIMETER: "centimeter"}.get(page.tags.valueof("ResolutionUnit"))
-    return resolution_mpp(unit, x[0] / x[1], y[0] / y[1])
-
-
-def _ome_mpp(xml: str, page: TiffPage) -> tuple[float, float] | None:
-    images = [image.attrib for image in ElementTree.fromstring(xml).iterfind(".//{*}Pixels")]
-    own = next((image for image in images if image.get("SizeX") == str(page.imagewidth)), {})
-    if not (mpp := parse_mpp(own.get("PhysicalSizeX"), own.get("PhysicalSizeY"))):
-        return None
-    if (scans := sum(image.get("PhysicalSizeX") == own["PhysicalSizeX"] for image in images)) > 1:
-        raise Rejected("wrong_input", f"The file holds {scans} scans. Save each on its own, so that none is missed.")
-    x, y = (MICRONS.get(own.get(f"PhysicalSize{axis}Unit", "µm")) for axis in "XY")
-    return (mpp[0] * x, mpp[1] * y) if x and y else None
