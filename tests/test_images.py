@@ -71,10 +71,9 @@ def test_images_as_they_come_give_the_same_pixels(tmp_path, name, save, expected
     assert np.array_equal(reading.read_image(tmp_path / name), expected.convert("RGB"))
 
 
-def test_planes_of_16_bits_are_refused_since_pillow_would_scramble_them(tmp_path):
+def test_planes_of_16_bits_are_read_though_pillow_would_scramble_them(tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", DEEP.transpose(2, 0, 1), photometric="rgb", planarconfig="separate")
-    with pytest.raises(Rejected, match="separate planes"):
-        reading.read_image(tmp_path / "a.tif")
+    assert np.array_equal(reading.read_image(tmp_path / "a.tif"), GREY.convert("RGB"))
 
 
 def test_a_red_out_inside_a_black_surround_is_blank(scorer):
@@ -105,7 +104,7 @@ def test_each_bad_input_has_its_reason_and_the_rest_go_on(scorer, frames, slide,
     RED.save(tmp_path / "stack.tif", save_all=True, append_images=[RED])
     RED.convert("F").save(tmp_path / "float.tif")
     RED.resize((900, 900)).save(tmp_path / "large.png")
-    Image.fromarray(np.asarray(GREY).astype(np.uint16) * 16).save(tmp_path / "twelve.png")
+    Image.fromarray(np.asarray(GREY) // 16).save(tmp_path / "dark.png")
     write_slide(tmp_path / "tiled.tif", tissue(256, 256))
     monkeypatch.setattr(reading, "MAX_PIXELS", 800 * 800)
     expected = {
@@ -113,7 +112,7 @@ def test_each_bad_input_has_its_reason_and_the_rest_go_on(scorer, frames, slide,
         "wrong_input": [slide, *(tmp_path / f"{name}.tif" for name in ("tiled", "stack", "float")), np.zeros((40, 40))],
         "too_large": [tmp_path / "large.png"],
         "too_coarse": [np.zeros((8, 40, 3), np.uint8)],
-        "blank": [tmp_path / "twelve.png", np.full((40, 40, 3), (200, 0, 0), np.uint8)],
+        "blank": [tmp_path / "dark.png", np.full((40, 40, 3), (200, 0, 0), np.uint8)],
     }
     sources = [each for bad in expected.values() for source in bad for each in (source, frames / "f01.png")]
     results, good = list(scorer.infer_many(sources)), scorer.infer(frames / "f01.png").probabilities

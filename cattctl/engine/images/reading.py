@@ -11,13 +11,14 @@ from PIL import Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 from cattctl.engine import feature_files, slides
 from cattctl.engine.manifest import ImageRule
 from cattctl.engine.slides.base import Pixels, unreadable
+from cattctl.engine.slides.plain_images import loaded
 from cattctl.errors import Rejected
 
 SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff"})
 FORMATS = ("JPEG", "PNG", "BMP", "TIFF")
 MAX_PIXELS, MIN_SIDE = 64 << 20, 16
-MIN_CONTRAST = 24  # levels of 255. A 12-bit image that was saved as a 16-bit one has 16
-DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error)
+MIN_CONTRAST = 24  # levels of 255
+DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, RuntimeError, IndexError, struct.error)
 SLIDE_ADVICE = "This bundle scores single images: a whole slide, or its features, needs one trained on slides."
 
 
@@ -33,9 +34,7 @@ def read_image(path: Path) -> Image.Image:
             _require_size(*image.size)
             if image.format != "MPO" and getattr(image, "is_animated", False):  # MPO is a JPEG with a preview
                 raise Rejected("wrong_input", "The file holds several images. Save each frame on its own.")
-            inverted = _is_deep_and_inverted(image)
-            pixels = _as_rgb(ImageOps.exif_transpose(image))
-            return ImageOps.invert(pixels) if inverted else pixels
+            return _as_rgb(ImageOps.exif_transpose(loaded(image, path)))
     except Image.DecompressionBombError as error:
         raise Rejected("too_large", f"It has over {MAX_PIXELS >> 20} megapixels. {SLIDE_ADVICE}") from error
     except UnidentifiedImageError as error:
@@ -78,15 +77,6 @@ def _is_tiled(image: Image.Image) -> bool:
     return TiffImagePlugin.TILEWIDTH in getattr(image, "tag_v2", ())
 
 
-def _is_deep_and_inverted(image: Image.Image) -> bool:
-    """Pillow misreads two kinds of 16-bit TIFF. One can be mended."""
-    tags = getattr(image, "tag_v2", {})
-    bits = tags.get(TiffImagePlugin.BITSPERSAMPLE, ())
-    if 16 in bits and len(bits) > 1 and tags.get(TiffImagePlugin.PLANAR_CONFIGURATION) == 2:
-        raise Rejected("wrong_input", "Its 16-bit colours are stored in separate planes. Save it as PNG.")
-    return 16 in bits and tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0
-
-
 def _require_size(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
         raise Rejected("too_large", f"It has over {MAX_PIXELS >> 20} megapixels. {SLIDE_ADVICE}")
@@ -95,9 +85,7 @@ def _require_size(width: int, height: int) -> None:
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I;16"):  # Pillow would clip it at 255
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    elif image.mode in ("I", "F"):
+    if image.mode in ("I", "F"):
         raise Rejected(
             "wrong_input", "Its pixels are signed, 32-bit or floating, of no known range. Save it in 8 bits."
         )

@@ -8,6 +8,7 @@ from PIL import Image
 from cattctl.engine.slides.base import BAND, Box, Fill, Level, Pixels, Slide, not_rgb, parsing
 from cattctl.engine.slides.codecs import flattened
 from cattctl.engine.slides.mosaic import blocks_to_keep, mosaic
+from cattctl.engine.slides.plain_images import loaded
 from cattctl.errors import Rejected
 
 MAX_PIXELS, BLOCK = 80_000_000, 256  # Pillow warns a little above that
@@ -21,14 +22,14 @@ class PictureSlide(Slide):
     def __init__(self, path: Path) -> None:
         with parsing("image"), path.open("rb") as file:
             try:
-                self._image = image = Image.open(file, formats=("PNG", "JPEG", "BMP"))
+                image = Image.open(file, formats=("PNG", "JPEG", "BMP"))
             except Image.DecompressionBombError as error:
                 raise Rejected("too_large", TOO_LARGE) from error
             if image.width * image.height > MAX_PIXELS:
                 raise Rejected("too_large", TOO_LARGE)
             if image.mode not in ("RGB", "RGBA", "P"):
                 raise not_rgb(f"the mode {image.mode}")
-            image.load()
+            self._image = loaded(image, path)
         self.levels, self.bounds = [Level(*image.size, 1)], Box(0, 0, *image.size)
         self.icc_profile = image.info.get("icc_profile")
 
