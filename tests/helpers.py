@@ -121,9 +121,9 @@ def _strip_jpeg(pixels):
     return b"\xff\xd8" + segments[0xDB] + segments[0xC4] + b"\xff\xd9", b"\xff\xd8" + frame + scan + rest
 
 
-def edit_tag(path, tag, change):
+def edit_tag(path, tag, change, page=0):
     with tifffile.TiffFile(path, mode="r+b") as tiff:
-        found = tiff.pages.first.tags[tag]
+        found = tiff.pages[page].tags[tag]
         found.overwrite(change(list(found.value)), dtype="I")
 
 

@@ -72,9 +72,9 @@ def zero_tiles(path, tiles, level=0):
             file.write(bytes(tiff.pages[level].databytecounts[number]))
 
 
-def drop_tiles(path, tiles):
+def drop_tiles(path, tiles, level=0):
     for tag in ("TileOffsets", "TileByteCounts"):
-        edit_tag(path, tag, lambda values: [0 if number in tiles else value for number, value in enumerate(values)])
+        edit_tag(path, tag, lambda values: [0 if n in tiles else value for n, value in enumerate(values)], level)
 
 
 def describe(path, text):
