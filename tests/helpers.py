@@ -54,6 +54,14 @@ def feature_cohort(folder, labels, patients=None, signal=4.0):
     return "train", folder / "labels.csv", "--features", folder / "bags.npz", "-o", folder / "run"
 
 
+def alike_by_patient(folder, labels, patients):
+    """Bags that show only their patient. Each has tiles of its own, so nothing but the table tells whose it is."""
+    command, rng = feature_cohort(folder, labels, patients), np.random.default_rng(0)
+    bags = rng.normal(size=(max(patients) + 1, 1, 64))[patients] + rng.normal(size=(len(patients), 10, 64))
+    np.savez(folder / "bags.npz", **{f"s{number}": bag for number, bag in enumerate(bags)})
+    return command
+
+
 def figures(run):
     return json.loads((run / "metrics.json").read_text())
 

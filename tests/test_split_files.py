@@ -9,7 +9,7 @@ from cattctl import CattctlError, runs
 from cattctl.csv_files import csv_text
 from cattctl.train.labels import Case
 from cattctl.train.split_files import read_splits
-from tests.helpers import cattctl, feature_cohort, figures, predictions
+from tests.helpers import alike_by_patient, cattctl, feature_cohort, figures, predictions
 
 CASES = [Case(name, "x", patient) for name, patient in (("007", "p"), ("12", "p"), ("a.1", "q"), ("b", "r"))]
 
@@ -80,7 +80,7 @@ def test_a_run_s_predictions_give_its_folds_to_another(tmp_path):
     train = *feature_cohort(tmp_path, ["a", "b"] * 10), "--arch", "mean", "--members", 1
     cattctl(*train, "--folds", 3)
     first = predictions(tmp_path / "run")
-    cattctl(*train, "--splits", tmp_path / "run/predictions.csv")
+    cattctl(*train, "--splits", tmp_path / "run/predictions.csv", "--overwrite")
     assert predictions(tmp_path / "run") == first
 
 
@@ -101,15 +101,15 @@ def test_row_21_every_form_is_refused_if_it_shares_a_patient(tmp_path, name, tex
 
 
 def randomly_labelled(folder, seed):
-    """20 patients, each with three bags that are nearly the same."""
+    """20 patients, each with three bags that are alike."""
     labels = np.random.default_rng(seed).permutation(["a", "b"] * 10).repeat(3).tolist()
-    return *feature_cohort(folder, labels, np.arange(20).repeat(3).tolist(), signal=0), "--members", 1
+    return *alike_by_patient(folder, labels, np.arange(20).repeat(3).tolist()), "--members", 1
 
 
 def test_row_21_a_patient_s_bags_stay_on_one_side_so_random_labels_stay_at_chance(tmp_path):
     aucs = []
     for seed in range(5):  # with so few patients, one draw of labels may fall far to either side
-        cattctl(*randomly_labelled(tmp_path, seed), "--folds", 3)
+        cattctl(*randomly_labelled(tmp_path, seed), "--folds", 3, "--overwrite")
         assert len({(int(row["slide_id"][1:]) // 3, row["fold"]) for row in predictions(tmp_path / "run")}) == 20
         aucs.append(figures(tmp_path / "run")["auc"]["mean"])
     assert np.mean(aucs) == pytest.approx(0.5, abs=0.15)

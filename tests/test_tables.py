@@ -58,10 +58,8 @@ def test_every_ordinary_spelling_gives_the_same_cases(tmp_path, text):
         ("slide_id,label,Label\na,b,c\n", "two columns named label"),
         ("slide_id,label\na,grade 1,2\n", "line 2: more cells"),
         ('slide_id,label\na,"x\nb,y\n', "line 2: .*quote"),
-        (
-            "slide_id,label\na,\nb,x\nb,y\nc,NA\n",
-            "line 2: no label; line 5: the label 'NA'.*line 4: b is also on line 3",
-        ),
+        ("slide_id,label\n,x\nb,x\nb,y\n,y\n", "line 2: no slide_id; line 5: no slide_id.*line 4: b is also on line 3"),
+        ("slide_id,label\na,\nb,NA\n", "no row has a label"),
         ("slide_id,label\na,#DIV/0!\n", "line 2: a cell holds the error #DIV/0!"),
         ("slide_id,label,patient_id\na,x,\n", "line 2: no patient_id"),
         ("slide_id,label,mpp\na,x,40x\n", "line 2: the mpp '40x'"),
@@ -162,9 +160,11 @@ def test_the_options_train_the_same_run_as_the_clean_table(tmp_path):
 
 def test_repeated_faulty_conflicting_and_fileless_rows_are_reported_together_before_any_work(tmp_path):
     command = feature_cohort(tmp_path, ["a", "b"] * 3)
-    (tmp_path / "labels.csv").write_text("slide_id,label\ns0,a\ns0,a\ns1,\ns2,a\ns2,b\nlost,a\n")
+    (tmp_path / "labels.csv").write_text("slide_id,label\ns0,a\ns0,a\n,b\ns2,a\ns2,b\nlost,a\n")
     said = cattctl(*command, status=1).stderr
-    assert re.search("s0 on line 3.*line 4: no label.*line 6: s2 is also on line 5.*no file.*: lost", said, re.DOTALL)
+    assert re.search(
+        "s0 on line 3.*line 4: no slide_id.*line 6: s2 is also on line 5.*no file.*: lost", said, re.DOTALL
+    )
     assert not (tmp_path / "run").exists()
 
 

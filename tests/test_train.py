@@ -21,7 +21,7 @@ from cattctl.train.recipe import ARCHITECTURES, Recipe
 from cattctl.train.resume import Checkpoints
 from cattctl.train.splits import assign_folds, groups_of
 from tests import other_tools
-from tests.helpers import cattctl, feature_cohort, figures, glass, predictions, write_slide
+from tests.helpers import alike_by_patient, cattctl, feature_cohort, figures, glass, predictions, write_slide
 
 QUICK = "--members", 1, "--folds", 3
 
@@ -94,7 +94,7 @@ def test_a_checkpoint_of_other_labels_is_not_resumed(tmp_path, monkeypatch):
     cattctl(*train)
     assert "Going on from" in cattctl(*train).stderr
     (tmp_path / "labels.csv").write_text((tmp_path / "labels.csv").read_text().replace("s0,a", "s0,b"))
-    assert "Going on from" not in cattctl(*train).stderr
+    assert "Going on from" not in cattctl(*train, "--overwrite").stderr
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
@@ -117,12 +117,12 @@ def test_a_gpu_that_is_not_there_is_an_error(tmp_path):
 
 def test_nothing_is_learned_from_a_patient_s_other_slides(tmp_path):
     labels = np.random.default_rng(0).choice(["a", "b"], 60).repeat(3).tolist()
-    command = feature_cohort(tmp_path, labels, np.arange(60).repeat(3).tolist(), signal=0)
+    command = alike_by_patient(tmp_path, labels, np.arange(60).repeat(3).tolist())
     cattctl(*command, *QUICK)
     assert figures(tmp_path / "run")["auc"]["mean"] < 0.65
     table = tmp_path / "labels.csv"
     table.write_text(table.read_text().replace("patient_id", "unused"))
-    assert "no patient_id" in cattctl(*command, *QUICK).stderr
+    assert "no patient_id" in cattctl(*command, *QUICK, "--overwrite").stderr
     assert figures(tmp_path / "run")["auc"]["mean"] > 0.7  # the leak that patient_id prevents
 
 
@@ -132,7 +132,7 @@ def test_a_fold_s_head_owes_nothing_to_the_slides_that_it_holds_out(tmp_path, op
     for _ in range(2):
         rows = (f"s{n},{'ab'[n % 2]},{0 if f's{n}' in held_out else n % 3}\n" for n in range(30))
         (tmp_path / "labels.csv").write_text("slide_id,label,site\n" + "".join(rows))
-        cattctl(*command, *QUICK, *options, "--epochs", 2, "--deconfound", "site", "--site-folds", 0)
+        cattctl(*command, *QUICK, *options, "--epochs", 2, "--deconfound", "site", "--site-folds", 0, "--overwrite")
         heads.append([runs.head_path(tmp_path / "run", fold).read_bytes() for fold in (0, 1)])
         held_out = {row["slide_id"] for row in predictions(tmp_path / "run") if row["fold"] == "0"}
         bags = {name: bag * 3 if name in held_out else bag for name, bag in np.load(tmp_path / "bags.npz").items()}
@@ -145,7 +145,7 @@ def test_bags_left_on_disk_train_the_same_model(tmp_path, monkeypatch):
     command, heads = feature_cohort(tmp_path, ["a", "b"] * 6), []
     for budget, seed in ((1 << 30, 0), (0, 0), (0, 1)):
         monkeypatch.setattr(dataset, "MEMORY_BUDGET", budget)
-        cattctl(*command, "--folds", 0, "--epochs", 2, "--seed", seed)
+        cattctl(*command, "--folds", 0, "--epochs", 2, "--seed", seed, "--overwrite")
         heads.append(runs.head_path(tmp_path / "run").read_bytes())
     assert heads[0] == heads[1] != heads[2]
     members = runs.load_head(tmp_path / "run", runs.load_run(tmp_path / "run")).members

@@ -36,15 +36,14 @@ def compare(seeds: int, as_json: bool, **given: Any) -> None:
         raise click.UsageError("There is only one setting. Repeat an option, as in --arch dsmil --arch dsmil-catt.")
     if work.folds == 0:
         raise click.UsageError("A comparison needs folds.")
+    all_seeds = range(work.seed, work.seed + seeds)
     with ProgressBar() as bar:
-        studies, data, device = work.prepare(settings, bar)
+        studies, data, device = work.prepare(settings, bar, compared_seeds=all_seeds)
         from cattctl.train import compare as comparison
 
         # Export fetches a published extractor by name, so each run need not hold a copy.
         data = data if work.weights else replace(data, extractor=None)
-        rows, warnings = comparison.compare(
-            studies, range(work.seed, work.seed + seeds), data, work.output, device, bar
-        )
+        rows, warnings = comparison.compare(studies, all_seeds, data, work.output, device, bar)
     if as_json:
         click.echo(json.dumps(list(map(vars, rows))))
     else:

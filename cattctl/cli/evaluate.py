@@ -11,7 +11,7 @@ from cattctl.cli.console import ProgressBar, print_fields, print_table
 from cattctl.cli.table_options import read_cohort, table_options, take_layout
 from cattctl.engine.bundle import Bundle, require_replaceable
 from cattctl.engine.engine import Engine
-from cattctl.train.cohort import files_checked_too, find_images
+from cattctl.train.cohort import failures, files_checked_too, find_images
 
 
 @click.command()
@@ -74,9 +74,9 @@ def evaluate(
     if images:
         with files_checked_too(find_images, images):
             table = read_image_table(labels, decision.classes if decision else (), by, layout)
-        cohort = find_images(list(table.rows), images).announced()
+        cohort = table.cohort(images).announced()
     else:
-        _, cohort = read_cohort(labels, layout, slides, features, slide_mpp, by)
+        _, cohort = read_cohort(labels, layout, slides, features, slide_mpp, by, decision.classes if decision else ())
         if decision:
             class_numbers(list(cohort.sources), decision.classes)  # a wrong label stops the work before it starts
     with Bundle(model) as bundle, Engine(model, isolate=True, **runtime) as engine, ProgressBar() as bar:
@@ -98,7 +98,7 @@ def evaluate(
     else:
         _print_report(report)
         _print_groups(by, report)
-    if report["left_out"].keys() - {case.slide_id for case in learned.found}:
+    if failures(cohort.left_out) - {case.slide_id for case in learned.found}:
         raise click.exceptions.Exit(1)
 
 

@@ -1,7 +1,7 @@
 """What `train` and `compare` share: their options, and the road from those to a data set."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -12,18 +12,21 @@ from cattctl.cli import options
 from cattctl.cli.console import ProgressBar
 from cattctl.cli.table_options import read_cohort, table_options, take_layout
 from cattctl.engine.backends.devices import any_gpus
+from cattctl.engine.bundle import Bundle
 from cattctl.engine.engine import Engine
 from cattctl.engine.manifest import Target
 from cattctl.engine.placement import OWN_TARGETS, gpu_backends
-from cattctl.train.cohort import Cohort
+from cattctl.train.classes import require_classes, warn_of_lone_labels
+from cattctl.train.cohort import Cohort, failures
 from cattctl.train.images import recipe as image_recipe
 from cattctl.train.images.recipe import PRESETS as IMAGE_PRESETS
-from cattctl.train.labels import Case, Layout, warn_of_lone_labels
+from cattctl.train.labels import Case, Layout
 from cattctl.train.recipe import ARCHITECTURES, DEFAULT_ARCHITECTURE, PRESETS, choose_recipe, impossible
 
 if TYPE_CHECKING:
     import torch
 
+    from cattctl.models.extractors import Extractor
     from cattctl.train.dataset import Dataset
     from cattctl.train.training import Study
 
@@ -64,6 +67,11 @@ cohort_options = options.together(
         multiple=True,
         help="In place of folds: CLAM's or STAMP's split files, or a table of slide_id and fold. Repeatable.",
     ),
+    click.option(
+        "--split-column",
+        metavar="COLUMN",
+        help="The table's own column of train, val and test, or of folds. none ignores it.  [default: split or fold]",
+    ),
     click.option("--site-folds", type=click.IntRange(min=0), help="More folds, of whole sites.  [default: as --folds]"),
     click.option("--classes", metavar="A,B", help="The classes in order, the positive one last.  [default: sorted]"),
     click.option("--epochs", type=options.COUNT, help="[default: 15 to 30, by the cohort's size]"),
@@ -75,7 +83,12 @@ cohort_options = options.together(
     ),
     click.option("--seed", type=click.IntRange(0, 2**31), default=0),
     options.extractor,
-    click.option("--cache", type=options.OUTPUT_FOLDER, help="Where features are kept.  [default: OUTPUT/features]"),
+    click.option(
+        "--cache",
+        type=options.OUTPUT_FOLDER,
+        help="Keep features here, for any runs to share.  [default: OUTPUT/features]",
+    ),
+    click.option("--overwrite", is_flag=True, default=None, help="Replace a finished run of other settings or data."),
     options.slide_mpp,
     options.runtime,
 )
@@ -103,6 +116,7 @@ class Workload:
     mpp: float | None
     icc: str | None
     cache: Path | None
+    overwrite: bool | None
     slide_mpp: float | None
     backend: str
     device: str
@@ -128,9 +142,9 @@ class Workload:
             options.refuse("with --features, which are already made", **{name: getattr(self, name) for name in making})
 
     def prepare(
-        self, settings: dict[str, dict[str, Any]], bar: ProgressBar
+        self, settings: dict[str, dict[str, Any]], bar: ProgressBar, compared_seeds: Sequence[int] = ()
     ) -> tuple[dict[str, "Study"], "Dataset", "torch.device"]:
-        """All that can be refused is refused before any feature is made."""
+        """Return the studies, their data and their device. Refuse what can be refused before any feature is made."""
         stain = any("stain" in (setting["deconfound"] or "") for setting in settings.values())
         if stain and self.features:
             raise click.UsageError("--deconfound stain needs --slides: it has to restain tiles and encode them.")
@@ -138,29 +152,53 @@ class Workload:
             raise click.UsageError("--deconfound stain restains on the CPU, so in INT8 it needs --backend cpu.")
         import torch
 
+        from cattctl.models.extractors import load_extractor
+        from cattctl.train.copies import keep_copies_together
         from cattctl.train.dataset import load_dataset
         from cattctl.train.optimise import choose_device
 
         device = choose_device(self.device)
         if self.threads:
             torch.set_num_threads(self.threads)
-        rows, cohort = read_cohort(self.labels, self.layout, self.slides, self.features, self.slide_mpp, self.group_by)
+        rows, cohort = read_cohort(
+            self.labels, self.layout, self.slides, self.features, self.slide_mpp, self.group_by, self._classes
+        )
         studies = self._studies(settings, rows, cohort)
+        extractor = None
+        if self.slides:
+            extractor = load_extractor(self.extractor or "resnet18", self.tile_size, self.weights, self.mpp, self.icc)
+        studies = self._with_inputs(studies, cohort, extractor)
+        if not self.overwrite:
+            self._require_same_work(studies, compared_seeds)
+
         self.output.mkdir(parents=True, exist_ok=True)
-        restain = any(study.remedies.stain for study in studies.values())
-        return studies, self._encode(cohort, restain, bar) if self.slides else load_dataset(cohort, bar), device
+        data = self._encode(extractor, cohort, list(studies.values()), bar) if extractor else load_dataset(cohort, bar)
+        splits = keep_copies_together(next(iter(studies.values())).splits, [sample.case for sample in data.samples])
+        return {name: replace(study, splits=splits) for name, study in studies.items()}, data, device
+
+    @property
+    def _classes(self) -> tuple[str, ...]:
+        return tuple(name.strip() for name in self.classes.split(",")) if self.classes else ()
+
+    @property
+    def _precision(self) -> str:
+        return self.precision.replace("auto", "fp32")
 
     def _studies(self, settings: dict[str, dict[str, Any]], rows: list[Case], cohort: Cohort) -> dict[str, "Study"]:
         from cattctl.train.deconfound import choose_remedies
-        from cattctl.train.split_files import read_splits
+        from cattctl.train.split_files import own_splits, read_splits
         from cattctl.train.training import Study
 
         cases, studies = list(cohort.sources), {}
-        warn_of_lone_labels(rows)
+        labelled = [case for case in rows if case.label]
+        if not self.classes:
+            require_classes(labelled, self.layout.label_column or "label")
+        warn_of_lone_labels(labelled)
         splits = read_splits(self.splits, rows, self.layout.id_column)
+        splits = splits or own_splits(self.labels, labelled, self.folds, self.group_by)
         folds = 5 if self.folds is None else self.folds
         site_folds = folds if self.site_folds is None else self.site_folds
-        classes = tuple(name.strip() for name in self.classes.split(",")) if self.classes else None
+        classes = self._classes or None
         named = {setting["deconfound"] for setting in settings.values()}
         remedies = {name: choose_remedies(name, cases, by_default=not self.preset) for name in named}
         for name, setting in settings.items():
@@ -174,25 +212,53 @@ class Workload:
         next(iter(studies.values())).partition(cases)
         return studies
 
-    def _encode(self, slides: Cohort, restain: bool, bar: ProgressBar) -> "Dataset":
-        """Through a sealed encoder and the engine, so that training sees the very pixels that deployment will."""
+    def _with_inputs(
+        self, studies: dict[str, "Study"], cohort: Cohort, extractor: "Extractor | None"
+    ) -> dict[str, "Study"]:
+        """Note in each study what it is trained on, with the splits as they were given."""
+        from cattctl.train import overwriting
+
+        inputs = overwriting.cohort_inputs(cohort) | overwriting.encoder_inputs(extractor)
+        inputs |= overwriting.split_inputs(next(iter(studies.values())).splits)
+        inputs["precision"] = self._precision
+        return {name: replace(study, data_inputs=inputs) for name, study in studies.items()}
+
+    def _require_same_work(self, studies: dict[str, "Study"], compared_seeds: Sequence[int]) -> None:
+        from cattctl.train import overwriting
+        from cattctl.train.compare import plan
+
+        if compared_seeds:
+            runs = plan(studies, compared_seeds, self.output)
+            overwriting.require_same_comparison(self.output, {run: study.inputs() for run, (_, study) in runs.items()})
+        else:
+            (study,) = studies.values()
+            overwriting.require_same_run(self.output, study.inputs())
+
+    def _encode(self, extractor: "Extractor", slides: Cohort, studies: list["Study"], bar: ProgressBar) -> "Dataset":
+        """Make features through a sealed encoder and the engine, so that training sees the pixels of deployment."""
         from cattctl.export.calibration import sample_slides
         from cattctl.export.seal import Options, export_encoder
-        from cattctl.models.extractors import load_extractor
+        from cattctl.train.cache import SharedCache
         from cattctl.train.dataset import extract_features, load_dataset
+        from cattctl.train.splits import final_fold
         from cattctl.train.stain import with_stain_shifts
 
-        extractor = load_extractor(self.extractor or "resnet18", self.tile_size, self.weights, self.mpp, self.icc)
-        cache, precision = self.cache or self.output / "features", self.precision.replace("auto", "fp32")
-        calibrate = tuple(sample_slides(list(slides.sources.values()))) if precision == "int8" else ()
+        cache, precision = self.cache or self.output / "features", self._precision
+        restain = any(study.remedies.stain for study in studies)
+        # What is only tested must leave no trace in the model, and so none in its INT8 ranges.
+        cases = list(slides.sources)
+        learned = final_fold(studies[0].partition(cases)[2], len(cases)).training.tolist()
+        calibrate = tuple(sample_slides([slides.sources[cases[i]] for i in learned])) if precision == "int8" else ()
         with tempfile.TemporaryDirectory(prefix=".", dir=self.output) as folder:
             bundle = Path(folder, "encoder.catt")
             backend, device, targets = self._encoding()
             wanted = Options(extractor.name, (precision,), calibrate, None, bar, targets, builds_engines=False)
             export_encoder(extractor, bundle, wanted)
             runtime: dict[str, Any] = {"precision": precision, "batch_size": self.batch_size, "threads": self.threads}
+            with Bundle(bundle) as sealed:
+                shared = SharedCache(cache, sealed.manifest, precision) if self.cache else None
             with Engine(bundle, backend=backend, device=device, isolate=True, **runtime) as engine:
-                data = load_dataset(extract_features(engine, slides, cache, bar), bar, slides)
+                data = load_dataset(extract_features(engine, slides, cache, bar, shared), bar, slides)
             samples = with_stain_shifts(data.samples, bundle, self.threads, cache, bar) if restain else data.samples
         return replace(data, samples=samples, extractor=extractor)
 
@@ -206,7 +272,5 @@ class Workload:
 
 
 def fail_if_left_out(data: "Dataset") -> None:
-    if data.left_out:
-        raise click.ClickException(
-            f"The work is complete, but {len(data.left_out)} of the table's slides were left out."
-        )
+    if count := len(failures(data.left_out)):
+        raise click.ClickException(f"The work is complete, but {count} of the table's slides were left out.")

@@ -96,7 +96,7 @@ def train_images(given: dict[str, Any]) -> None:
     from cattctl.models.multilabel.backbone import default_backbone, find_backbone
     from cattctl.models.multilabel.model import pretrained_model
     from cattctl.models.multilabel.spec import ImageSpec
-    from cattctl.train.cohort import files_checked_too, find_images
+    from cattctl.train.cohort import failures, files_checked_too, find_images
     from cattctl.train.images import training
     from cattctl.train.images.dataset import load_images
     from cattctl.train.images.inputs import run_inputs
@@ -104,7 +104,7 @@ def train_images(given: dict[str, Any]) -> None:
     from cattctl.train.images.trainer import Study
     from cattctl.train.optimise import choose_device
     from cattctl.train.overwriting import require_same_run
-    from cattctl.train.split_files import read_splits
+    from cattctl.train.split_files import own_splits, read_splits
 
     device, output = choose_device(given["device"]), Path(given["output"])
     if given["threads"]:
@@ -112,11 +112,10 @@ def train_images(given: dict[str, Any]) -> None:
     named = [name.strip() for name in given["classes"].split(",")] if given["classes"] else []
     with files_checked_too(find_images, given["images"]):
         table = read_image_table(given["labels"], named, given["group_by"], layout)
-    cohort = find_images(list(table.rows), given["images"])
+    cohort = table.cohort(given["images"])
     splits = read_splits(given["splits"], list(table.rows), layout.id_column)
+    splits = splits or own_splits(given["labels"], list(table.rows), given["folds"], given["group_by"])
     click.echo(f"The labels are {listed(table.labels)}.", err=True)
-    if table.states_split and not given["splits"]:
-        click.echo("The table's own split is not used. To use it, give the table to --splits as well.", err=True)
     backbone = find_backbone(given["backbone"] or default_backbone(architecture))[0]
     try:
         spec = ImageSpec(architecture, backbone, len(table.labels), given["image_size"] or 224, frozen, **switches)
@@ -144,10 +143,8 @@ def train_images(given: dict[str, Any]) -> None:
     click.echo(f"Trained {architecture} on {len(data.cases)} images, with {_backbone_of(run)}.")
     print_fields((f"  {name}", f"{x['mean']:.3f} (deviation {x['std']:.3f})") for name, x in summary.items())
     click.echo(f"The report is {output / 'report.html'}")
-    if data.left_out:
-        raise click.ClickException(
-            f"The work is complete, but {len(data.left_out)} of the table's images were left out."
-        )
+    if count := len(failures(data.left_out)):
+        raise click.ClickException(f"The work is complete, but {count} of the table's images were left out.")
 
 
 def _backbone_of(run: "ImageRun") -> str:

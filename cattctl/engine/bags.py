@@ -46,6 +46,17 @@ class Origin:
     source: str = field(default="", compare=False)  # the slide's `source_id`
     touched: int = field(default=0, compare=False)  # the sum of its files' ctimes, which no copy can set
 
+    @property
+    def slide_mpp(self) -> float | None:
+        """The stamp's mpp override."""
+        stated = "".join(self.stamp.split()[2:3])
+        return float(stated) if stated[:1].isdigit() else None
+
+    @property
+    def hashes(self) -> str:
+        """The stamp's hashes, of the graph and of the region, run together."""
+        return "".join(self.stamp.split()[3:])
+
 
 @dataclass(frozen=True)
 class Bag:

@@ -1,29 +1,27 @@
-"""Finding each case's slide or features."""
+"""Finding each case's slide, features or image."""
 
 import logging
-import os
 import zipfile
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Self
 
-from cattctl.csv_files import inert
-from cattctl.engine import feature_files, slides
+from cattctl.engine import feature_files
 from cattctl.engine.files import files_in
 from cattctl.engine.images import reading
 from cattctl.engine.result import Reason, Request
 from cattctl.engine.slides.search import slides_in
 from cattctl.errors import CattctlError, listed
 from cattctl.train.faults import FaultyRows
-from cattctl.train.labels import Case, plain
+from cattctl.train.labels import Case
+from cattctl.train.pairing import Catalogue, Entry, without_file
 from cattctl.train.tables import MAX_LISTED
 
 log = logging.getLogger(__name__)
 
-Entry = tuple[str, Path, str | None]  # a file name, the file, and the key if the name is inside it
+NO_LABEL = Reason("no_label", "The table gives it no label.")
 
 
 @dataclass
@@ -33,6 +31,7 @@ class Cohort:
     sources: dict[Case, Request] = field(default_factory=dict)
     left_out: dict[str, Reason] = field(default_factory=dict)
     dropped: list[Case] = field(default_factory=list)  # those of `left_out` that have a file
+    unnamed: list[str] = field(default_factory=list)  # the files that no row names
 
     def leave_out(self, case: Case, reason: Reason) -> None:
         log.warning("Leaving out %s: %s", case.slide_id, reason.message)
@@ -41,10 +40,20 @@ class Cohort:
         self.left_out[case.slide_id] = reason
 
     def announced(self) -> Self:
-        """Tells of the cases that have no file, once it is known that the work goes on without them."""
+        """Tell of the rows and files that are not used, once it is known that the work goes on without them."""
+        if unlabelled := [slide_id for slide_id, reason in self.left_out.items() if reason == NO_LABEL]:
+            log.warning("Leaving out the rows with no label: %s.", listed(unlabelled, most=MAX_LISTED))
         for slide_id, reason in self.left_out.items():
-            log.warning("Leaving out %s: %s", slide_id, reason.message)
+            if reason != NO_LABEL:
+                log.warning("Leaving out %s: %s", slide_id, reason.message)
+        if self.unnamed:
+            log.warning("Passing over the files that no row names: %s.", listed(self.unnamed, most=MAX_LISTED))
         return self
+
+
+def failures(left_out: dict[str, Reason]) -> set[str]:
+    """Return the ids that should have been used. A row with no label is not one."""
+    return {slide_id for slide_id, reason in left_out.items() if reason != NO_LABEL}
 
 
 @contextmanager
@@ -56,123 +65,61 @@ def files_checked_too(find: Callable[[Sequence[Case], Path], Cohort], where: Pat
         if not (cases := [Case(slide_id, "") for slide_id in faults.ids if slide_id]):
             raise
         try:
-            more = _without_file(list(find(cases, where).left_out), where)
+            more = without_file(list(find(cases, where).left_out), where)
         except CattctlError as error:
             more = str(error)
         raise CattctlError(f"{faults} {more}".strip()) from None
 
 
-def find_slides(cases: Sequence[Case], folder: Path) -> Cohort:
-    return _match(cases, folder, [(path.name, path, None) for path in slides_in(folder, recursive=True)])
+def find_slides(cases: Sequence[Case], folder: Path, unlabelled: Sequence[str] = ()) -> Cohort:
+    """Pair the cases with the folder's slides. `unlabelled` are the ids of the table's other rows."""
+    return _match(cases, unlabelled, folder, _entries(slides_in(folder, recursive=True), folder))
 
 
-def find_images(cases: Sequence[Case], folder: Path) -> Cohort:
-    """Cameras give every patient the same file names, so an image in another folder is another image."""
-    entries: list[Entry] = [(path.name, path, None) for path in files_in(folder, reading.SUFFIXES, recursive=True)]
-    return _match(cases, folder, entries, folders_count=True)
+def find_images(cases: Sequence[Case], folder: Path, unlabelled: Sequence[str] = ()) -> Cohort:
+    """Pair the cases with the folder's images."""
+    return _match(cases, unlabelled, folder, _entries(files_in(folder, reading.SUFFIXES, recursive=True), folder))
 
 
-def find_features(cases: Sequence[Case], path: Path) -> Cohort:
+def find_features(cases: Sequence[Case], path: Path, unlabelled: Sequence[str] = ()) -> Cohort:
+    """Pair the cases with a folder's feature files, or with the arrays of an .npz."""
     if path.is_dir():
-        return _match(cases, path, [(file.name, file, None) for file in feature_files.bags_in(path, recursive=True)])
+        return _match(cases, unlabelled, path, _entries(feature_files.bags_in(path, recursive=True), path))
     try:
         with zipfile.ZipFile(path) as archive:
-            return _match(cases, path, [(name, path, name.removesuffix(".npy")) for name in archive.namelist()])
+            entries = [Entry(path, name, name.removesuffix(".npy")) for name in archive.namelist()]
     except zipfile.BadZipFile as error:
         raise CattctlError(f"{path} is neither a folder of feature files nor a whole .npz.") from error
+    return _match(cases, unlabelled, path, entries)
 
 
 def locate(ids: Sequence[str], where: Path, files: Sequence[Path]) -> dict[str, Path]:
-    """The file of each id that has one."""
-    return {name: path for name, (_, path, _) in _pair(ids, where, [(file.name, file, None) for file in files]).items()}
+    """Return the file of each id that has one."""
+    return {name: entry.path for name, entry in Catalogue(where, _entries(files, where), ids).pair(ids).items()}
 
 
-def _match(cases: Sequence[Case], where: Path, entries: list[Entry], folders_count: bool = False) -> Cohort:
-    ids, cohort = [case.slide_id for case in cases], Cohort()
-    if not (found := _pair(ids, where, entries, folders_count)):
-        there = f"it holds {listed([name for name, *_ in entries], most=3) or 'no such files'}"
-        raise CattctlError(f"No id ({listed(ids, most=3)}) matches a file in {where}: {there}.")
+def _entries(files: Sequence[Path], where: Path) -> list[Entry]:
+    return [Entry.of_file(file, where) for file in files]
+
+
+def _match(cases: Sequence[Case], unlabelled: Sequence[str], where: Path, entries: list[Entry]) -> Cohort:
+    ids = [case.slide_id for case in cases]
+    catalogue = Catalogue(where, entries, [*ids, *unlabelled])
+    # A row with no label keeps its file from the other rows, but it stops nothing by matching several.
+    unused = {slide_id: catalogue.matches(slide_id) for slide_id in unlabelled}
+    found = catalogue.pair([*ids, *(slide_id for slide_id, matches in unused.items() if len(matches) == 1)])
+    if found.keys().isdisjoint(ids):
+        there = f"it holds {listed(list(map(str, entries)), most=3) or 'no such files'}"
+        folders = " Any folders in an id must be the file's." if any("/" in x or "\\" in x for x in ids) else ""
+        raise CattctlError(f"No id ({listed(ids, most=3)}) matches a file in {where}: {there}.{folders}")
+
+    named = set(found.values()).union(*unused.values())
+    cohort = Cohort(unnamed=[str(entry) for entry in entries if entry not in named])
     for case in cases:
         if entry := found.get(case.slide_id):
-            cohort.sources[case] = Request(entry[1], slide_mpp=case.mpp, key=entry[2])
+            cohort.sources[case] = Request(entry.path, slide_mpp=case.mpp, key=entry.key)
         else:
             advice = f"Nothing in {where} has this name. Check the id, or add the file."
             cohort.left_out[case.slide_id] = Reason("no_file", advice)
+    cohort.left_out |= dict.fromkeys(unlabelled, NO_LABEL)
     return cohort
-
-
-def _pair(ids: Sequence[str], where: Path, entries: list[Entry], folders_count: bool = False) -> dict[str, Entry]:
-    """An id is a file's name, with or without its extension and folders, or else that name's start, up to a dot."""
-    exact, starts, alike = (defaultdict[str, list[Entry]](list) for _ in range(3))
-    for entry in entries:
-        alike[bare(entry[0])].append(entry)
-        parts = entry[0].split(".")
-        for count in range(1, len(parts) + 1):
-            (exact if count >= len(parts) - 1 else starts)[".".join(parts[:count])].append(entry)
-
-    paired, clashes, absent = {}, [], []
-    owners: dict[Entry, str] = {}
-    for slide_id in ids:
-        named = PureWindowsPath(slide_id)  # which knows both kinds of slash
-        found = exact[slide_id] or exact[without_extension(named.name)] or starts[slide_id] or alike[bare(named.name)]
-        shared = {entry: _shared_folders(named, entry[1]) for entry in found}
-        if folders_count:
-            depths = {entry: min(len(named.parts), len(entry[1].relative_to(where).parts)) - 1 for entry in found}
-            found = [entry for entry in found if shared[entry] >= depths[entry]]
-        most = max(map(shared.__getitem__, found), default=0)
-        match [entry for entry in found if shared[entry] == most]:
-            case [entry]:
-                if (owner := owners.setdefault(entry, slide_id)) != slide_id:
-                    clashes.append(f"{owner} and {slide_id} both match {entry[0]}")
-                paired[slide_id] = entry
-            case [_, *_] as several:
-                names = [key or str(path.relative_to(where)) for _, path, key in several]
-                clashes.append(f"{slide_id} matches {listed(names, ' and ', 3)}")
-            case _:
-                absent.append(slide_id)
-    if clashes:
-        clash = f"Each id needs one file of its own in {where}: {listed(clashes, '; ', MAX_LISTED)}."
-        raise CattctlError(f"{clash} {_without_file(absent, where)}".strip())
-    return paired
-
-
-def ids_meant(path: Path, written: Set[str], known: Set[str]) -> dict[str, str]:
-    """For each id that the file at `path` has `written`, the known one that it stands for, or else itself.
-
-    An id may have gained or lost its extension. pandas writes one of digits as a number: 007 comes back as 7.0.
-    """
-    meant = {inert(name): name for name in known} | {name: name for name in known}  # the first, from our own CSVs
-    stems, numbers = defaultdict(list), defaultdict(list)
-    for name in known - {meant.get(name) for name in written}:  # one that is spelled out has no other spelling
-        stems[bare(name)].append(name)
-        if name.isdigit():
-            numbers[name.lstrip("0") or "0"].append(name)
-    for name in sorted(written - meant.keys()):
-        matches = stems[bare(name)] or numbers[name.removesuffix(".0")] or [name]
-        if len(matches) > 1:
-            raise CattctlError(
-                f"{path}: {name} may be {listed(sorted(matches), ' or ')}. Write the id as the table does."
-            )
-        meant[name] = matches[0]
-    return {name: meant[name] for name in written}
-
-
-def without_extension(name: str) -> str:
-    stem, _, suffix = name.rpartition(".")
-    return (
-        stem if stem and f".{suffix.lower()}" in slides.SUFFIXES | feature_files.SUFFIXES | reading.SUFFIXES else name
-    )
-
-
-def bare(name: str) -> str:
-    """Names that look the same are: macOS stores an accent apart from its letter, and pasted text has odd spaces."""
-    return without_extension(plain(name))
-
-
-def _without_file(ids: Sequence[str], where: Path) -> str:
-    return f"These ids have no file in {where}, and would be left out: {listed(ids, most=MAX_LISTED)}." if ids else ""
-
-
-def _shared_folders(named: PureWindowsPath, path: Path) -> int:
-    """Counted outwards from the file."""
-    return len(os.path.commonprefix([named.parent.parts[::-1], path.parent.parts[::-1]]))  # noqa: RUF071

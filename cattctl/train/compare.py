@@ -32,6 +32,15 @@ class Row:
     seconds: float
 
 
+def plan(studies: dict[str, Study], seeds: Sequence[int], folder: Path) -> dict[Path, tuple[str, Study]]:
+    """Return the name of the setting, and its study, for each run's folder, in the order of training."""
+    return {
+        folder / (name if seed == seeds[0] else f"{name}.seed-{seed}"): (name, replace(study, seed=seed))
+        for seed in seeds
+        for name, study in studies.items()
+    }
+
+
 def compare(
     studies: dict[str, Study],
     seeds: Sequence[int],
@@ -42,18 +51,16 @@ def compare(
 ) -> tuple[list[Row], list[str]]:
     """A row a setting, and the audits' warnings. Settings take turns, so a slow hour does not fall on one of them."""
     outcomes: dict[str, list[Outcome]] = {name: [] for name in studies}
-    folders = []
-    for seed in seeds:
-        for name, study in studies.items():
-            folders.append(run := folder / (name if seed == seeds[0] else f"{name}.seed-{seed}"))
+    planned = plan(studies, seeds, folder)
+    for run, (name, study) in planned.items():
 
-            def named(_: str, done: int, total: int, step: str = run.name) -> None:
-                progress(step, done, total)
+        def named(_: str, done: int, total: int, step: str = run.name) -> None:
+            progress(step, done, total)
 
-            outcomes[name].append(train(replace(study, seed=seed), data, run, device, named))
+        outcomes[name].append(train(study, data, run, device, named))
     rows = tabulate(outcomes, bootstrap.draw_weights(patients_of([sample.case for sample in data.samples])))
     write_text(folder / "comparison.csv", csv_text([list(vars(rows[0])), *map(astuple, rows)]))
-    for run in folders:
+    for run in planned:
         Checkpoints(run).clear()
     return rows, next(iter(outcomes.values()))[0].audit.warnings
 

@@ -1,8 +1,10 @@
 """A cohort's bags, checked once and then read as they are needed."""
 
+import logging
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,17 +16,23 @@ from cattctl.engine.bags import Bag, Origin
 from cattctl.engine.engine import Engine
 from cattctl.engine.feature_files import read_bag
 from cattctl.engine.manifest import Claim
+from cattctl.engine.quality import slide_doubts
 from cattctl.engine.result import Reason, Request
 from cattctl.engine.stream import Progress
 from cattctl.engine.tiles import Tiles
-from cattctl.errors import CattctlError, Rejected
+from cattctl.errors import CattctlError, Rejected, listed
 from cattctl.models.extractors import Extractor
 from cattctl.runs import sketch_of
+from cattctl.train import copies
+from cattctl.train.cache import SharedCache
 from cattctl.train.cohort import Cohort
-from cattctl.train.copies import Outline, outline_of
 from cattctl.train.labels import Case
 
+log = logging.getLogger(__name__)
+
 MEMORY_BUDGET = 2 << 30  # bags beyond it are read again at each use
+SHA256_DIGITS = 64
+NEW_TISSUE_FORMAT = 3  # feature files before it had their tiles chosen and read by other rules
 
 
 @dataclass(frozen=True)
@@ -39,12 +47,17 @@ class Sample:
     claim: Claim | None
     placed: bool
     sketch: tuple[float, ...]
-    outline: Outline
+    doubts: tuple[Reason, ...]  # what would send its slide to review
     held: Tensor | None
     stain_shifts: NDArray[np.float32] | None = None
 
     def features(self) -> Tensor:
-        return torch.from_numpy(_read(self.source).features) if self.held is None else self.held
+        if self.held is not None:
+            return self.held
+        bag = _read(self.source)
+        if bag.origin != self.origin or sketch_of(bag.features) != self.sketch:
+            raise CattctlError(f"{self.source.path} changed during training. Run the command again.")
+        return torch.from_numpy(bag.features)
 
     @contextmanager
     def opened(self) -> Iterator[Tiles]:
@@ -61,24 +74,50 @@ class Dataset:
     samples: list[Sample]
     left_out: dict[str, Reason]
     extractor: Extractor | None = None  # for a run to keep
+    unnamed: list[str] = field(default_factory=list)  # the files that no row names
+
+    def warnings(self) -> list[str]:
+        """Return what a reader of the figures should know of the slides. It names none, for the model card has it."""
+        codes = Counter(reason.code for sample in self.samples for reason in sample.doubts)
+        if not codes:
+            return []
+        doubted = sum(bool(sample.doubts) for sample in self.samples)
+        counts = listed([f"{count} {code}" for code, count in codes.most_common()])
+        return [
+            f"{doubted} of the {len(self.samples)} slides would go to review for their quality ({counts}). "
+            "The run's report lists them."
+        ]
 
 
-def extract_features(engine: Engine, slides: Cohort, cache: Path, progress: Progress | None = None) -> Cohort:
-    """The same cases, as feature files. What the cache already holds is not made again."""
-    features, cases = Cohort(left_out=dict(slides.left_out)), list(slides.sources)
-    for case, result in zip(cases, engine.extract_many(slides.sources.values(), cache, progress=progress), strict=True):
+def extract_features(
+    engine: Engine, slides: Cohort, folder: Path, progress: Progress, shared: SharedCache | None = None
+) -> Cohort:
+    """Return the same cases, as feature files. Those that the folder already holds are not made again."""
+    files: dict[Case, Path] = {}
+    wanted = dict(slides.sources)
+    if shared:
+        for done, (case, slide) in enumerate(slides.sources.items()):
+            progress("Searching the cache", done, len(slides.sources))
+            if file := shared.find(slide):
+                files[case] = file
+        wanted = {case: shared.named(slide) for case, slide in wanted.items() if case not in files}
+    features = Cohort(left_out=dict(slides.left_out), unnamed=slides.unnamed)
+    for case, result in zip(wanted, engine.extract_many(wanted.values(), folder, progress=progress), strict=True):
         if result.succeeded:
-            features.sources[case] = Request(cache / f"{result.slide}.h5")
+            files[case] = folder / f"{result.slide}.h5"
         elif result.status == "error" and result.reasons[0].code != "decoder_failed":
             # The slide is not at fault, so a model without it would be an accident.
             raise CattctlError(f"{case.slide_id}: {result.reasons[0].message} Finished slides are kept.")
         else:
             features.leave_out(case, result.reasons[0])
+    features.sources = {case: Request(files[case]) for case in slides.sources if case in files}
     return features
 
 
 def load_dataset(cohort: Cohort, progress: Progress, slides: Cohort | None = None) -> Dataset:
+    """Read each bag once, refuse bags that were not made alike, and mark the copies."""
     samples: list[Sample] = []
+    outlines = []
     budget, sources = MEMORY_BUDGET, list(cohort.sources.items())
     for done, (case, source) in enumerate(sources):
         progress("Reading features", done, len(sources))
@@ -87,29 +126,76 @@ def load_dataset(cohort: Cohort, progress: Progress, slides: Cohort | None = Non
         except Rejected as error:
             cohort.leave_out(case, Reason(error.code, error.message))
             continue
-        features, slide = bag.features, slides.sources[case] if slides else None
-        budget -= features.nbytes
-        mean, variance = features.mean(0, dtype=float), features.var(0, dtype=float)
-        held = torch.from_numpy(features) if budget >= 0 else None
-        identity = bag.origin, bag.claim, bag.places is not None, sketch_of(features), outline_of(features)
-        samples.append(Sample(case, source, slide, len(features), mean, variance, *identity, held))
-        if difference := _difference(samples[-1], samples[0]):
+        budget -= bag.features.nbytes
+        sample = _sample(case, source, slides.sources[case] if slides else None, bag, hold=budget >= 0)
+        samples.append(sample)
+        outlines.append(copies.outline_of(bag.features))
+        if difference := _difference(sample, samples[0]):
             raise CattctlError(
                 f"The features of {case.slide_id} are not like those of {samples[0].case.slide_id}: {difference}. "
-                "Make them all with one encoder."
+                "Make them all with one encoder and the same settings."
             )
-    return Dataset(samples, cohort.left_out)
+        for reason in sample.doubts:
+            log.warning("Check %s (%s): %s", case.slide_id, reason.code, reason.message)
+
+    pairs = copies.copies_among(outlines) + _same_bytes(samples)
+    cases = copies.with_copies([sample.case for sample in samples], pairs)
+    copies.announce_copies(cases)
+    samples = [replace(sample, case=case) for sample, case in zip(samples, cases, strict=True)]
+    return Dataset(samples, cohort.left_out, unnamed=cohort.unnamed)
 
 
 def _read(source: Request) -> Bag:
     return read_bag(Path(source.path), source.key).in_order("yx")
 
 
+def _sample(case: Case, source: Request, slide: Request | None, bag: Bag, hold: bool) -> Sample:
+    features = bag.features
+    return Sample(
+        case,
+        source,
+        slide,
+        tiles=len(features),
+        mean=features.mean(0, dtype=float),
+        variance=features.var(0, dtype=float),
+        origin=bag.origin,
+        claim=bag.claim,
+        placed=bag.places is not None,
+        sketch=sketch_of(features),
+        doubts=tuple(slide_doubts(bag.layout, bag.origin.tissue)) if bag.origin else (),
+        held=torch.from_numpy(features) if hold else None,
+    )
+
+
+def _same_bytes(samples: list[Sample]) -> list[copies.Pair]:
+    """Link the samples of one slide. Their features differ if their mpp or their regions do."""
+    first: dict[str, int] = {}
+    digests = (sample.origin.whole_digest if sample.origin else "" for sample in samples)
+    return [(first.setdefault(digest, index), index) for index, digest in enumerate(digests) if digest]
+
+
 def _difference(sample: Sample, first: Sample) -> str:
     if sample.origin and first.origin:
-        return sample.origin.fingerprint.differences(first.origin.fingerprint)
+        return _origin_difference(sample.origin, first.origin)
     if sample.origin or first.origin:
         return "cattctl made only one of them"
     if sample.claim != first.claim:
         return f"they are {sample.claim or 'unnamed'}, not {first.claim or 'unnamed'}"
     return "" if len(sample.mean) == len(first.mean) else f"width is {len(sample.mean)}, not {len(first.mean)}"
+
+
+def _origin_difference(origin: Origin, first: Origin) -> str:
+    """Say how two bags were made differently. A model would learn that, where it goes with the label."""
+    if difference := origin.fingerprint.differences(first.fingerprint):
+        return difference
+    if origin.precision != first.precision:
+        return f"their precision is {origin.precision}, not {first.precision}"
+    if origin.precision == "int8" and origin.hashes[:SHA256_DIGITS] != first.hashes[:SHA256_DIGITS]:
+        return "their INT8 encoders were calibrated apart"
+    if origin.tissue != first.tissue:
+        ours, theirs = vars(origin.tissue), vars(first.tissue)
+        settings = [f"{name} is {ours[name]}, not {theirs[name]}" for name in ours if ours[name] != theirs[name]]
+        return f"another tissue rule chose their tiles ({listed(settings, '; ')})"
+    if (origin.format < NEW_TISSUE_FORMAT) != (first.format < NEW_TISSUE_FORMAT):
+        return "two releases chose their tiles, by different tissue rules"
+    return ""

@@ -2,35 +2,37 @@
 
 import logging
 import math
-import re
-import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from cattctl.errors import CattctlError, listed
+from cattctl.train import patients, split_column
+from cattctl.train.cells import category, is_missing, is_nameless, plain
 from cattctl.train.faults import FaultyRows, distinct_entries
+from cattctl.train.patients import MRN, PATIENT
+from cattctl.train.split_column import NO_COLUMN, SPLIT
 from cattctl.train.tables import Columns, Row, scan_table
 
 log = logging.getLogger(__name__)
 
-ID, PATIENT = "slide_id", "patient_id"
-ALIASES = {"case_id": PATIENT, "patient": PATIENT, "0": ID, "filename": ID}  # CLAM's, STAMP's and DSMIL's
+ID = "slide_id"
+ALIASES = {"0": ID, "filename": ID} | split_column.HEADINGS  # DSMIL's and STAMP's
 ADVICE = "Name other columns with --id-column, --label-column, --patient-column or --site-column."
-MISSING = {"", "na", "n/a", "#n/a", "nan", "null"}  # how spreadsheets, R and pandas write an empty cell
 
 
 @dataclass(frozen=True)
 class Case:
     slide_id: str
-    label: str
+    label: str  # empty if the table gives none
     patient: str | None = None
     group: str | None = None
     mpp: float | None = None
     site: str | None = None
     content: str | None = None  # copies of one slide or image share it
+    split: str | None = None  # its part or fold, if the table has such a column
 
 
 @dataclass(frozen=True)
@@ -42,29 +44,38 @@ class Layout:
     patient_column: str | None = None
     site_column: str | None = None
     slide_table: Path | None = None
+    split_column: str | None = None
 
     def named(self, id_name: str = ID) -> dict[str, str]:
-        theirs = self.id_column, self.label_column, self.patient_column, self.site_column
-        return {ours: name for ours, name in zip((id_name, "label", PATIENT, "site"), theirs, strict=True) if name}
+        """Return the user's heading for each of our columns that they named."""
+        theirs = {
+            id_name: self.id_column,
+            "label": self.label_column,
+            PATIENT: self.patient_column,
+            "site": self.site_column,
+            SPLIT: None if self.split_column == NO_COLUMN else self.split_column,
+        }
+        return {ours: name for ours, name in theirs.items() if name}
 
 
 USUAL_LAYOUT = Layout()
 Fields = dict[str, Any]  # some of a Case's
 
 
-def read_labels(path: Path, group_by: str | None = None, layout: Layout = USUAL_LAYOUT) -> list[Case]:
-    """Every faulty row is reported at once."""
-    named = layout.named()
-    asked = [*named, *filter(None, [group_by])]
+def read_labels(
+    path: Path, group_by: str | None = None, layout: Layout = USUAL_LAYOUT, classes: Sequence[str] = ()
+) -> list[Case]:
+    """Return a case for each row, with or without a label. Every faulty row is reported at once.
+
+    A label among `classes` is a class, even if it looks like a mark for a missing value.
+    """
     if layout.slide_table:
-        entries = _joined(path, layout.slide_table, named, asked, group_by)
+        entries = _joined(path, layout.slide_table, layout, group_by, classes)
     else:
-        advice = f"{ADVICE} If it has a row a patient, give their slides with --slide-table."
-        rows = scan_table(path, Columns([ID, "label", *asked], [PATIENT, "mpp", "site"], ALIASES, named, advice=advice))
-        entries, faults = distinct_entries(path, rows, _slide, lambda row: _fields(row, group_by))
-        if faults:
-            raise FaultyRows(faults, rows, ID)
-    found = [Case(**fields) for fields in entries.values()]
+        entries = _single(path, layout, group_by, classes)
+    found = [Case(**{"label": ""} | fields) for fields in entries]
+    if not any(case.label for case in found):
+        raise CattctlError(f"{path}: no row has a label in the column {layout.label_column or 'label'}.")
     labels, sites = _usual_spellings(c.label for c in found), _usual_spellings(c.site for c in found if c.site)
     return [replace(c, label=labels[category(c.label)], site=sites.get(category(c.site or ""))) for c in found]
 
@@ -78,34 +89,113 @@ def class_numbers(cases: Sequence[Case], classes: Sequence[str]) -> list[int]:
     return [number[category(case.label)] for case in cases]
 
 
-def warn_of_lone_labels(cases: Sequence[Case]) -> None:
-    """A slip of the hand would otherwise become a class."""
-    counts = Counter(case.label for case in cases)
-    if lone := [f"{case.label!r} ({case.slide_id})" for case in cases if counts[case.label] == 1]:
-        log.warning("These labels have only one slide, so check their spelling: %s.", listed(lone))
+def without_false_patients(rows: list[Row], layout: Layout, group_by: str | None) -> list[Row]:
+    """Drop a column that has a patient's heading, such as `case`, but only says yes or no."""
+    asked_for = layout.patient_column or group_by == PATIENT
+    if asked_for or not patients.are_answers([row.cells.get(PATIENT, "") for row in rows]):
+        return rows
+    return [Row(row.place, {name: cell for name, cell in row.cells.items() if name != PATIENT}) for row in rows]
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """Turns the rows of one table into fields."""
+
+    group_by: str | None
+    marks: Set[str]  # the labels that stand for none
+    split: str | None  # the column that counts
+
+    @classmethod
+    def of(cls, rows: Sequence[Row], layout: Layout, group_by: str | None, classes: Sequence[str]) -> "_Reader":
+        split = split_column.choose_column(rows, split_column.columns_for(layout.split_column))
+        return cls(group_by, _missing_marks(rows, classes), split)
+
+    def fields(self, row: Row) -> Fields:
+        """Return the fields that the row fills in, or raise a ValueError that says what is wrong with it."""
+        if fault := row.fault([ID, "label"]):
+            raise ValueError(fault)
+        cells = row.cells
+        if "label" in cells and category(cells["label"]) in self.marks:
+            return {"slide_id": cells[ID]} if cells.get(ID) else {}  # it is left out, whatever else it holds
+        if fault := row.fault(filter(None, [PATIENT, MRN, "mpp", "site", self.group_by, self.split])):
+            raise ValueError(fault)
+        if empty := [name for name in (ID, self.group_by) if name in cells and not plain(cells[name])]:
+            raise ValueError(f"no {empty[0]}")
+        group, site = cells.get(self.group_by or "", ""), cells.get("site", "")
+        fields = {
+            "slide_id": cells.get(ID),
+            "label": plain(cells.get("label", "")),
+            "patient": patients.patient_of(cells.get(PATIENT), cells.get(ID, "")),
+            "group": category(group) if self.group_by and not is_missing(group) else None,
+            "mpp": _mpp(plain(cells.get("mpp", ""))),
+            "site": None if is_nameless(site) else plain(site),
+            "split": split_column.value_in(row, self.split),
+        }
+        return {name: value for name, value in fields.items() if value}
+
+
+def _single(path: Path, layout: Layout, group_by: str | None, classes: Sequence[str]) -> list[Fields]:
+    named = layout.named()
+    required = [ID, "label", *named, *filter(None, [group_by])]
+    optional = [PATIENT, "mpp", "site", *split_column.columns_for(layout.split_column)]
+    advice = f"{ADVICE} If it has a row a patient, give their slides with --slide-table."
+    rows = scan_table(path, Columns(required, optional, ALIASES | patients.HEADINGS, named, advice=advice))
+    rows = without_false_patients(rows, layout, group_by)
+    entries, faults = distinct_entries(path, rows, _slide, _Reader.of(rows, layout, group_by, classes).fields)
+    if faults:
+        raise FaultyRows(faults, rows, ID)
+    if PATIENT in rows[0].cells:
+        patients.warn_of_unknown([name for name, x in entries.items() if "label" in x and "patient" not in x])
+    return list(entries.values())
 
 
 def _joined(
-    path: Path, slide_table: Path, named: dict[str, str], asked: list[str], group_by: str | None
-) -> dict[str, Fields]:
-    """Each slide with its patient's label. Other columns may be in either table, and the slide's cell comes first."""
-    either = ["mpp", "site", *filter(None, [group_by])]
-    patient_rows = scan_table(path, Columns([PATIENT, "label"], either, ALIASES, named, advice=ADVICE))
-    slide_rows = scan_table(slide_table, Columns([PATIENT, ID], either, ALIASES, named, advice=ADVICE))
-    patients, faults = distinct_entries(path, patient_rows, _patient, lambda row: _fields(row, group_by))
-    slides, more = distinct_entries(slide_table, slide_rows, _slide, lambda row: _fields(row, group_by))
-    if absent := [named.get(name, name) for name in asked if name not in patient_rows[0].cells | slide_rows[0].cells]:
+    path: Path, slide_table: Path, layout: Layout, group_by: str | None, classes: Sequence[str]
+) -> list[Fields]:
+    """Give each slide its patient's label. Other columns may be in either table, and the slide's cell comes first."""
+    named, aliases = layout.named(), ALIASES | patients.JOIN_HEADINGS
+    either = ["mpp", "site", *split_column.columns_for(layout.split_column), *filter(None, [group_by])]
+    either += [] if layout.patient_column else [MRN]
+    patient_rows = scan_table(path, Columns([PATIENT, "label"], either, aliases, named, advice=ADVICE))
+    slide_rows = scan_table(slide_table, Columns([PATIENT, ID], either, aliases, named, advice=ADVICE))
+    of_patient, of_slide = (_Reader.of(rows, layout, group_by, classes).fields for rows in (patient_rows, slide_rows))
+    by_patient, faults = distinct_entries(path, patient_rows, _patient, of_patient)
+    by_slide, more = distinct_entries(slide_table, slide_rows, _slide, of_slide)
+    present = patient_rows[0].cells | slide_rows[0].cells
+    if absent := [named.get(name, name) for name in (*named, group_by) if name and name not in present]:
         raise CattctlError(f"Neither {path} nor {slide_table} has the column {absent[0]}.")
-    labelled, scanned = (dict.fromkeys(map(_patient, rows)) for rows in (patient_rows, slide_rows))
-    if labelled.keys().isdisjoint(scanned):
-        here, there = (listed(list(names), most=3) for names in (labelled, scanned))
+    known, scanned = (dict.fromkeys(filter(None, map(_patient, rows))) for rows in (patient_rows, slide_rows))
+    if known.keys().isdisjoint(scanned):
+        here, there = (listed(list(names), most=3) for names in (known, scanned))
         raise CattctlError(f"No patient of {path} ({here}) is in {slide_table} ({there}).")
-    for table, names, others in ((slide_table, patients, scanned), (path, scanned, labelled)):
-        if alone := [name for name in names if name and name not in others]:
+    for table, names, others in ((slide_table, known, scanned), (path, scanned, known)):
+        if alone := [name for name in names if name not in others]:
             log.warning("Leaving out %d patients who are not in %s: %s.", len(alone), table, listed(alone))
     if faults or more:
-        raise FaultyRows(faults + more, [row for row in slide_rows if _patient(row) in labelled], ID)
-    return {name: patients[slide["patient"]] | slide for name, slide in slides.items() if slide["patient"] in patients}
+        raise FaultyRows(faults + more, [row for row in slide_rows if _patient(row) in known], ID)
+
+    # The tables may be joined by case, and say apart whose case each is.
+    owners = {_patient(row): owner for row in (*patient_rows, *slide_rows) if (owner := _name_in(row, MRN))}
+    joined = []
+    for slide in by_slide.values():
+        key = slide.get("patient")
+        if key is None:
+            joined.append(slide)
+        elif key in known:
+            joined.append(by_patient.get(key, {}) | slide | {"patient": owners.get(key, key)})
+    return joined
+
+
+def _missing_marks(rows: Sequence[Row], classes: Sequence[str]) -> set[str]:
+    """Return the labels that stand for none, and say which they are."""
+    labels = Counter(category(row.cells.get("label", "")) for row in rows)
+    real = set(map(category, classes))
+    if any(label and not label.strip("+") for label in labels):  # a stain's score: -, +, ++
+        real |= {"-", "\u2013", "\u2212"}
+    marks = {label for label in labels if is_missing(label) and label not in real}
+    if written := [f"{mark!r} ({labels[mark]})" for mark in sorted(marks) if mark]:
+        log.warning("These labels mark a missing value: %s. If one is a class, list it in --classes.", listed(written))
+    return marks | {""}
 
 
 def _slide(row: Row) -> str:
@@ -113,43 +203,16 @@ def _slide(row: Row) -> str:
 
 
 def _patient(row: Row) -> str:
-    return "" if row.fault([PATIENT]) else plain(row.cells[PATIENT]).casefold()
+    return _name_in(row, PATIENT)
 
 
-def _fields(row: Row, group_by: str | None) -> Fields:
-    if fault := row.fault(row.cells):
-        raise ValueError(fault)
-    cells = {name: cell if name == ID else plain(cell) for name, cell in row.cells.items()}
-    if empty := [
-        name for name, cell in cells.items() if not cell and (name == group_by or name not in ("mpp", "site"))
-    ]:
-        raise ValueError(f"no {empty[0]}")
-    if "label" in cells and cells["label"].casefold() in MISSING:
-        raise ValueError(f"the label {cells['label']!r} reads as missing; remove the row, or rename the class")
-    fields = {
-        "slide_id": cells.get(ID),
-        "label": cells.get("label"),
-        "patient": cells.get(PATIENT, "").casefold(),
-        "group": category(cells[group_by]) if group_by in cells else None,
-        "mpp": _mpp(cells.get("mpp", "")),
-        "site": None if cells.get("site", "").casefold() in MISSING else cells["site"],
-    }
-    return {name: value for name, value in fields.items() if value}
-
-
-def plain(cell: str) -> str:
-    """Without what cannot be seen: two cells that look the same are the same class, patient or site."""
-    spaced = " ".join(unicodedata.normalize("NFKC", cell).split())
-    return "".join(letter for letter in spaced if unicodedata.category(letter) not in ("Cc", "Cf")).strip()
-
-
-def category(cell: str) -> str:
-    """What tells classes, sites and folds apart: neither letter case, nor the ".0" that pandas adds to a number."""
-    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", plain(cell).casefold())
+def _name_in(row: Row, column: str) -> str:
+    cell = row.cells.get(column, "")
+    return "" if row.fault([column]) or is_nameless(cell) else plain(cell).casefold()
 
 
 def _mpp(cell: str) -> float | None:
-    if cell.casefold() in MISSING:
+    if is_nameless(cell):
         return None
     try:
         mpp = float(cell.replace(",", "."))  # no mpp is in the thousands, so a comma is a decimal one

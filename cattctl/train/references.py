@@ -11,8 +11,9 @@ from cattctl.engine.slides.parts import name_of
 from cattctl.engine.slides.search import slides_in
 from cattctl.errors import CattctlError, listed
 from cattctl.runs import References, Run, RunSlide
-from cattctl.train.cohort import ids_meant, locate
-from cattctl.train.labels import plain
+from cattctl.train.cells import plain
+from cattctl.train.cohort import locate
+from cattctl.train.pairing import ids_meant
 from cattctl.train.tables import NoHeader, Row, column_key, read_table
 
 log = logging.getLogger(__name__)

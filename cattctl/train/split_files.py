@@ -1,24 +1,49 @@
-"""Splits that another tool made: CLAM's two kinds of CSV, STAMP's JSON, or a table of `slide_id` and `fold`."""
+"""Splits that the user gives: in the label table, or in CLAM's CSVs, STAMP's JSON or a table of ids and folds."""
 
 import json
 import logging
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 from pathlib import Path
 
 from cattctl.errors import CattctlError, listed
-from cattctl.train.cohort import ids_meant
-from cattctl.train.labels import MISSING, Case, category, plain
-from cattctl.train.splits import Split
+from cattctl.train.cells import category, is_nameless, plain
+from cattctl.train.labels import Case
+from cattctl.train.pairing import ids_meant
+from cattctl.train.patients import barcode_in
+from cattctl.train.split_column import PARTS, part_named
+from cattctl.train.splits import Split, patients_of
 from cattctl.train.tables import MAX_LISTED, NoHeader, read_table, table_bytes
 
 log = logging.getLogger(__name__)
 
-PARTS = ("train", "val", "test")
 ALIASES = {"split": "fold"} | dict.fromkeys(("file", "filename", "image", "image_id", "path"), "slide_id")
 FIRST_COLUMN = ""  # pandas gives its index no name
 FLAGS = {"true": True, "1": True, "false": False, "0": False, "": False}
+IGNORE_COLUMN = "give --split-column none"
+
+
+def own_splits(table: Path, cases: Sequence[Case], folds: int | None, group_by: str | None) -> tuple[Split, ...]:
+    """Return the splits that the table's own column gives, if it has one. Refuse options that contradict them."""
+    stated = {case.split for case in cases if case.split}
+    are_folds = not any(map(part_named, stated))
+    if not stated or (are_folds and folds == 0):
+        return ()
+    if are_folds and folds not in (None, len(stated)):
+        raise CattctlError(f"{table} has {len(stated)} folds of its own. Leave out --folds, or {IGNORE_COLUMN}.")
+    if len({(case.group, case.split) for case in cases if case.group}) > len({case.group for case in cases} - {None}):
+        raise CattctlError(
+            f"{table} has a split of its own, which parts the groups of {group_by}. "
+            f"Leave out --group-by, or {IGNORE_COLUMN}."
+        )
+    splits = []
+    for parts in _from_values(table, [(case.slide_id, case.split or "") for case in cases]):
+        sides = list(map(frozenset, parts))
+        _require_apart(table, sides, cases, IGNORE_COLUMN)
+        splits.append(Split(table.name, *sides))
+    log.warning("Using the table's own %s.", f"{len(splits)} folds" if are_folds else "split")
+    return tuple(splits)
 
 
 def read_splits(paths: Sequence[Path], cases: Sequence[Case], id_column: str | None = None) -> tuple[Split, ...]:
@@ -28,7 +53,7 @@ def read_splits(paths: Sequence[Path], cases: Sequence[Case], id_column: str | N
         written = _read_json(path, cases) if path.suffix.lower() == ".json" else _read_csv(path, id_column)
         found = [_slide_ids(path, parts, cases) for parts in written]
         for sides in found:
-            _require_apart(path, sides, cases)
+            _require_apart(path, sides, cases, "leave out --splits")
             splits.append(Split(path.name, *sides))
         _warn_of_unmatched(path, {name for sides in found for side in sides for name in side}, cases)
     if paths and not splits:
@@ -36,18 +61,23 @@ def read_splits(paths: Sequence[Path], cases: Sequence[Case], id_column: str | N
     return tuple(splits)
 
 
-def _require_apart(path: Path, sides: list[frozenset[str]], cases: Sequence[Case]) -> None:
-    def shared(groups: Sequence[Set[str]]) -> str:
-        counts = Counter(name for group in groups for name in group)
-        return listed(sorted(name for name, count in counts.items() if count > 1), most=MAX_LISTED)
-
+def _require_apart(path: Path, sides: list[frozenset[str]], cases: Sequence[Case], alternative: str) -> None:
     faults = []
-    if slides := shared(sides):
-        faults.append(f"{path} puts slides in two parts of one split: {slides}. Keep each in one.")
-    if patients := shared([{c.patient for c in cases if c.patient and c.slide_id in side} for side in sides]):
+    counts = Counter(name for side in sides for name in side)
+    if twice := sorted(name for name, count in counts.items() if count > 1):
         faults.append(
-            f"{path} puts patients on two sides of one split, which would flatter the model: {patients}. "
-            "Move all rows of each to one side, or leave out --splits to get folds by patient."
+            f"{path} puts slides in two parts of one split: {listed(twice, most=MAX_LISTED)}. Keep each in one."
+        )
+    sides_of, names = defaultdict[int, set[int]](set), {}
+    for case, patient in zip(cases, patients_of(cases).tolist(), strict=True):
+        if case.patient:
+            names[patient] = barcode_in(case.slide_id) or case.patient
+            sides_of[patient] |= {number for number, side in enumerate(sides) if case.slide_id in side}
+    if parted := sorted(names[patient] for patient, found in sides_of.items() if len(found) > 1):
+        faults.append(
+            f"{path} puts patients on two sides of one split, which would flatter the model: "
+            f"{listed(parted, most=MAX_LISTED)}. Move all rows of each to one side, or {alternative} to get folds by "
+            "patient."
         )
     if faults:
         raise CattctlError(" ".join(faults))
@@ -82,13 +112,19 @@ def _read_csv(path: Path, id_column: str | None) -> list[list[list[str]]]:
     pairs = [(row.cells["slide_id"], category(row.cells["fold"])) for row in rows if row.cells["slide_id"]]
     if not pairs:
         raise CattctlError(f"{path} names no slides. Give each row a slide_id.")
-    if unplaced := [name for name, fold in pairs if fold in MISSING]:
-        raise CattctlError(f"{path} gives no fold for {listed(unplaced)}.")
+    return _from_values(path, pairs)
+
+
+def _from_values(path: Path, pairs: list[tuple[str, str]]) -> list[list[list[str]]]:
+    """Return the ids in each of `PARTS`, for each split. `pairs` are ids with their part or fold."""
+    if unplaced := [name for name, fold in pairs if is_nameless(fold)]:
+        raise CattctlError(f"{path} gives no fold for {listed(unplaced)}. Fill in those cells, or remove the rows.")
     folds = sorted({fold for _, fold in pairs}, key=lambda fold: (len(fold), fold))
-    if parts := {fold: part for fold in folds for part in PARTS if fold.startswith(part)}:
-        if odd := [fold for fold in folds if fold not in parts]:
+    if any(map(part_named, folds)):
+        if odd := [fold for fold in folds if not part_named(fold)]:
             raise CattctlError(f"{path} mixes train, val or test with other folds: {listed(odd)}.")
-        return [[[name for name, fold in pairs if parts[fold] == part] for part in PARTS]]
+        training, validation, test = ([name for name, fold in pairs if part_named(fold) == part] for part in PARTS)
+        return [[training, validation, test] if test else [training, [], validation]]
     return [
         [[name for name, fold in pairs if fold != test], [], [name for name, fold in pairs if fold == test]]
         for test in folds

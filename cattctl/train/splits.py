@@ -1,4 +1,4 @@
-"""Folds that never part a patient's slides."""
+"""Folds that never part a patient's slides, or the copies of a slide."""
 
 import warnings
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from sklearn.model_selection import StratifiedGroupKFold
 from cattctl.errors import CattctlError
 from cattctl.metrics import Labels
 from cattctl.train.labels import Case
+from cattctl.train.patients import barcode_in
 
 
 def _no_slides() -> Labels:
@@ -67,7 +68,9 @@ def groups_of(cases: Sequence[Case]) -> Labels:
     sets = DisjointSet(range(len(cases)))
     first: dict[tuple[str, str], int] = {}
     for index, case in enumerate(cases):
-        for kind, value in (("patient", case.patient), ("group", case.group), ("content", case.content)):
+        links = [("patient", case.patient), ("group", case.group), ("content", case.content)]
+        links += [("barcode", barcode_in(name)) for name in (case.slide_id, case.patient or "")]
+        for kind, value in links:
             if value is not None:
                 sets.merge(first.setdefault((kind, value), index), index)
     return np.array([sets[index] for index in range(len(cases))])

@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
@@ -50,12 +51,16 @@ class Columns:
     def headers(self, header: Sequence[str]) -> dict[str, str]:
         """For each of our columns that `header` has, its key there."""
         keys, taken = set(map(column_key, header)), set(map(column_key, self.required))
+        # A column that the user named has no second job, unless it holds the ids.
+        spoken_for = {column_key(theirs) for ours, theirs in self.named.items() if ours != self.required[0]}
         found = {}
         for name in (*self.required, *self.optional):
             aliases = (column_key(theirs) for theirs, ours in self.aliases.items() if ours == name)
             known = [column_key(name), *(alias for alias in aliases if alias not in taken)]
             if name in self.named:
                 known = [column_key(self.named[name])]
+            elif name not in self.required:
+                known = [key for key in known if key not in spoken_for]
             if present := [key for key in known if key in keys]:
                 found[name] = present[0]
         if self.others:
@@ -67,6 +72,7 @@ class Columns:
         return len(set(self.required) - self.headers(header).keys())
 
 
+@lru_cache(1024)
 def column_key(header: str) -> str:
     """ "Slide ID", "slide-id" and "slide_id" are one column. "p_HER2+" and "p_HER2-" are two."""
     return re.sub(r"(?![+-]$)[\W_]", "", unicodedata.normalize("NFKC", header).casefold())

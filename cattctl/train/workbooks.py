@@ -106,6 +106,8 @@ def _text(cell: Any, typed: Any) -> str:
             why = "is a formula with no stored value (open the workbook in a spreadsheet, and save it)"
         case None:
             return ""
+        case "#N/A":  # a lookup that found nothing, and so a missing value
+            return "#N/A"
         case error if cell.data_type == "e":
             why = f"holds the error {error} (correct or clear it)"
         case str(text):

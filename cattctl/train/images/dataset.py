@@ -18,7 +18,7 @@ from cattctl.engine.slides.content import content_id
 from cattctl.engine.stream import Progress
 from cattctl.errors import CattctlError, Rejected, listed
 from cattctl.metrics import Targets
-from cattctl.train.cohort import Cohort, find_images
+from cattctl.train.cohort import Cohort
 from cattctl.train.copies import with_copies
 from cattctl.train.images.copies import copies_among, thumbnail_of
 from cattctl.train.images.table import ImageTable
@@ -59,7 +59,7 @@ class _Seen(NamedTuple):
 
 
 def load_images(table: ImageTable, folder: Path, progress: Progress) -> ImageSet:
-    cohort = find_images(list(table.rows), folder).announced()
+    cohort = table.cohort(folder).announced()
     seen = _read_all(cohort, progress)
     targets = table.targets(list(cohort.sources))
     for name, column in zip(table.labels, targets.T, strict=True):
