@@ -91,15 +91,20 @@ def slide_traits(slide: Slide) -> list[Trait]:
     return [Trait(f"scan {width} {height} {hashlib.sha256(squares.tobytes()).hexdigest()}")]
 
 
-def image_traits(image: Image.Image) -> list[Trait]:
-    """Return what copies of an RGB picture share, even if they were resized or saved as JPEG."""
+def image_traits(image: Image.Image, any_way_up: bool = False) -> list[Trait]:
+    """Return what copies of an RGB picture share, even if they were resized or saved as JPEG.
+
+    `any_way_up` adds what the picture would have if it were mirrored, or turned by quarters.
+    """
     traits = [Trait(f"pixels {image.size} {hashlib.sha256(image.tobytes()).hexdigest()}")]
     grey = image.convert("F").resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BILINEAR)
-    terms = dctn(np.asarray(grey, float), norm="ortho")[:IMAGE_TERMS, :IMAGE_TERMS] / THUMBNAIL
-    values = terms.ravel() / IMAGE_STEP
-    values[0] /= 4  # the brightness, which each saving may shift by half a level
-    if np.count_nonzero(np.rint(values)) >= LEAST_DETAIL:
-        traits.append(Trait("picture", tuple(values.tolist())))
+    turned = [grey.transpose(way) for way in Image.Transpose] if any_way_up else []
+    for thumbnail in (grey, *turned):
+        terms = dctn(np.asarray(thumbnail, float), norm="ortho")[:IMAGE_TERMS, :IMAGE_TERMS] / THUMBNAIL
+        values = terms.ravel() / IMAGE_STEP
+        values[0] /= 4  # the brightness, which each saving may shift by half a level
+        if np.count_nonzero(np.rint(values)) >= LEAST_DETAIL:
+            traits.append(Trait("picture", tuple(values.tolist())))
     return traits
 
 

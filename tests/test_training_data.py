@@ -127,15 +127,16 @@ def test_evaluate_knows_a_training_slide_renamed_anonymised_or_as_features(bundl
         assert (report["scored"], learned_ids(report)) == (1, {"renamed", "anonymised"})
 
 
-def test_evaluate_knows_a_training_image_renamed_or_saved_again(image_bundle, frames, tmp_path):
+def test_evaluate_knows_a_training_image_renamed_turned_or_saved_again(image_bundle, frames, tmp_path):
     shutil.copy(frames / "f00.png", tmp_path / "a.png")
     Image.open(frames / "f01.png").save(tmp_path / "b.bmp")
     Image.open(frames / "f02.png").save(tmp_path / "c.jpg", quality=90)
+    Image.open(frames / "f03.png").transpose(Image.Transpose.TRANSVERSE).save(tmp_path / "d.png")
     images.frame(np.random.default_rng(1), ["red"]).save(tmp_path / "f00.png")
-    rows = [(name, 1, 0, 0) for name in ("a.png", "b.bmp", "c.jpg", "f00.png")]
+    rows = [(name, 1, 0, 0) for name in ("a.png", "b.bmp", "c.jpg", "d.png", "f00.png")]
     table = write_table(tmp_path / "t.csv", "file,red,green,blue", rows)
     report = evaluate(table, "--images", tmp_path, "-m", image_bundle)
-    assert (report["scored"], learned_ids(report)) == (1, {"a.png", "b.bmp", "c.jpg"})
+    assert (report["scored"], learned_ids(report)) == (1, {"a.png", "b.bmp", "c.jpg", "d.png"})
 
 
 def test_a_run_on_dicom_folders_gets_int8_from_its_training_slides_alone(cohort, tiny, tmp_path):

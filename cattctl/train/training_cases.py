@@ -100,7 +100,7 @@ def _traits(source: Request, manifest: Manifest, decoders: Decoders) -> Iterator
         return
     yield from recognition.file_traits(content_id(path))
     if manifest.kind == "image":
-        yield from recognition.image_traits(read_image(path))
+        yield from recognition.image_traits(read_image(path), any_way_up=True)
         return
     with decoders.open(path, lambda: None) as slide:
         traits = recognition.slide_traits(slide)
