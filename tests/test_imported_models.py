@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 import torch
+from scipy.special import expit, logit
 
-from tests import checkpoints
+from tests import checkpoints, other_tools
 from tests.earlier_formats import as_bundle_4, as_run_3
 from tests.helpers import cattctl, json_lines
 
@@ -40,6 +41,15 @@ def test_dsmil_wsi_s_thresholds_for_a_sum_are_halved(averaging):
         assert (result["prediction"], result["probabilities"]["tumour"]) == ("tumour", pytest.approx(0.6))
         assert result["thresholds"]["tumour"] == pytest.approx(0.45)
         assert manifest_of(averaging / name)["averages_strongest_tile"]
+
+
+def test_the_evidence_of_an_averaging_head_has_both_halves_of_its_score(averaging, tmp_path):
+    features = np.float32([[3], [1], [-1]]).repeat(WIDTH, 1)
+    bag = other_tools.clam(tmp_path, "s", features, np.array([(0, 0), (256, 0), (512, 0)]), 256)
+    for bundle in (averaging / "m.catt", as_bundle_4(averaging / "m.catt", tmp_path / "4.catt")):
+        (result,) = json_lines(cattctl("infer", bag, "-m", bundle, "--json"))
+        of_bag = logit(2 * result["probabilities"]["tumour"] - expit(3))
+        assert sum(tile["score"] for tile in result["top_tiles"]) == pytest.approx((of_bag + 3) / 2, abs=1e-3)
 
 
 def test_a_threshold_for_a_sum_may_be_over_1(averaging, tmp_path):

@@ -2,7 +2,6 @@
 
 import logging
 import tempfile
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -114,11 +113,11 @@ def _making_up_the_reference(manifest: Manifest, engine: Engine, cohort: Cohort,
     """
     if not (manifest.references and manifest.card):
         return []
-    counts = Counter(case.label for case in cohort.sources)
-    is_like_training = sorted(counts.values()) == sorted(manifest.card.by_class.values())
+    # It takes a second encoding of each slide. With one split, the card counted the test slides too.
+    may_hold_all = len(cohort.sources) >= manifest.card.cases or manifest.card.folds == 1
     means = {}
     for done, (case, source) in enumerate(cohort.sources.items(), 1):
-        if is_stored(source) or is_like_training:  # encoding each slide twice is too slow to do on the off chance
+        if is_stored(source) or may_hold_all:
             with suppress(*UNREADABLE):
                 means[case] = _mean_features(source, engine)
         progress(STEP, done, len(cohort.sources))
@@ -135,6 +134,8 @@ def _mean_features(source: Request, engine: Engine) -> Floats:
         return np.asarray(read_bag(Path(source.path), source.key).features.mean(0, dtype=float))
     with tempfile.TemporaryDirectory() as folder:
         (result,) = engine.extract_many([source], folder)
+        if not result.succeeded:
+            raise Rejected(result.reasons[0].code, result.reasons[0].message)
         return _mean_features(Request(Path(folder, f"{result.slide}.h5")), engine)
 
 
