@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import shutil
 import signal
 import socket
@@ -10,6 +11,7 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from click.testing import CliRunner
@@ -138,7 +140,18 @@ class Trap:
         self._path.write_text(self._region)
 
 
-def test_two_ray_nodes_give_the_files_of_a_local_run_though_a_worker_and_then_a_node_die(work):
+@pytest.fixture
+def collector(monkeypatch):
+    """A socket on loopback, to which the environment tells Ray to post its usage statistics each second."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.setblocking(False)
+        monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "1")
+        monkeypatch.setenv("RAY_USAGE_STATS_REPORT_INTERVAL_S", "1")
+        monkeypatch.setenv("RAY_USAGE_STATS_REPORT_URL", f"http://127.0.0.1:{server.getsockname()[1]}/")
+        yield server
+
+
+def test_two_ray_nodes_give_the_files_of_a_local_run_though_a_worker_and_then_a_node_die(work, collector):
     scores = json_lines(cattctl("infer", *work, *CODE, "-o", "local", status=1))
     features = json_lines(cattctl("extract", *work, "-o", "local features", status=1))
     assert "scan/dicom/report.dcm" in contents("local") and len(contents("local features")) == 6
@@ -182,6 +195,20 @@ def test_two_ray_nodes_give_the_files_of_a_local_run_though_a_worker_and_then_a_
             deaf.bind(("127.0.0.1", 0))
             with client(nodes, "infer", *work, address=f"127.0.0.1:{deaf.getsockname()[1]}") as run:
                 assert "Cannot join the Ray cluster" in outcome(run)[1]
+    with pytest.raises(BlockingIOError):
+        collector.accept()
+
+
+def test_no_setting_makes_ray_start_a_cluster(monkeypatch):
+    """Ray is a mock, since the head that it would start asks the clouds' metadata servers where it runs."""
+    ray = Mock()
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    monkeypatch.setattr(os, "environ", os.environ | {"RAY_ADDRESS": "local"})
+    connected = runpy.run_module("cattctl.cluster.connection")["connected"]
+    for address in ("auto", "local"):
+        with pytest.raises(CattctlError, match="HOST:PORT"), connected(address):
+            pass
+    assert not ray.init.called
 
 
 def test_ray_names_its_extra(slide, bundle, monkeypatch):

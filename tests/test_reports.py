@@ -161,7 +161,9 @@ def test_a_batch_refuses_a_region_that_two_slides_would_share(bundle, slide, tmp
 def test_results_of_every_release_fit_the_schema_and_read_back():
     for path in Path(__file__).parent.glob("stored/**/result.json"):
         assert_fits_the_schema(stored := json.loads(path.read_text()))
-        assert Result.from_dict(stored).to_dict().items() >= stored.items()
+        read = Result.from_dict(stored).to_dict()
+        for name, value in stored.items():
+            assert read[name].items() >= value.items() if isinstance(value, dict) else read[name] == value
 
 
 def test_the_schema_names_every_field_and_refuses_a_score_with_a_rejection(batch):

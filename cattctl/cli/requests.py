@@ -10,6 +10,7 @@ from cattctl.engine.files import files_in
 from cattctl.engine.images import reading
 from cattctl.engine.inputs import ARCHIVE, keys_in
 from cattctl.engine.result import Request
+from cattctl.engine.slides.parts import clam_files
 from cattctl.engine.slides.search import slides_in, whole_folder_of
 from cattctl.errors import Rejected
 
@@ -55,8 +56,15 @@ def _images_in(folder: Path) -> list[Path]:
 
 
 def _bags_in(folder: Path) -> list[Path]:
-    archives = files_in(folder, frozenset({ARCHIVE}), recursive=True, notify=tree.ignore)
-    return sorted(bags_in(folder, recursive=True) + archives)
+    bags = bags_in(folder, recursive=True)
+    others = files_in(folder, frozenset({ARCHIVE, ".pt"}), recursive=True, notify=tree.ignore)
+    taken = set(bags)
+    return sorted(taken | {path for path in others if not _has_twin(path, taken)})
+
+
+def _has_twin(path: Path, bags: set[Path]) -> bool:
+    """Tell whether it is a .pt file whose features are also in an .h5 file, with their coordinates."""
+    return path.suffix.lower() == ".pt" and not bags.isdisjoint([path.with_suffix(".h5"), *clam_files(path)])
 
 
 def _inputs_among(files: list[Path]) -> list[Path]:

@@ -17,6 +17,8 @@ PATIENCE = 10  # seconds
 @contextmanager
 def connected(address: str) -> Iterator[None]:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if address == "auto":  # Ray would take this variable unchecked
+        address = os.environ.get("RAY_ADDRESS") or address
     try:
         if address != "auto":
             _knock(address)
@@ -30,7 +32,10 @@ def connected(address: str) -> Iterator[None]:
 
 
 def _knock(address: str) -> None:
-    """Ray would try a dead address for minutes, and would take `local` as an order to start a cluster of its own."""
+    """Ray would try a dead address for minutes, and would take `local` as an order to start a cluster of its own.
+
+    The head of such a cluster would ask three clouds' metadata servers where it runs, for its usage statistics.
+    """
     parts = urlsplit(address if "://" in address else f"//{address}")
     if not (parts.hostname and parts.port):
         raise ValueError("give the head's HOST:PORT, or auto.")

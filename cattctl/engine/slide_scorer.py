@@ -66,7 +66,9 @@ class SlideScorer:
         places = sources.result_places(output)
 
         def note(request: Request) -> _Input:
-            source, key = sources.source_of(request), self._key(request) if output else None
+            # Features score in milliseconds, so they are hashed only if a saved result needs it.
+            source = sources.source_of(request, reads_content=output is not None or not inputs.is_stored(request))
+            key = self._key(request) if output else None
             marks = sources.result_marks(request, source, self.model, key)
             return _Input(request, source, places.claim(inputs.wanted_place(request), marks), key)
 

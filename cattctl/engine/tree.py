@@ -11,6 +11,8 @@ from cattctl.errors import listed
 
 log = logging.getLogger(__name__)
 
+MOST_NAMED = 100  # in one notice, which counts the rest
+
 Notify = Callable[[str], None]
 
 
@@ -87,7 +89,7 @@ def pass_over(what: str, paths: list[Path], root: Path, notify: Notify = warn) -
     """Give one notice for all the files of a kind."""
     if paths:
         names = [str(path.relative_to(root)) for path in sorted(paths)]
-        notify(f"In {root}, passing over {what}: {listed(names, most=20)}.")
+        notify(f"In {root}, passing over {what}: {listed(names, most=MOST_NAMED)}.")
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:

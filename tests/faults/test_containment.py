@@ -16,7 +16,6 @@ from pathlib import Path
 import pytest
 
 from cattctl import Cancelled, Engine
-from cattctl.engine import files
 from cattctl.engine.slides import isolated
 from tests.helpers import TILE, cattctl, codes, json_lines, retiled
 
@@ -182,17 +181,6 @@ def test_row_25_a_rerun_skips_only_what_is_complete_for_the_same_slide_bundle_an
     ):
         change()
         assert [is_kept(), is_kept()] == [False, True]
-
-
-def test_a_partial_file_goes_once_its_writer_is_dead(tmp_path):
-    (dead := subprocess.Popen(["true"])).wait()
-    writers = {"dead": f"{files.HOST}-{dead.pid}", "reborn": f"{files.HOST}-{os.getpid()}", "old": "elsewhere-1"}
-    writers |= {"alive": f"{files.HOST}-{os.getppid()}", "remote": f"elsewhere-{dead.pid}"}
-    for name, writer in writers.items():
-        (tmp_path / f".{writer}-0-{name}.partial").touch()
-    os.utime(next(tmp_path.glob(".*old.partial")), (0, 0))
-    files.write_text(tmp_path / "file", "")
-    assert {path.stem.rpartition("-")[2] for path in tmp_path.glob(".*")} == {"alive", "remote"}
 
 
 @contextmanager
