@@ -115,6 +115,8 @@ def train_images(given: dict[str, Any]) -> None:
     cohort = table.cohort(given["images"])
     splits = read_splits(given["splits"], list(table.rows), layout.id_column)
     splits = splits or own_splits(given["labels"], list(table.rows), given["folds"], given["group_by"])
+    if len(splits) == 1 and given["folds"]:
+        click.echo("That split takes the place of --folds. To cross-validate, give --split-column none.", err=True)
     click.echo(f"The labels are {listed(table.labels)}.", err=True)
     backbone = find_backbone(given["backbone"] or default_backbone(architecture))[0]
     try:
@@ -135,7 +137,7 @@ def train_images(given: dict[str, Any]) -> None:
     )
     start = pretrained_model(spec, given["weights"])
     inputs = run_inputs(start, study, table, cohort)
-    if not given.get("overwrite"):
+    if not given["overwrite"]:
         require_same_run(output, inputs)
     with ProgressBar() as bar:
         data = load_images(table, given["images"], bar)

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +18,7 @@ from cattctl.engine.stream import Progress
 from cattctl.errors import CattctlError, Rejected, listed
 from cattctl.metrics import Targets
 from cattctl.train.cohort import Cohort
-from cattctl.train.copies import with_copies
+from cattctl.train.copies import sets_of_copies, with_copies
 from cattctl.train.images.copies import copies_among, thumbnail_of
 from cattctl.train.images.table import ImageTable
 from cattctl.train.labels import Case
@@ -39,11 +38,7 @@ class ImageSet:
 
     def copies(self) -> list[list[str]]:
         """Return the ids of each picture that is there more than once."""
-        by_picture = defaultdict(list)
-        for case in self.cases:
-            if case.content:
-                by_picture[case.content].append(case.slide_id)
-        return list(by_picture.values())
+        return [[case.slide_id for case in cases] for cases in sets_of_copies(self.cases)]
 
     def require_unchanged(self) -> None:
         """Raise an error if a file is not the one that was first read."""

@@ -9,6 +9,7 @@ from sklearn.model_selection import StratifiedGroupKFold
 
 from cattctl.errors import CattctlError
 from cattctl.metrics import Labels
+from cattctl.train.copies import keep_copies_together
 from cattctl.train.images.dataset import ImageSet
 from cattctl.train.splits import Fold, Split, final_fold, groups_of
 
@@ -20,7 +21,7 @@ def make_folds(data: ImageSet, count: int, splits: Sequence[Split], seed: int) -
     splitter = _Splitter(data, seed)
     everything = np.arange(len(data.cases))
     if splits:
-        drawn = [_of_split(split, data) for split in splits]
+        drawn = [_of_split(split, data) for split in keep_copies_together(splits, data.cases)]
     else:
         drawn = splitter.folds(everything, count) if count else []
     folds = [splitter.validated(fold) for fold in drawn]
