@@ -89,4 +89,5 @@ def test_features_with_a_batch_axis_score_as_their_twin(scorer, arrays, tmp_path
 
 def test_a_batch_of_several_slides_is_not_taken_for_one(scorer, arrays, tmp_path):
     np.save(tmp_path / "two.npy", np.stack([arrays["features"]] * 2))
-    assert scorer.infer(tmp_path / "two.npy").status == "rejected"
+    result = scorer.infer(tmp_path / "two.npy")
+    assert codes(result) == ["wrong_input"] and "a batch of slides" in result.reasons[0].message

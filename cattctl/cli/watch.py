@@ -26,6 +26,16 @@ def _rules(_context: click.Context, _parameter: click.Parameter, given: tuple[st
     return rules
 
 
+def _require_reachable(rules: list[Rule]) -> None:
+    """Refuse a bundle that an earlier rule would keep every slide from."""
+    taken = set[str]()
+    for rule in rules:
+        pattern = rule.pattern.casefold()
+        if rule.bundle and taken & {pattern, "*"}:
+            raise click.UsageError(f"No slide would get {rule.bundle}, since an earlier rule takes all of its slides.")
+        taken.add(pattern)
+
+
 @click.command()
 @click.argument("folder", type=options.FOLDER, metavar="DIR")
 @click.option("--output", "-o", type=options.OUTPUT_FOLDER, required=True, help="Write a folder for each slide here.")
@@ -35,7 +45,7 @@ def _rules(_context: click.Context, _parameter: click.Parameter, given: tuple[st
     type=options.ANY_PATH,
     envvar="CATTCTL_MODEL",
     show_envvar=True,
-    help="The bundle for slides that match no rule.",
+    help="The one bundle for slides that match no rule.",
 )
 @click.option(
     "--rule",
@@ -66,6 +76,7 @@ def watch(
     # With rules, a variable that was set for `infer` must not catch the slides of every other organ.
     is_named = click.get_current_context().get_parameter_source("model") is ParameterSource.COMMANDLINE
     rules += [Rule("*", str(model))] if model and (is_named or not rules) else []
+    _require_reachable(rules)
     if not (bundles := {rule.bundle: Path(rule.bundle).expanduser() for rule in rules if rule.bundle}):
         raise click.UsageError("Give --model, or a --rule with a bundle.")
     if (folder := folder.resolve()).is_relative_to(output := output.resolve()):

@@ -194,6 +194,9 @@ def checked(array: NDArray[Any]) -> NDArray[np.float32]:
     if array.ndim == 1:
         raise Rejected("wrong_input", "The file holds one vector for the slide. Give features with a row a tile.")
     shape = unbatched_shape(array)
+    if len(shape) > 2:
+        advice = "Give one slide's features, with a row a tile."
+        raise Rejected("wrong_input", f"The array has the shape {array.shape}, as a batch of slides would. {advice}")
     if len(shape) != 2 or array.dtype.kind != "f":
         raise ValueError(f"expected floats with a row a tile, found {array.dtype} of shape {array.shape}")
     require_room(shape[0], array.size)

@@ -89,10 +89,10 @@ class Opener:
         if request.roi is not None:
             raise Rejected("bad_roi", "A region applies to a slide, not to its features. Give --roi to `extract`.")
         if request.key is None and Path(request.path).suffix.lower() == ARCHIVE:
-            keys = listed(keys_in(Path(request.path)), most=3)
-            raise Rejected(
-                "wrong_input", f"An .npz holds an array a slide ({keys}). Give Request(path, key=...) for each."
-            )
+            # An isolated engine parses no input in its own process.
+            keys = "" if self._decoders else f" ({listed(keys_in(Path(request.path)), most=3)})"
+            message = f"An .npz holds an array a slide{keys}. Give Request(path, key=...) for each."
+            raise Rejected("wrong_input", message)
         if self._decoders:
             bag = self._decoders.read_bag(Path(request.path), request.key, request.slide_mpp, checkpoint)
         else:
@@ -106,7 +106,7 @@ class Opener:
         try:
             return Tiles(path, request.slide_mpp, tiling, rule, checkpoint, self._read_at_once, region, self._decoders)
         except Rejected as error:
-            if error.code == "no_mpp" and request.slide_mpp is None and is_plain_image(path):
+            if error.code == "no_mpp" and request.slide_mpp is None and self._is_plain_image(path, checkpoint):
                 message = f"A plain image does not state its microns per pixel (mpp). {STATE_MPP} {IMAGES}"
                 raise Rejected("no_mpp", message) from error
             raise
@@ -132,6 +132,9 @@ class Opener:
         graph_hash = "" if graph.precision == "fp32" else self._manifest.members[graph_member(graph)]
         stamp = bags.slide_stamp(Path(request.path), request.slide_mpp, graph_hash + roi_hash(request))
         return Origin(fingerprint, self._manifest.tissue, graph.precision, stamp)
+
+    def _is_plain_image(self, path: Path, checkpoint: Checkpoint) -> bool:
+        return self._decoders.is_plain_image(path, checkpoint) if self._decoders else is_plain_image(path)
 
     def _fingerprint(self, request: Request) -> Fingerprint:
         if is_array(request):

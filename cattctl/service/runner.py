@@ -74,7 +74,8 @@ class Runner:
             self._current = job.id
             self._cancel.clear()
         try:
-            self._store.finish(self._scorer.score(job, self._cancel), call_back=bool(self._callback))
+            done = self._scorer.score(job, self._cancel, self._store.last_result(job))
+            self._store.finish(done, call_back=bool(self._callback))
             self._calling.wake()
         except Cancelled:
             self._store.put_back(job)

@@ -1,6 +1,7 @@
 """From a job to its result, whatever goes wrong."""
 
 import logging
+import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -44,52 +45,73 @@ class Scorer:
     outputs: Path
     roots: Sequence[Path] | None = None
 
-    def score(self, job: Job, cancel: threading.Event) -> Job:
-        """The job as it is when done. Raises only `Cancelled`."""
+    def score(self, job: Job, cancel: threading.Event, earlier: Result | None = None) -> Job:
+        """Return the job as it is when done. `earlier` is the slide's last result. Raises only `Cancelled`."""
         if job.starts > MOST_STARTS:
-            return self._failed(job, "crashed")
+            return self.withdraw(job, "crashed", earlier)
         if job.model not in self.engines:
-            return self._failed(job, "no_model")
+            return self.withdraw(job, "no_model", earlier)
         if self._has_changed(job):
-            return self._failed(job, "slide_changed")
+            return self.withdraw(job, "slide_changed", earlier)
         with ThreadPoolExecutor(1, "cattctl-hash") as beside:
             hashing = beside.submit(lambda: job.sha256 or sha256_of(self.inputs / job.path, cancel))
-            result = self._infer(job, cancel)
+            result = self._infer(job, cancel, earlier)
             job = replace(job, sha256=hashing.result())
         if cancel.is_set():
             raise Cancelled
         if self._has_changed(job):
-            return self._failed(replace(job, sha256=None), "slide_changed")
-        return replace(job, state="done", result=result.to_dict()) if result else self._failed(job, "internal")
+            return self.withdraw(replace(job, sha256=None), "slide_changed", result or earlier)
+        return _done(job, result) if result else self.withdraw(job, "internal", earlier)
 
-    def _infer(self, job: Job, cancel: threading.Event) -> Result | None:
-        path, folder, engine = self.inputs / job.path, self.outputs / job.folder, self.engines[job.model]
-        request = Request(path, slide_mpp=job.slide_mpp, external_id=job.external_id, name=folder.name)
+    def withdraw(self, job: Job, code: str, earlier: Result | None) -> Job:
+        """Return the job with an `error`, which takes the place of the `earlier` result in its folder."""
+        model = self.engines[job.model].model if job.model in self.engines else Model(job.model, "")
+        # A result holds a digest of its file, and not even that may be given for a file outside the roots.
+        path = self.inputs / job.path if self._is_allowed(job) else os.devnull
+        request = Request(path, external_id=job.external_id, name=job.folder.name, replaces=earlier)
+        return _done(job, abandon(request, Reason(code, MESSAGES[code]), model, self.outputs / job.folder.parent))
+
+    def _infer(self, job: Job, cancel: threading.Event, earlier: Result | None) -> Result | None:
+        engine = self.engines[job.model]
+        if earlier and earlier.succeeded and earlier.model.sha256 != engine.model.sha256:
+            earlier = None  # another bundle's score is kept
+        request = Request(
+            self.inputs / job.path,
+            slide_mpp=job.slide_mpp,
+            external_id=job.external_id,
+            name=job.folder.name,
+            replaces=earlier,  # which may record the slide under another mount point
+        )
         try:
             # With `resume`, a kill between the files and the database does not make a second result.
-            (result,) = engine.infer_many([request], output=folder.parent, resume=True, cancel=cancel)
+            (result,) = engine.infer_many(
+                [request], output=self.outputs / job.folder.parent, resume=True, cancel=cancel
+            )
         except Exception:
             log.debug("Job %s was not scored.", job.id, exc_info=True)
             return None
         return result
 
+    def _is_allowed(self, job: Job) -> bool:
+        if self.roots is None or job.stamp is None:  # a watched slide, or an upload
+            return True
+        try:
+            return stays_inside(self.inputs / job.path, self.roots)
+        except OSError:
+            return False
+
     def _has_changed(self, job: Job) -> bool:
         if job.stamp is None:  # an upload
             return False
-        path = self.inputs / job.path
+        if not self._is_allowed(job):
+            return True
         try:
-            if self.roots is not None and not stays_inside(path, self.roots):
-                return True
-            files = files_of(path)
+            files = files_of(self.inputs / job.path)
             return job.stamp != stamp_of(files) or job.version not in (None, version_of(files))
         except OSError:
             return True
 
-    def _failed(self, job: Job, code: str) -> Job:
-        return replace(job, state="done", result=self.withdraw(job, code).to_dict())
 
-    def withdraw(self, job: Job, code: str) -> Result:
-        """Its folder gets an `error`, in place of any score."""
-        model = self.engines[job.model].model if job.model in self.engines else Model(job.model, "")
-        request = Request(job.path, external_id=job.external_id, name=job.folder.name)
-        return abandon(request, Reason(code, MESSAGES[code]), model, self.outputs / job.folder.parent)
+def _done(job: Job, result: Result) -> Job:
+    """The engine gives a result another name if the job's folder holds someone else's."""
+    return replace(job, state="done", result=result.to_dict(), folder=job.folder.with_name(result.slide))

@@ -4,12 +4,12 @@ It polls, since a network share sends no events, and it uses its own clock, sinc
 """
 
 import time
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from cattctl import files_of, slides_in
-from cattctl.service.slides import digest_of, stamp_of
+from cattctl.service.slides import digest_of, stamp_of, version_of
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Sighting:
     stamp: str
     digest: str  # of its place and its stamp: the same whichever of a series' files stands for it
     touched: int  # a copy may hold a file's size and mtime still while it writes, but not its ctime
+    version: str = field(compare=False)  # some shares number their files anew, which must not keep a slide waiting
     since: float = field(default_factory=lambda: time.monotonic(), compare=False)
 
 
@@ -26,25 +27,35 @@ class Settling:
         self._root, self._seconds, self._ignored = root, seconds, ignored
         self._seen: dict[Path, Sighting] = {}
 
-    def settled(self) -> list[Sighting]:
-        """Those that every look for `seconds` has found the same, oldest first."""
+    def settled(self, notify: Callable[[str], None]) -> list[Sighting]:
+        """Return the slides that every look for `seconds` has found the same, oldest first.
+
+        `notify` is given a sentence on whatever may be a slide, but cannot be taken.
+        """
         self._root.stat()  # or a folder that has gone would pass for an empty one
         seen, settled = {}, []
-        for slide in filter(self._is_wanted, slides_in(self._root, recursive=True)):
-            with suppress(OSError, IndexError):  # it is being moved
-                now, before = self._sight(slide), self._seen.get(slide)
-                seen[slide] = before if before and before == now else now
-                if before and before == now and now.since - before.since >= self._seconds:
-                    settled.append(now)
+        for slide in slides_in(self._root, recursive=True, notify=notify, one_by_one=True, skip=[self._ignored]):
+            try:
+                now = self._sight(slide)
+            except FileNotFoundError:  # it is being moved, or is a dead link, which the search has named
+                continue
+            except OSError as error:
+                notify(f"Passing over {slide}, which cannot be read: {error.strerror}.")
+                continue
+            first = self._seen[slide] if self._seen.get(slide) == now else now
+            seen[slide] = first
+            if now.since - first.since >= self._seconds:
+                settled.append(now)
         self._seen = seen
         return sorted(settled, key=lambda sighting: sighting.touched)
 
-    def _is_wanted(self, slide: Path) -> bool:
-        is_hidden = any(part.startswith(".") for part in slide.relative_to(self._root).parts)
-        return not is_hidden and not slide.is_relative_to(self._ignored)
-
     def _sight(self, slide: Path) -> Sighting:
-        files = files_of(slide)
-        path, place = (files[0] if slide == self._root else slide), files[0].parent.relative_to(self._root)
-        stamp, touched = stamp_of(files), max(file.stat().st_ctime_ns for file in files)
-        return Sighting(path.relative_to(self._root), stamp, digest_of(place, stamp), touched)
+        files = files_of(slide)  # none for a folder in a format that we cannot read
+        first = files[0] if files else slide
+        path = first if slide == self._root else slide
+        # Two links to one file have the same stamp, and are still two slides.
+        place = first if first.is_symlink() or not files else first.parent
+        stamp = stamp_of(files)
+        digest = digest_of(place.relative_to(self._root), stamp)
+        touched = max(file.stat().st_ctime_ns for file in files or [slide])
+        return Sighting(path.relative_to(self._root), stamp, digest, touched, version_of(files))

@@ -11,7 +11,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from cattctl import CattctlError
+from cattctl import CattctlError, Result
 from cattctl.service import audit, state
 from cattctl.service.job import Job
 
@@ -90,6 +90,12 @@ class Store:
         value_as_stored = os.fsencode(value) if isinstance(value, Path) else value
         return self._first(f"{column} = ? ORDER BY number DESC", value_as_stored)
 
+    def last_result(self, job: Job) -> Result | None:
+        """Return the newest result that a job for the same slide left in this job's folder."""
+        place = os.fsencode(job.path), os.fsencode(job.folder)
+        last = self._first("path = ? AND folder = ? AND result IS NOT NULL ORDER BY number DESC", *place)
+        return Result.from_dict(last.result) if last and last.result else None
+
     def tries(self, job: Job) -> int:
         """Return how many jobs there have been for this job's slide, with these very bytes."""
         return self._count("digest = ? AND sha256 IS ?", job.digest, job.sha256)
@@ -117,12 +123,20 @@ class Store:
     def finish(self, job: Job, call_back: bool = False) -> Job | None:
         """None if it has ended already, for a job ends once."""
         job = replace(job, finished=time.time())
-        row = job.state, job.finished, job.result and json.dumps(job.result), job.sha256, audit.line_for(job)
+        row = {
+            "state": job.state,
+            "finished": job.finished,
+            "result": job.result and json.dumps(job.result),
+            "folder": os.fsencode(job.folder),
+            "sha256": job.sha256,
+            "unlogged": audit.line_for(job),
+            "call_due": job.finished if call_back else None,
+        }
         with self._lock:
             if not self._count("id = ? AND finished IS NULL", job.id):
                 return None
-            changes = "state = ?, finished = ?, result = ?, sha256 = ?, unlogged = ?, call_due = ?"
-            self._run(f"UPDATE jobs SET {changes} WHERE id = ?", *row, job.finished if call_back else None, job.id)
+            changes = ", ".join(f"{column} = ?" for column in row)
+            self._run(f"UPDATE jobs SET {changes} WHERE id = ?", *row.values(), job.id)
             with suppress(OSError):  # `start_next` will raise it
                 self._write_log()
         return job

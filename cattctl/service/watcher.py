@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,12 +10,13 @@ from typing import Any
 
 from cattctl import files_of
 from cattctl.service.callback import Callback
+from cattctl.service.index import LiveIndex
 from cattctl.service.job import Job
 from cattctl.service.rules import Rule, bundle_for
 from cattctl.service.runner import Runner
 from cattctl.service.scorer import Scorer
 from cattctl.service.settling import Settling, Sighting
-from cattctl.service.slides import name_of
+from cattctl.service.slides import name_of, sha256_of
 from cattctl.service.store import Store
 
 log = logging.getLogger(__name__)
@@ -37,30 +39,73 @@ class Watcher:
         slide_mpp: float | None = None,
     ) -> None:
         self._store, self._root, self._rules, self._slide_mpp = store, scorer.inputs, rules, slide_mpp
-        self._settling, self._left = Settling(scorer.inputs, settle, ignored=scorer.outputs), set[Path]()
         self._scorer = scorer
-        self.runner = Runner(store, scorer, callback, _describe, lambda job: report(_describe(job)))
+        self._report = report
+        self._hashing_seconds = settle / 4  # in one look
+        self._index = LiveIndex(scorer.outputs)
+        self._settling = Settling(scorer.inputs, settle, ignored=scorer.outputs)
+        self._said = set[str]()
+        self.runner = Runner(store, scorer, callback, _describe, self._end)
 
     def look(self) -> None:
-        left = set()
-        for slide in filter(self._is_due, self._settling.settled()):
-            if bundle := bundle_for(slide.path, self._rules):
-                job = Job(
-                    model=bundle,
-                    path=slide.path,
-                    folder=self._folder(slide.path),
-                    digest=slide.digest,
-                    stamp=slide.stamp,
-                    slide_mpp=self._slide_mpp,
-                )
-                for earlier in self._under_other_names(slide.path):
-                    self._scorer.withdraw(earlier, "regrouped")
-                self.runner.add(job)
+        """Queue each settled slide that has no current result, and say once what is passed over."""
+        notices: list[str] = []
+        doubted = []
+        for slide in self._settling.settled(notices.append):
+            bundle = bundle_for(slide.path, self._rules)
+            if not self._is_due(slide):
+                if bundle and self._is_doubted(slide):
+                    doubted.append(slide)
+            elif bundle:
+                self._queue(slide)
             else:
-                left.add(slide.path)
-        for path in sorted(left - self._left):
-            log.warning("Leaving %r: no rule gives it a bundle.", str(path))
-        self._left = left
+                notices.append(f"Leaving {str(slide.path)!r}: no rule gives it a bundle.")
+        self._say_what_is_new(notices)
+        self._compare_bytes(doubted)
+        self._index.update()
+
+    def _end(self, job: Job) -> None:
+        self._index.add(job)
+        self._report(_describe(job))
+
+    def _queue(self, slide: Sighting) -> None:
+        job = Job(
+            model=bundle_for(slide.path, self._rules),
+            path=slide.path,
+            folder=self._folder(slide.path),
+            digest=slide.digest,
+            stamp=slide.stamp,
+            version=slide.version,
+            slide_mpp=self._slide_mpp,
+        )
+        for earlier in self._under_other_names(slide.path):
+            self._scorer.withdraw(earlier, "regrouped", self._store.last_result(earlier))
+        self.runner.add(job)
+
+    def _say_what_is_new(self, notices: list[str]) -> None:
+        for notice in sorted(set(notices) - self._said):
+            log.warning("%s", notice)
+        self._said = set(notices)
+
+    def _is_doubted(self, slide: Sighting) -> bool:
+        """Return whether its files have been touched since its job, although their sizes and times are the same."""
+        job = self._store.latest(path=slide.path)
+        return bool(job and job.finished and job.version != slide.version)
+
+    def _compare_bytes(self, doubted: list[Sighting]) -> None:
+        """Queue the slides that now hold other bytes, last touched first.
+
+        All are doubted once a folder has been copied. New slides must not wait for that, so a look reads only a few.
+        """
+        deadline = time.monotonic() + self._hashing_seconds
+        for slide in reversed(doubted):
+            job = self._store.latest(path=slide.path)
+            if job and job.sha256 and job.sha256 == sha256_of(self._root / slide.path, threading.Event()):
+                self._store.confirm(job, slide.version)
+            else:
+                self._queue(slide)
+            if time.monotonic() > deadline:
+                return
 
     def _is_due(self, slide: Sighting) -> bool:
         job = self._store.latest(digest=slide.digest)
@@ -77,7 +122,7 @@ class Watcher:
     def _under_other_names(self, slide: Path) -> list[Job]:
         """A DICOM series stands as its folder or as its first file, which can change as files arrive."""
         files = files_of(self._root / slide)
-        names = {file.relative_to(self._root) for file in files}
+        names = {file.relative_to(self._root) for file in files if file.is_relative_to(self._root)}
         if self._store.latest(path=slide.parent) and set(files) <= set(files_of(self._root / slide.parent)):
             names.add(slide.parent)
         return [job for name in names - {slide} if (job := self._store.latest(path=name))]

@@ -86,7 +86,7 @@ def test_cancelling_stops_a_running_job_and_skips_a_queued_one(client, gated, st
     gated.gate.set()
     assert client.ended(kept)["state"] == "done" and client.cancel(kept).status_code == 409
     assert (client.job(running)["result"], client.job(running)["files"]) == (None, [])
-    assert [line["outcome"] for line in audit(state)] == ["cancelled", "cancelled", "ok"]
+    assert [line["outcome"] for line in audit(state)] == ["cancelled", "cancelled", "review"]
     assert until(lambda: not any((state / "uploads").iterdir()))
 
 
@@ -98,7 +98,7 @@ def test_an_orderly_stop_is_never_held_against_a_job(serve, gated):
             until(lambda: len(gated.started) == stops)  # noqa: B023
     gated.gate.set()
     with serve() as client:
-        assert client.ended(job)["result"]["status"] == "ok"
+        assert client.ended(job)["result"]["status"] == "review"
 
 
 def test_a_job_whose_bundle_was_taken_away_ends_in_error(serve, gated, smallest):
@@ -131,7 +131,7 @@ def test_an_engine_that_raises_costs_one_job(client, gated):
     gated.infer_many = lambda *_, **__: 1 / 0
     assert reasons(client.ended(client.submit())) == ["internal"]
     del gated.infer_many
-    assert client.ended(client.submit())["result"]["status"] == "ok"
+    assert client.ended(client.submit())["result"]["status"] == "review"
 
 
 def test_old_jobs_go_with_their_files_but_stay_in_the_audit_log(serve, state):
@@ -152,7 +152,7 @@ def test_the_audit_log_and_the_metrics_hold_no_text_of_a_patient(client, root, s
         client.ended(response)
     scored, several, rejected = audit(state)
     assert (scored["slide_sha256"], scored["model_sha256"]) == (sha256(SLIDE), sha256(MODEL))
-    assert (scored["outcome"], scored["prediction"], scored["versions"]["cattctl"]) == ("ok", "tumour", __version__)
+    assert (scored["outcome"], scored["prediction"], scored["versions"]["cattctl"]) == ("review", "tumour", __version__)
     hashes = "".join(sorted(f"{sha256(file)}\n" for file in series.iterdir()))
     assert several["slide_sha256"] == hashlib.sha256(hashes.encode()).hexdigest() and several["prediction"]
     assert (rejected["reasons"], rejected["slide_sha256"]) == (["unreadable"], sha256(root / "Doe.svs"))
@@ -177,4 +177,4 @@ def test_odd_names_stay_text(client, root):
     (root / "a.svs").rename(latin := root / os.fsdecode(b"caf\xe9.svs"))
     (root / "two\nlines.svs").symlink_to(latin)
     result = client.ended(client.submit("two\nlines.svs"))["result"]
-    assert (result["slide"], result["status"]) == ("two_lines", "ok")
+    assert (result["slide"], result["status"]) == ("two_lines", "review")

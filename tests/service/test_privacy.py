@@ -1,17 +1,23 @@
 """What other users of the machine, and the server's clients, cannot read."""
 
+import logging
 import shutil
 import stat
+import zipfile
 
 import h5py
 import httpx
+import numpy as np
+import pydicom
 import pytest
+from PIL import Image
 
 from benchmarks.service import Server
 from cattctl import Engine
 from cattctl.engine.slides import isolated
 from cattctl.service import server
-from tests.helpers import cattctl
+from tests.formats import write_dicom
+from tests.helpers import cattctl, tissue
 from tests.service.parts import MODEL, SLIDE, STORED, reasons, until
 
 FEATURES = SLIDE.with_suffix(".h5")
@@ -29,8 +35,9 @@ def mode(path):
 
 
 @pytest.fixture
-def start(state, monkeypatch):
+def start(state, monkeypatch, caplog):
     """Gives a function that runs the command up to where it would take requests."""
+    caplog.set_level(logging.NOTSET, "cattctl.engine")  # so that the command's own level is undone afterwards
     monkeypatch.setattr(server, "run", lambda *_: None)
     return lambda *options: cattctl("serve", "-m", MODEL, "--port", 0, "--state", state, "--threads", 1, *options)
 
@@ -99,6 +106,19 @@ def test_an_upload_is_parsed_in_another_process_under_the_time_limit(serve, monk
         assert reasons(client.ended(client.upload(upload.read_bytes(), name=upload.name))) == ["decoder_failed"]
 
 
+def test_no_upload_that_is_refused_has_been_parsed_by_the_server_itself(client, tmp_path, monkeypatch):
+    np.savez(tmp_path / "bags.npz", a=np.ones((2, 2)))
+    Image.fromarray(tissue(64, 64)).save(tmp_path / "plain.png")
+    whole = (write_dicom(tmp_path / "series", tissue(256, 256), 0.5) / "IM0001").read_bytes()
+    (tmp_path / "cut.dcm").write_bytes(whole[:1000])
+    parsed = []
+    for module, parser in ((zipfile, "ZipFile"), (Image, "open"), (pydicom.filereader, "read_partial")):
+        monkeypatch.setattr(module, parser, lambda *_, name=parser, **__: parsed.append(name))
+    for name, code in (("bags.npz", "wrong_input"), ("plain.png", "no_mpp"), ("cut.dcm", "unreadable")):
+        assert reasons(client.ended(client.upload((tmp_path / name).read_bytes(), name=name))) == [code]
+    assert not parsed
+
+
 @pytest.mark.parametrize("named", ["../../outside.jpg", "../../absent.jpg", "{outside}", "link.jpg", r"a\slink.jpg"])
 def test_an_index_may_not_name_a_file_outside_the_roots(client, root, tmp_path, named):
     (outside := tmp_path / "outside.jpg").touch()
@@ -124,5 +144,6 @@ def test_a_link_that_appears_while_a_job_waits_is_not_followed(client, gated, ro
     waiting = client.submit("h5_files/s.h5")
     (root / "patches/s.h5").symlink_to(FEATURES)  # where CLAM keeps the coordinates
     gated.gate.set()
-    assert reasons(client.ended(waiting)) == ["slide_changed"]
+    job = client.ended(waiting)
+    assert reasons(job) == ["slide_changed"] and job["result"]["content_id"] is None
     assert client.submit("h5_files/s.h5").status_code == 403

@@ -34,7 +34,7 @@ def test_with_a_token_every_route_but_the_probes_needs_it(serve):
                 status = client.request(method, route, headers={"Authorization": wrong} if wrong else {}).status_code
                 assert status == (200 if route in ("/healthz", "/readyz") else 401)
         client.headers.update(right)
-        assert client.ended(client.submit())["result"]["status"] == "ok"
+        assert client.ended(client.submit())["result"]["status"] == "review"
 
 
 def test_without_a_token_no_web_page_can_use_it(client, gated):

@@ -27,11 +27,11 @@ main()
 def test_200_jobs_from_8_clients_each_get_one_result_through_a_kill(tmp_path, root):
     with Server(tmp_path, "--model", MODEL, "--root", root, "--max-queue", 6, "--threads", 1) as server:
         jobs = flood(server, root / "a.svs", range(200), kill=True)
-        assert ": ok." in server.log.read_text()  # so there was work left for its second life
+        assert ": review, uncertain." in server.log.read_text()  # so there was work left for its second life
         assert until(lambda: not any(server.state.glob("uploads/*")))
     assert [job["result"]["external_id"] for job in jobs] == [f"job {number}" for number in range(200)]
     assert len({(job["result"]["status"], str(job["result"]["probabilities"])) for job in jobs}) == 1
-    assert jobs[0]["result"]["status"] == "ok"
+    assert jobs[0]["result"]["status"] == "review"
     ids = sorted(job["id"] for job in jobs)
     assert sorted(line["job"] for line in server.audit()) == ids
     assert sorted(path.parent.parent.name for path in server.state.rglob("result.json")) == ids
@@ -46,7 +46,7 @@ def test_a_slide_that_kills_the_server_is_given_up_and_the_queue_goes_on(tmp_pat
         assert server.process.wait(60) == 9
         assert [subprocess.run(server.command, timeout=60).returncode for _ in range(2)] == [9, 9]
         server.start()
-        assert (reasons(server.ended(bad)), server.ended(good)["result"]["status"]) == (["crashed"], "ok")
+        assert (reasons(server.ended(bad)), server.ended(good)["result"]["status"]) == (["crashed"], "review")
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
@@ -57,7 +57,7 @@ def test_a_stop_finishes_the_slide_in_hand_and_leaves_the_rest_queued(tmp_path, 
         until(lambda: server.ask("GET", f"/v1/jobs/{first['id']}")["state"] == "running")
         server.process.send_signal(stop)
         assert server.process.wait(60) == 0
-    assert [(line["job"], line["outcome"]) for line in server.audit()] == [(first["id"], "ok")]
+    assert [(line["job"], line["outcome"]) for line in server.audit()] == [(first["id"], "review")]
     assert len(list(server.state.glob("uploads/*"))) == 1
     assert not any(word in server.log.read_text() for word in ("Traceback", "Doe"))
 
@@ -68,6 +68,6 @@ def test_the_example_client_fetches_a_result_from_a_server_with_a_token(tmp_path
         command = [sys.executable, ROOT / "examples/submit_slide.py", server.url, SLIDE, tmp_path / "out"]
         assert "Bearer" in subprocess.run(command, capture_output=True, text=True, timeout=60).stderr
         monkeypatch.setenv("CATTCTL_TOKEN", TOKEN)
-        assert subprocess.check_output(command, text=True, timeout=60) == "ok tumour\n"
+        assert subprocess.check_output(command, text=True, timeout=60).startswith("review tumour The model")
         assert (tmp_path / "out/heatmap.png").exists()
         assert "Another cattctl" in cattctl("serve", "-m", MODEL, "--port", 0, "--state", server.state, status=1).stderr

@@ -1,3 +1,4 @@
+import csv
 import json
 import os
 import shutil
@@ -66,7 +67,7 @@ def test_a_copy_that_keeps_its_size_and_time_while_it_writes_is_waited_for(watch
         touched, _ = slide.stat().st_ctime_ns, look(0)
         slide.write_bytes(SLIDE.read_bytes())
         until(lambda: os.utime(slide, times) or slide.stat().st_ctime_ns != touched)
-        assert not look(60) and look(60)["a.svs"]["result"]["status"] == "ok"
+        assert not look(60) and look(60)["a.svs"]["result"]["status"] == "review"
 
 
 def test_a_slide_of_several_files_waits_for_them_all(watch, root, tmp_path):
@@ -185,7 +186,7 @@ def test_the_command_needs_no_extra_and_calls_the_example_receiver(root, tmp_pat
         options = "--rule", f"a.*={MODEL}", "--settle", "0.1", "--callback", receiver.stdout.readline().split()[-1]
         watching = start("-c", base, "watch", root, "-o", tmp_path / "out", *options)
         job = json.loads(watching.stdout.readline())
-        assert job["path"] == "a.svs" and receiver.stdout.readline() == "a ok tumour\n"
+        assert job["path"] == "a.svs" and receiver.stdout.readline() == "a review tumour\n"
         watching.terminate()
         assert watching.wait(60) == 0
     assert json.loads((tmp_path / f"inbox/{job['id']}.json").read_text()) == job
@@ -196,6 +197,9 @@ def test_wrong_usage_is_refused(root, tmp_path):
     for options, message in (
         (["-o", tmp_path / "out"], "Give --model"),
         (["-o", tmp_path / "out", "--rule", "lung.catt"], "PATTERN=BUNDLE"),
+        (["-o", tmp_path / "out", "-m", MODEL, "-m", "other.catt"], "--model"),
+        (["-o", tmp_path / "out", "--rule", "a*=a.catt", "--rule", "A*=b.catt"], "No slide would get b.catt"),
+        (["-o", tmp_path / "out", "--rule", "*=a.catt", "-m", "b.catt"], "No slide would get b.catt"),
         (["-o", root, "-m", MODEL], "cannot be the output"),
         (["-o", tmp_path / "out", "-m", next(STORED.glob("*/images/model.catt"))], "not a bundle for slides"),
     ):
@@ -208,3 +212,122 @@ def test_a_stored_watcher_knows_what_it_scored(watch, root, state):
     os.utime(shutil.copy(SLIDE, root / "lung/a.svs"), (10**9, 10**9))
     with watch() as look:
         assert look().keys() == {"a.svs"}
+
+
+def swap(slide, other):
+    """Put another file's bytes in a slide's place, and keep its size and modification time."""
+    before = slide.stat()
+    assert other.stat().st_size == before.st_size
+    slide.write_bytes(other.read_bytes())
+    times = before.st_atime_ns, before.st_mtime_ns
+    until(lambda: os.utime(slide, ns=times) or slide.stat().st_ctime_ns != before.st_ctime_ns)
+
+
+def stored_result(folder):
+    return json.loads((folder / "result.json").read_text())
+
+
+def test_a_slide_replaced_by_one_of_the_same_size_and_time_is_scored_again(watch, root, tmp_path):
+    scans = [write_slide(tmp_path / f"{seed}.svs", tissue(256, 256, seed), codec=None) for seed in range(3)]
+    shutil.copy(scans[0], root / "a.svs")
+    with watch() as look:
+        jobs = [look()["a.svs"]]
+        swap(root / "a.svs", scans[1])
+        jobs.append(look()["a.svs"])
+        swap(root / "a.svs", scans[1])
+        assert not look()
+    swap(root / "a.svs", scans[2])  # while the watcher is stopped
+    with watch() as look:
+        jobs.append(look()["a.svs"])
+    assert len({str(job["result"]["top_tiles"]) for job in jobs}) == 3
+    assert stored_result(tmp_path / "out/a") == jobs[-1]["result"]
+
+
+def test_a_stored_watcher_notices_that_a_slide_has_other_bytes(watch, root, state):
+    shutil.copytree(STORED / "service-1/watch", state)
+    (root / "lung").mkdir()
+    (root / "lung/a.svs").write_bytes(bytes(SLIDE.stat().st_size))
+    os.utime(root / "lung/a.svs", (10**9, 10**9))
+    with watch() as look:
+        assert reasons(look()["lung/a.svs"]) == ["unreadable"]
+
+
+def test_the_service_does_not_score_a_slide_that_was_swapped_while_it_waited(client, gated, root, tmp_path):
+    first, second = (write_slide(root / f"{seed}.svs", tissue(256, 256, seed), codec=None) for seed in range(2))
+    gated.gate.clear()
+    job = client.submit(first)
+    swap(first, second)
+    gated.gate.set()
+    assert reasons(client.ended(job)) == ["slide_changed"]
+
+
+def test_whatever_may_be_a_slide_gets_one_result_or_one_notice(watch, root, tmp_path, caplog):
+    for folder in (tmp_path / "archive", root / "deep/store.zarr"):
+        folder.mkdir(parents=True)
+    shutil.copy(SLIDE, tmp_path / "archive/b.svs")
+    links = {"linked": tmp_path / "archive", "x.svs": SLIDE, "y.svs": SLIDE, "dead.svs": "nowhere", "deep/up": root}
+    for name, target in links.items():
+        (root / name).symlink_to(target)
+    (root / "deep/c.isyntax").write_text("of another scanner")
+    shutil.copy(SLIDE, root / "deep/.hidden.svs")
+    pictures = [f"picture {number:02}.png" for number in range(25)]
+    with watch() as look:
+        for name in pictures[:-1]:
+            (root / name).touch()
+        assert look().keys() == {"a.svs", "linked/b.svs", "x.svs", "y.svs", "deep/c.isyntax", "deep/store.zarr"}
+        (root / pictures[-1]).touch()
+        assert not look()
+    for name in ("dead.svs", ".hidden.svs", *pictures):
+        assert caplog.text.count(name) == 1, name
+
+
+def indexed(output):
+    with (output / "results.csv").open(encoding="utf-8-sig") as table:
+        return {row["slide"]: row["status"] for row in csv.DictReader(table)}
+
+
+def test_the_index_follows_the_results(watch, root, tmp_path):
+    (root / "lung").mkdir()
+    (root / "lung/b.svs").write_text("not a slide")
+    with watch() as look:
+        look()
+        assert indexed(tmp_path / "out") == {"a": "review", "lung/b": "rejected"}
+        shutil.copy(SLIDE, root / "lung/b.svs")
+        look()
+        assert indexed(tmp_path / "out") == {"a": "review", "lung/b": "review"}
+        assert "lung/b/report.html" in (tmp_path / "out/index.html").read_text()
+        shutil.rmtree(tmp_path / "out/a")
+        look()
+        assert indexed(tmp_path / "out") == {"lung/b": "review"}
+
+
+@pytest.mark.parametrize("other", ["source", "model"])
+def test_the_result_of_another_source_or_model_is_kept(watch, root, tmp_path, other):
+    slide = write_slide(tmp_path / "a.svs", tissue(256, 256)) if other == "source" else root / "a.svs"
+    cattctl(
+        "infer", slide, "-m", MODEL if other == "source" else STORED / "format-2/model.catt", "-o", tmp_path / "out"
+    )
+    theirs = stored_result(tmp_path / "out/a")
+    with watch() as look:
+        assert look()["a.svs"]["folder"] == "a (2)"
+        write_slide(root / "a.svs", tissue(384, 384))
+        job = look()["a.svs"]
+    assert job["folder"] == "a (2)" and stored_result(tmp_path / "out/a (2)") == job["result"]
+    assert stored_result(tmp_path / "out/a") == theirs
+
+
+def test_an_error_that_cannot_be_saved_is_in_the_index(watch, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/a").touch()  # in the place of the result's folder
+    with watch() as look:
+        assert look()["a.svs"]["result"]["status"] == "error"
+    assert indexed(tmp_path / "out") == {"a": "error"}
+
+
+def test_a_rescan_under_another_mount_point_replaces_its_own_result(watch, root, tmp_path):
+    with watch() as look:
+        look()
+    moved = root.rename(tmp_path / "moved")
+    write_slide(moved / "a.svs", tissue(256, 256))
+    with watch(folder=moved) as look:
+        assert look()["a.svs"]["result"] == stored_result(tmp_path / "out/a")

@@ -46,6 +46,7 @@ class Index:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self._folder = Path(folder)
         self._rows: dict[tuple[Path, _Version], _Row | None] = {}
+        self._listed: dict[Path, _Version] | None = None
 
     def update(self, unsaved: Iterable[Result] = ()) -> Path:
         """Write both files, and return the page's path. A user's own files of those names are left alone.
@@ -57,11 +58,11 @@ class Index:
         table = self._own_file(TABLES, folders.is_our_table)
         page = self._own_file(INDEXES, folders.is_our_page)
         versions = self._versions()
-        while True:
+        while versions != self._listed or not (table.exists() and page.exists()):
             self._write(self._current_rows(versions), table, page)
-            listed, versions = versions, self._versions()
-            if versions == listed:  # or another shard has ended meanwhile
-                return page
+            self._listed = versions
+            versions = self._versions()  # another shard may have ended meanwhile
+        return page
 
     def _keep(self, result: Result) -> None:
         content = json.dumps(result.to_dict())

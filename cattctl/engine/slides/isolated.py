@@ -138,6 +138,11 @@ class Decoders:
             shape = decoder.ask(["read_image", str(path.absolute())], checkpoint)
             return decoder.fetch(checkpoint, "pixels", np.empty(shape, np.uint8))
 
+    def is_plain_image(self, path: Path, checkpoint: Callable[[], None]) -> bool:
+        """Return what `images.reading.is_plain_image` does."""
+        with self._borrowed() as decoder:
+            return bool(decoder.ask(["is_plain_image", str(path.absolute())], checkpoint))
+
     def close(self) -> None:
         while self._idle:
             self._idle.pop().close()

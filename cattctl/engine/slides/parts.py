@@ -47,7 +47,7 @@ def files_of(slide: str | os.PathLike[str], reachable: bool = False) -> list[Pat
         files = [file for series in series_in(path) for file in series]
         return files + _hidden_dicom_files(path) if reachable else files
     others = _indexed_files(path)
-    if is_dicom(path):
+    if is_dicom(path) and not _is_alone(path):  # as an upload is, which only the isolated process may parse
         others += next((series for series in series_in(path.parent) if path in series), [])
         others += _hidden_dicom_files(path.parent) if reachable else []
     others = others + clam_files(path) if reachable else list(filter(os.path.isfile, others))
@@ -73,6 +73,10 @@ def name_of(path: Path) -> str:
 def _indexed_files(path: Path) -> list[Path]:
     files = hamamatsu_files(path, start_of(path)) if os.path.isfile(path) else []  # noqa: PTH113  It never raises.
     return files + mirax_files(path) if path.suffix.lower() == ".mrxs" else files
+
+
+def _is_alone(path: Path) -> bool:
+    return all(other.name == path.name for other in path.parent.glob("*"))
 
 
 def _hidden_dicom_files(folder: Path) -> list[Path]:

@@ -21,12 +21,14 @@ def slides_in(
     recursive: bool = False,
     *,
     notify: tree.Notify = tree.warn,
+    one_by_one: bool = False,
     skip: Iterable[Path] = (),
 ) -> list[Path]:
     """Return the folder's slides, and with `recursive` those in its subfolders, through links too.
 
     A DICOM series stands as its folder if it has one to itself, and else as its first file. `notify` is given a
-    sentence on whatever else may be a slide. By default that is logged. The folders in `skip` are not entered.
+    sentence on whatever else may be a slide. By default that is logged, and names all the files of a kind, unless
+    they are asked for `one_by_one`. The folders in `skip` are not entered.
     """
     root = Path(folder)
     slides, deeper, others, hidden = [], [], [], []
@@ -41,8 +43,12 @@ def slides_in(
         for slide in map(whole_folder_of, found):
             (slides if slide.parent == root else deeper).append(slide)
 
-    tree.pass_over("the slides in subfolders", deeper, root, notify)
-    tree.pass_over("hidden files and folders, which are taken only when named", hidden, root, notify)
+    def pass_over(what: str, paths: list[Path]) -> None:
+        for group in [[path] for path in paths] if one_by_one else [paths]:
+            tree.pass_over(what, group, root, notify)
+
+    pass_over("the slides in subfolders", deeper)
+    pass_over("hidden files and folders, which are taken only when named", hidden)
     for what, is_such in (
         ("plain images, which are slides only when named", lambda path: path.suffix.lower() in PICTURES),
         ("archives, which must be unpacked", lambda path: path.suffix.lower() in ARCHIVES),
@@ -50,7 +56,7 @@ def slides_in(
     ):
         such = set(filter(is_such, others))
         others = [path for path in others if path not in such]
-        tree.pass_over(what, list(such), root, notify)
+        pass_over(what, list(such))
     return sorted(slides)
 
 

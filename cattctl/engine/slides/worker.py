@@ -51,6 +51,9 @@ class Worker:
         self._unfetched = {"pixels": pixels}
         return pixels.shape
 
+    def is_plain_image(self, path: str) -> bool:
+        return reading.is_plain_image(Path(path))
+
     def fetch(self, name: str) -> NDArray[Any]:
         return self._unfetched.pop(name)
 
