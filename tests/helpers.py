@@ -45,7 +45,7 @@ def feature_cohort(folder, labels, patients=None, signal=4.0):
     patients, classes, bags = patients or range(len(labels)), sorted(set(labels)), {}
     for number, (label, patient) in enumerate(zip(labels, patients, strict=True)):
         rng = np.random.default_rng(patient)
-        bag = rng.normal(size=(rng.integers(1, 20), 64)) + rng.normal(size=64) * (signal == 0)
+        bag = rng.normal(size=(rng.integers(1, 20), 64))
         bag[:4, 16 * classes.index(label) :][:, :16] += signal
         bags[f"s{number}"] = (bag + 0.01 * np.random.default_rng(number).normal(size=bag.shape)).astype(np.float16)
     np.savez(folder / "bags.npz", **bags)

@@ -57,6 +57,8 @@ def _problem(bag: Bag, manifest: Manifest) -> str | None:
         return "The model depends on the order of the tiles, and the file has no coordinates to order them by."
     if bag.origin and bag.origin.precision != "fp32":
         return f"These are {bag.origin.precision} features, and how far they move this model's score is unknown."
+    if bag.origin and manifest.fingerprint and bag.origin.tissue != manifest.tissue:
+        return "Another tissue rule than the model's chose these tiles."
     if bag.origin and manifest.knows_its_encoder:
         return None
     if not bag.origin and _says_what_training_files_said(bag, manifest):

@@ -71,7 +71,10 @@ def audit_run(
             "the hospital, so trust the AUC with whole sites held out, and test on slides from elsewhere."
         )
     if folds and not any(case.patient or case.group for case in cases):
-        warnings.append("The table has no patient_id. If any patient has several slides, these figures are too high.")
+        warnings.append(
+            "The table has no patient_id, and its ids hold no patient's barcode. If any patient has several slides, "
+            "these figures are too high: name the patients' column with --patient-column."
+        )
     if held_out and (one_class := sum(len(set(fold.labels)) < 2 for fold in held_out.by_fold())):
         warnings.append(f"{one_class} of {len(folds)} folds hold a single class, and count for neither AUC nor mAP.")
     return Audit(_estimates(held_out, weights), sites, alone, _estimates(new_sites, weights).get("auc"), warnings)

@@ -14,6 +14,8 @@ MISSING_WORDS = frozenset(
 # Dashes, dots or question marks alone (the GDC's '--), MySQL's \N, and marks that TCGA has only in brackets.
 MISSING_SIGNS = re.compile(r"'?[-\u2010-\u2015\u2212._? ]*|\\n|\[(discrepancy|completed)\]")
 AROUND_WORDS = re.compile(r"[][()<>{}#'\"/._ ]|-(?=.)")
+# A word after a space may be a unit. Letters that touch the number are a stage, as in 2b, unless they are a length.
+MEASUREMENT = re.compile(r"[<>≤≥~]?=? ?([-+]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:e[-+]?\d+)?)(?:%|[cm]m| \S+)?")
 
 
 def plain(cell: str) -> str:
@@ -39,7 +41,6 @@ def is_nameless(cell: str) -> bool:
 
 
 def number_in(cell: str) -> float | None:
-    """Return the number that the cell holds, perhaps as a bound or a percentage, such as "<0,5" or "12 %"."""
-    text = category(cell).replace("\u2212", "-")
-    found = re.fullmatch(r"[<>≤≥~]?=? ?([-+]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:e[-+]?\d+)?) ?%?", text)
+    """Return the number that the cell holds, perhaps as a bound or with a unit, such as "<0,5" or "12 mm"."""
+    found = MEASUREMENT.fullmatch(category(cell).replace("\u2212", "-"))
     return float(found[1].replace(",", ".")) if found else None

@@ -94,7 +94,7 @@ def without_false_patients(rows: list[Row], layout: Layout, group_by: str | None
     asked_for = layout.patient_column or group_by == PATIENT
     if asked_for or not patients.are_answers([row.cells.get(PATIENT, "") for row in rows]):
         return rows
-    return [Row(row.place, {name: cell for name, cell in row.cells.items() if name != PATIENT}) for row in rows]
+    return [replace(row, cells={name: cell for name, cell in row.cells.items() if name != PATIENT}) for row in rows]
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,8 @@ def _single(path: Path, layout: Layout, group_by: str | None, classes: Sequence[
     if faults:
         raise FaultyRows(faults, rows, ID)
     if PATIENT in rows[0].cells:
-        patients.warn_of_unknown([name for name, x in entries.items() if "label" in x and "patient" not in x])
+        unknown = [name for name, fields in entries.items() if "label" in fields and "patient" not in fields]
+        patients.announce(rows[0].headings[PATIENT], layout.patient_column, unknown)
     return list(entries.values())
 
 

@@ -50,6 +50,9 @@ class Catalogue:
     def __init__(self, where: Path, entries: Sequence[Entry], ids: Sequence[str]) -> None:
         self.where, self.entries = where, entries
         self._folders_in_ids = {folder for slide_id in ids for folder in _parse(slide_id)[1]}
+        # If some ids' paths start at this place, the others' do too, and the place was not renamed.
+        outermost = {folder for slide_id in ids for folder in _parse(slide_id)[1][-1:]}
+        self._ids_start_here = any(entry.folders[-1] in outermost for entry in entries if entry.folders)
         # Features are kept beside the slides that an id's path names, so a folder of that name is no rival of theirs.
         self._made_elsewhere = all(entry.path.suffix.lower() in feature_files.SUFFIXES for entry in entries)
         self._index = defaultdict[tuple[str, str], defaultdict[str, list[Entry]]](lambda: defaultdict(list))
@@ -118,7 +121,7 @@ class Catalogue:
         places = [folder for folder in (place, *place.parents) if not TOOL_FOLDER.fullmatch(folder.name)]
         for named, actual in zip(folders[depth:], places, strict=False):
             if named not in (plain(actual.name), plain(actual.resolve().name)):
-                return not self._is_another(named, actual)
+                return not (self._ids_start_here or self._is_another(named, actual))
         return True
 
     def _is_another(self, named: str, actual: Path) -> bool:

@@ -6,19 +6,20 @@ from collections.abc import Sequence
 
 from cattctl.errors import listed
 from cattctl.train.cells import is_nameless, plain
+from cattctl.train.tables import column_key
 
 log = logging.getLogger(__name__)
 
 PATIENT, MRN = "patient_id", "mrn"
 
 _NUMBERS = ("id", "no", "nr", "num", "number", "code", "barcode", "identifier", "uuid", "mrn", "")
-_RECORDS = (MRN, "mrn_id", "mrn_number", "medical_record_number", "medical_record_no", "nhs_number", "nhs_no")
+_RECORDS = tuple(f"{record}_{number}" for record in (MRN, "medical_record", "med_rec", "nhs") for number in _NUMBERS)
 _PEOPLE = (
     *(f"patient_{number}" for number in _NUMBERS),
     *_RECORDS,
     *(f"{person}_{number}" for person in ("subject", "participant", "person", "donor") for number in _NUMBERS),
     *("bcr_patient_barcode", "case_submitter_id", "cases_submitter_id", "usubjid", "subjid", "pid", "pt_id", "pat_id"),
-    *("hospital_number", "patient_name"),
+    *("hospital_number", "hospital_no", "patient_name"),
 )
 _CASES = (*(f"case_{number}" for number in _NUMBERS), "submitter_id", "accession", "accession_number", "accession_no")
 # The first that a table has counts. A patient may have several cases, so those come last.
@@ -47,7 +48,7 @@ def patient_of(cell: str | None, file_id: str) -> str | None:
         return plain(cell).casefold()
     barcode = barcode_in(file_id)
     if cell is not None and not plain(cell) and not barcode:
-        raise ValueError(f"no {PATIENT}")
+        raise ValueError(f"no {PATIENT} (fill it in, or write unknown)")
     return barcode
 
 
@@ -56,7 +57,9 @@ def are_answers(cells: Sequence[str]) -> bool:
     return len(cells) > 2 and any(cells) and {cell.casefold() for cell in cells} <= NOT_PATIENTS
 
 
-def warn_of_unknown(ids: Sequence[str]) -> None:
-    """Name the rows whose patient is marked as missing."""
-    if ids:
-        log.warning("These ids have no known patient, so each counts as a patient of its own: %s.", listed(ids))
+def announce(heading: str, named: str | None, unknown: Sequence[str]) -> None:
+    """Name the column that was taken for the patient's, and the ids whose patient is marked as missing."""
+    if not named and column_key(heading) != column_key(PATIENT):
+        log.warning("Taking the column %s for the patient. --patient-column names another.", heading)
+    if unknown:
+        log.warning("These ids have no known patient, so each counts as a patient of its own: %s.", listed(unknown))

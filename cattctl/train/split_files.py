@@ -37,8 +37,12 @@ def own_splits(table: Path, cases: Sequence[Case], folds: int | None, group_by: 
             f"{table} has a split of its own, which parts the groups of {group_by}. "
             f"Leave out --group-by, or {IGNORE_COLUMN}."
         )
+    try:
+        found = _from_values(table, [(case.slide_id, case.split or "") for case in cases])
+    except CattctlError as error:
+        raise CattctlError(f"{error} To pass over the table's own split, {IGNORE_COLUMN}.") from error
     splits = []
-    for parts in _from_values(table, [(case.slide_id, case.split or "") for case in cases]):
+    for parts in found:
         sides = list(map(frozenset, parts))
         _require_apart(table, sides, cases, IGNORE_COLUMN)
         splits.append(Split(table.name, *sides))

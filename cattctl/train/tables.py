@@ -31,6 +31,7 @@ class NoHeader(CattctlError):
 class Row:
     place: str  # "line 3" of a text, or "row 3" of a sheet
     cells: dict[str, str]
+    headings: Mapping[str, str]  # what the table calls each of these columns
 
     def fault(self, names: Iterable[str]) -> str | None:
         """Why one of these columns cannot be read."""
@@ -170,13 +171,14 @@ def _records(path: Path, unit: str, header: list[str], lines: Iterable[Line], co
     if repeated := [key for key in found.values() if key and keys.count(key) > 1]:
         raise CattctlError(f"{path} has two columns named {header[keys.index(repeated[0])]}. Keep one.")
     indices = {name: keys.index(key) for name, key in found.items()}
+    headings = {name: header[index] for name, index in indices.items()}
     for number, cells in lines:
         record = {name: _checked(cells[index]) if index < len(cells) else "" for name, index in indices.items()}
         if all(column_key(cell) == found[name] for name, cell in record.items()):
             continue  # the header again
         if any(cells[len(keys) :]):
             record = dict.fromkeys(record, Unclear("more cells than the header (quote any that holds the separator)"))
-        yield Row(f"{unit} {number}", record)
+        yield Row(f"{unit} {number}", record, headings)
 
 
 def _checked(cell: str) -> str:

@@ -71,7 +71,8 @@ def read_image_table(
     if not answers:
         raise CattctlError(f"{path}: no row has a value for every label.")
     if PATIENT in rows[0].cells:
-        patients.warn_of_unknown([case.slide_id for case in answers if not case.patient])
+        unknown = [case.slide_id for case in answers if not case.patient]
+        patients.announce(rows[0].headings[PATIENT], layout.patient_column, unknown)
     unlabelled = tuple(name for name, entry in found.items() if name and entry is None)
     return ImageTable(tuple(map(plain, columns)), answers, unlabelled)
 
