@@ -40,6 +40,7 @@ def labels(folder, text, **options):
         CLEAN.replace("NA,tumour,", "NA,Tumour,#N/A"),
         "Lymph nodes, 2024\n\n" + CLEAN,
         CLEAN + CLEAN,
+        CLEAN.replace("mpp\n", "mpp\n,-,(µm)\n"),
         "sep=;\n" + CLEAN.replace(",", ";"),
         '"Nodes; and more", 2024\n' + CLEAN.replace(",", "\t"),
         CLEAN.replace("slide_id", "FILENAME"),

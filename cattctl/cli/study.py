@@ -195,7 +195,7 @@ class Workload:
             require_classes(labelled, self.layout.label_column or "label")
         warn_of_lone_labels(labelled)
         splits = read_splits(self.splits, rows, self.layout.id_column)
-        splits = splits or own_splits(self.labels, labelled, self.folds, self.group_by)
+        splits = splits or own_splits(self.labels, cases, self.folds, self.group_by)
         folds = 5 if self.folds is None else self.folds
         site_folds = folds if self.site_folds is None else self.site_folds
         classes = self._classes or None

@@ -116,7 +116,7 @@ class _Reader:
             raise ValueError(fault)
         cells = row.cells
         if "label" in cells and category(cells["label"]) in self.marks:
-            return {"slide_id": cells[ID]} if cells.get(ID) else {}  # it is left out, whatever else it holds
+            return {"slide_id": cells[ID]} if ID in cells else {}  # it is left out, whatever else it holds
         if fault := row.fault(filter(None, [PATIENT, MRN, "mpp", "site", self.group_by, self.split])):
             raise ValueError(fault)
         if empty := [name for name in (ID, self.group_by) if name in cells and not plain(cells[name])]:
@@ -140,7 +140,7 @@ def _single(path: Path, layout: Layout, group_by: str | None, classes: Sequence[
     optional = [PATIENT, "mpp", "site", *split_column.columns_for(layout.split_column)]
     advice = f"{ADVICE} If it has a row a patient, give their slides with --slide-table."
     rows = scan_table(path, Columns(required, optional, ALIASES | patients.HEADINGS, named, advice=advice))
-    rows = without_false_patients(rows, layout, group_by)
+    rows = without_false_patients([row for row in rows if not _is_note(row)], layout, group_by)
     entries, faults = distinct_entries(path, rows, _slide, _Reader.of(rows, layout, group_by, classes).fields)
     if faults:
         raise FaultyRows(faults, rows, ID)
@@ -197,6 +197,11 @@ def _missing_marks(rows: Sequence[Row], classes: Sequence[str]) -> set[str]:
     if written := [f"{mark!r} ({labels[mark]})" for mark in sorted(marks) if mark]:
         log.warning("These labels mark a missing value: %s. If one is a class, list it in --classes.", listed(written))
     return marks | {""}
+
+
+def _is_note(row: Row) -> bool:
+    """Tell whether the row has neither an id nor a label, like a row of units."""
+    return not row.cells[ID] and is_missing(row.cells["label"])
 
 
 def _slide(row: Row) -> str:
