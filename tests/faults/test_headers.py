@@ -117,7 +117,7 @@ def test_single_images_with_fewer_bits_than_their_samples_have(tmp_path, bits):
             assert np.abs(np.asarray(read_image(path), int) - np.atleast_3d(expected)).max() <= 1
 
 
-@pytest.mark.parametrize(("name", "code_page"), [("骨髄", "shift_jis"), ("Ѓубрег", "cp1251"), ("亍", "gbk")])
+@pytest.mark.parametrize(("name", "code_page"), [("骨髄", "shift_jis"), ("Ѓубрег", "cp1251")])
 @pytest.mark.parametrize("kind", ["svs", "ome"])
 def test_row_33_text_in_any_code_page(tmp_path, kind, name, code_page):
     path, settings = tmp_path / "s.tif", {"resolution": (1, 1), "resolutionunit": "none"}

@@ -99,7 +99,7 @@ def _sparse_places(parts: list[Instance], size: Size, tile: Size) -> tuple[Numbe
     cells, offsets = np.divmod(np.array(corners) - 1, tile)
     if offsets.any() or (cells < 0).any() or (cells * tile >= size).any():
         raise UnusualLayout
-    numbers = cells @ (1, grid_shape(size, tile)[1])
+    numbers: Numbers = cells[:, 1] * grid_shape(size, tile)[1] + cells[:, 0]
     heights = np.array([float(p.get("ZOffsetInSlideCoordinateSystem") or 0) for p in positions]).round(3)
     # The focus follows the glass, so one plane may have many heights. Frames of one tile are then ranked by theirs.
     order = np.lexsort((heights, numbers))
@@ -107,7 +107,7 @@ def _sparse_places(parts: list[Instance], size: Size, tile: Size) -> tuple[Numbe
     ranks[order] = np.arange(len(order)) - np.searchsorted(numbers[order], numbers[order])
     distinct, by_height = np.unique(heights, return_inverse=True)
     if len(distinct) == ranks.max() + 1:
-        return numbers, by_height, list(distinct.tolist())
+        return numbers, by_height.astype(np.int64), list(distinct.tolist())
     if not ranks.any():
         return numbers, ranks, [None]
     return numbers, ranks, [float(np.median(heights[ranks == rank])) for rank in range(ranks.max() + 1)]

@@ -19,7 +19,13 @@ PIECE = 256  # pixels of a tile that are painted at a time
 RIM = 4  # pixels along a neighbour's edge
 LEAST_STAIN = 0.1  # of the tile's area on a coarser level, or of a neighbour's edge
 ENCLOSED = 3  # sides. Where tissue merely ends with the stored tiles, it faces an empty one on fewer
-RIMS = {(-1, 0): np.s_[:, -RIM:], (1, 0): np.s_[:, :RIM], (0, -1): np.s_[-RIM:], (0, 1): np.s_[:RIM]}
+# By the direction in which a neighbour lies: its edge that faces back.
+RIMS: dict[tuple[int, int], tuple[slice, slice]] = {
+    (-1, 0): np.s_[:, -RIM:],
+    (1, 0): np.s_[:, :RIM],
+    (0, -1): np.s_[-RIM:, :],
+    (0, 1): np.s_[:RIM, :],
+}
 
 
 class Empty(enum.Enum):

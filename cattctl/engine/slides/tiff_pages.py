@@ -105,6 +105,7 @@ def _decoder(page: TiffPage, first: int, tile: Size, extents: NDArray[np.uint64]
         if is_block:
             samples = np.frombuffer(data, f"{page.parent.byteorder}u{page.bitspersample // 8}")
             return samples.astype(page.dtype, copy=False).reshape(-1, tile[0], page.samplesperpixel)
-        return np.asarray(unpack(data, first + number, jpegtables=page.jpegtables, jpegheader=page.jpegheader)[0])[0]
+        unpacked, *_ = unpack(data, first + number, jpegtables=page.jpegtables, jpegheader=page.jpegheader)
+        return np.asarray(unpacked).squeeze(0)
 
     return decode

@@ -34,7 +34,7 @@ def breaks_off(rows: Samples) -> bool:
 
 def require_copied(rows: Samples) -> None:
     """Raise ValueError if a whole image, whose rows are in the order of its file, has a gap."""
-    is_lit = rows.reshape(len(rows), -1).any(1)
+    is_lit = np.asarray(rows.reshape(len(rows), -1).any(1))
     last_lit_rows = np.flatnonzero(is_lit[:-1] & ~is_lit[1:])
     has_black_tail = is_lit[0] and not is_lit[int((1 - WIDEST_MARGIN) * len(rows)) :].any()
     if has_black_tail or any(breaks_off(rows[max(0, last - 2) : last + 1]) for last in last_lit_rows):
