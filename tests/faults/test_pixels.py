@@ -13,6 +13,7 @@ from PIL import Image, ImageCms
 from cattctl import Engine
 from cattctl.engine import heatmap, slides, tiles
 from cattctl.engine.bundle import Bundle
+from cattctl.engine.colours import Heat, class_colours
 from cattctl.engine.feature_files import read_bag
 from cattctl.engine.manifest import Tiling, TissueRule
 from cattctl.engine.slides.base import Box
@@ -175,7 +176,8 @@ def test_row_24_each_mark_is_drawn_and_exported_where_it_lies(bundle, tmp_path, 
     ]
     with tiles.Tiles(path, None, Tiling(*tiling), TissueRule()) as opened:
         layout = opened.layout
-    picture = np.asarray(heatmap.overlay(layout.thumbnail, layout, np.array([1, 1, 1, -1.0]))).astype(int)
+    heat = Heat(class_colours(["normal", "tumour"]), np.array([1, 1, 1, 0]), np.ones(4, np.float32), 1.0)
+    picture = np.asarray(heatmap.overlay(layout.thumbnail, layout, heat)).astype(int)
     marked, dark = np.ptp(picture, axis=2) > 40, np.asarray(layout.thumbnail.image)[..., 1] < 170
     for half in np.s_[:300, :600], np.s_[:300, 600:], np.s_[300:, :600], np.s_[300:, 600:]:
         for edge in (np.min, np.max):
