@@ -21,6 +21,7 @@ START_OF_FRAME = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 class JpegHeader(NamedTuple):
     size: Size
     ycbcr: bool | None  # as its own markers say; None if they say nothing, as in Aperio's tiles
+    is_subsampled: bool
 
 
 def jpeg_header(data: bytes) -> JpegHeader:
@@ -32,11 +33,11 @@ def jpeg_header(data: bytes) -> JpegHeader:
     names, samplings = frame[6::3], frame[7::3]
     adobe = segments.get(ADOBE, b"")
     transform = adobe[11] if adobe.startswith(b"Adobe") and len(adobe) > 11 else None
-    if names == b"RGB" or transform == 0:
-        return JpegHeader((width, height), False)
     is_subsampled = len(set(samplings)) > 1
+    if names == b"RGB" or transform == 0:
+        return JpegHeader((width, height), False, is_subsampled)
     says_ycbcr = is_subsampled or transform == 1 or segments.get(JFIF, b"").startswith(b"JFIF")
-    return JpegHeader((width, height), says_ycbcr or None)
+    return JpegHeader((width, height), says_ycbcr or None, is_subsampled)
 
 
 def _segments(jpeg: bytes) -> list[tuple[int, bytes]]:

@@ -56,11 +56,14 @@ def _miscoded_jpeg(image: Image.Image, path: Path) -> Samples | None:
     require_whole_jpeg(data)
     if image.mode != "RGB":
         return None
+    header = jpeg_header(data)
+    if header.ycbcr and header.is_subsampled:  # as most are, and only chroma is subsampled
+        return None
     with Image.open(path, formats=["JPEG"]) as preview:
         preview.draft("RGB", (image.width // 8, image.height // 8))
         preview.tile = [tile._replace(args=("RGB", "RGB")) for tile in preview.tile]  # the components, unconverted
         ycbcr = holds_ycbcr(np.asarray(preview))
-    is_taken_for_ycbcr = jpeg_header(data).ycbcr is not False
+    is_taken_for_ycbcr = header.ycbcr is not False
     if ycbcr is None or ycbcr == is_taken_for_ycbcr:
         return None
     return decode_jpeg(data, b"", image.size, ycbcr)

@@ -4,7 +4,7 @@ import numpy as np
 
 from cattctl.engine.slides.base import Pixels, Samples
 
-JUDGED_SIDE = 128  # samples along each side that are looked at
+JUDGED_SIDE = 64  # samples along each side that are looked at, at least
 NEUTRAL = 128  # the chroma of grey
 OVERSHOOT = 40  # levels outside 0 to 255. Compression alone gives less
 FULL_SCALE = 65535
