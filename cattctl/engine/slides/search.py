@@ -31,7 +31,8 @@ def slides_in(
     they are asked for `one_by_one`. The folders in `skip` are not entered.
     """
     root = Path(folder)
-    slides, deeper, others, hidden = [], [], [], []
+    slides, others, hidden = [], [], []
+    deeper: list[Path] = []
     for listing in tree.walk(root, notify, skip):
         files = [path for path in listing.files if not folders.is_output(path)]
         found, rest = _sort_out(listing.folder, files, notify)
