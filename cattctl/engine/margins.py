@@ -14,6 +14,7 @@ SHIFTS = np.geomspace(1e-4, 40, 2000)  # in log-odds
 def reach(shifts: ArrayLike, thresholds: ArrayLike) -> Floats:
     """Return how far from a threshold a probability can be, and still be carried over it by each shift in log-odds."""
     shifts = np.asarray(shifts, float)[..., None]
+    thresholds = np.asarray(thresholds, float)
     above = sigmoid(log_odds(thresholds) + shifts) - thresholds
     below = thresholds - sigmoid(log_odds(thresholds) - shifts)
     return np.asarray(np.maximum(above, below).max(-1))
