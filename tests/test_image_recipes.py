@@ -7,12 +7,12 @@ import torch
 from safetensors.torch import load_file
 
 from cattctl.train.images import fit
-from tests.helpers import cattctl, figures, predictions
+from tests.helpers import cattctl, figures, json_lines, predictions
 
 
 @pytest.fixture
 def train(train_frames, tmp_path):
-    """Return a function that trains on 72 frames and tests on 24."""
+    """Return a function that trains on 48 frames, validates on 24 and tests on 24."""
     rows = (f"f{number:02}.png,{'train' if number < 48 else 'val' if number < 72 else 'test'}" for number in range(96))
     (tmp_path / "split.csv").write_text("\n".join(["file,split", *rows]))
 
@@ -44,7 +44,9 @@ def test_fine_tuning_that_harms_leaves_the_frozen_model(train, train_frames, tmp
         assert (tmp_path / "tuned" / name).read_bytes() == (tmp_path / "frozen" / name).read_bytes()
 
 
-def test_fine_tuning_that_gains_is_kept_and_resumes_after_a_kill(train, train_frames, tmp_path, monkeypatch):
+def test_fine_tuning_that_gains_is_kept_and_exported_and_resumes_after_a_kill(
+    train, frames, train_frames, tmp_path, monkeypatch
+):
     poor_head = "--epochs", 1, "--learning-rate", 1e-6
     options = *poor_head, "--fine-tune", "--fine-tune-epochs", 4, "--fine-tune-rate", 0.003
     train("frozen", *poor_head)
@@ -52,6 +54,11 @@ def test_fine_tuning_that_gains_is_kept_and_resumes_after_a_kill(train, train_fr
     assert not backbone_is_as_given(tmp_path / "tuned", train_frames)
     assert figures(tmp_path / "tuned")["map"]["mean"] > figures(tmp_path / "frozen")["map"]["mean"] + 0.2
     assert json.loads((tmp_path / "tuned/run.json").read_text())["training"]["tuning"]["final"]["kept"]
+
+    cattctl("export", tmp_path / "tuned", "--precision", "fp32", "-o", tmp_path / "tuned.catt")
+    tested = predictions(tmp_path / "tuned")[0]
+    (result,) = json_lines(cattctl("infer", frames / tested["file"], "--model", tmp_path / "tuned.catt", "--json"))
+    assert result["probabilities"]["red"] == pytest.approx(float(tested["p_red"]), abs=1e-4)
 
     def dying(self, *arguments):
         epochs.append(1)

@@ -242,7 +242,7 @@ def test_a_table_as_people_save_it_gives_the_same_labels(tmp_path, text):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("file,a\nx,1\ny,\nz,2\nw,0\n", "line 3: a is '', not 0 or 1; line 4: a is '2'"),
+        ("file,a,b\nx,1,0\ny,,1\nz,2,0\nw,0,1\n", "line 3: a is '', not 0 or 1; line 4: a is '2'"),
         ("file,a\nx,1\nx,0\n", "also on line 2"),
         ("file,a,A\nx,1,0\n", "two columns named a"),
         ("file,label\nx,polyp\n", "no column of 0 and 1"),
