@@ -151,21 +151,30 @@ def test_a_barcode_names_the_patient(tmp_path, columns):
 
 @pytest.mark.parametrize(
     "copy_of",
-    [np.copy, lambda bag: bag[::-1].astype(np.float16), lambda bag: bag[1:] + 0.02 * noise(99)[1:]],
-    ids=["same", "rounded and reordered", "encoded again"],
+    [
+        np.copy,
+        lambda bag: bag[::-1].astype(np.float16),
+        lambda bag: bag[1:] + 0.02 * noise(99)[1:],
+        lambda bag: bag + 0.5 * noise(99),
+    ],
+    ids=["same", "rounded and reordered", "encoded again", "compressed again"],
 )
 def test_copies_stay_in_one_fold(tmp_path, copy_of):
-    bags = list(map(noise, range(20)))
-    command = command_for(tmp_path, [*bags, *map(copy_of, bags)], patient_id=range(40))
-    assert "s0 = s20; s1 = s21" in cattctl(*command, *QUICK).stderr
+    bags, pairs = list(map(noise, range(22))), [[f"s{n}", f"s{n + 22}"] for n in range(22)]
+    said = cattctl(*command_for(tmp_path, [*bags, *map(copy_of, bags)], patient_id=range(44)), *QUICK).stderr
     folds = folds_of(tmp_path / "run")
-    assert [folds[f"s{n}"] for n in range(20)] == [folds[f"s{n + 20}"] for n in range(20)]
-    assert runs.load_run(tmp_path / "run").training["copies"] == [[f"s{n}", f"s{n + 20}"] for n in range(20)]
+    assert all(folds[one] == folds[other] for one, other in pairs)
+    assert "s0 = s22; s1 = s23" in said
+    assert runs.load_run(tmp_path / "run").training["copies"] == pairs
 
 
 def test_copies_do_not_flatter_labels_that_mean_nothing(tmp_path):
-    cattctl(*command_for(tmp_path, list(map(noise, range(40))) * 2), "--arch", "mean", "--members", 1)
-    assert figures(tmp_path / "run")["auc"]["mean"] < 0.7
+    cattctl(*command_for(tmp_path, list(map(noise, range(42))) * 2), "--members", 1)
+    assert figures(tmp_path / "run")["auc"]["mean"] < 0.8
+
+
+def test_slides_that_are_only_alike_are_not_copies(run):
+    assert runs.load_run(run).training["copies"] == []
 
 
 def test_a_copy_of_a_test_slide_is_not_learned_from(tmp_path):

@@ -1,15 +1,11 @@
-"""Knowing one slide under two ids: by its bytes, or by features that are the same or nearly so."""
+"""Keeping the copies of a slide or image together, once they are known."""
 
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import lru_cache
 
-import numpy as np
-from numpy.typing import NDArray
 from scipy.cluster.hierarchy import DisjointSet
-from scipy.spatial import KDTree
 
 from cattctl.errors import listed
 from cattctl.train.labels import Case
@@ -18,41 +14,9 @@ from cattctl.train.tables import MAX_LISTED
 
 log = logging.getLogger(__name__)
 
-Outline = tuple[float, ...]  # a bag's lowest and highest tile along each direction, and then its tolerance
 Pair = tuple[int, int]
 
-DIRECTIONS = 32
-# The tolerance is a share of the gap to the second tile, within bounds that are shares of the spread and of the size.
-OF_GAP, OF_SPREAD, OF_SIZE = 0.75, 0.1, 1e-3
-# A bag within LOOSE tolerances is a copy too, if the nearest NEIGHBOURS are mostly ISOLATED times as far.
-NEIGHBOURS, LOOSE, ISOLATED = 16, 3, 4
-SEARCH_STEP = 8
 TRAINING, VALIDATION, TEST = range(3)
-
-
-def outline_of(features: NDArray[np.floating]) -> Outline:
-    """Return 65 numbers by which a bag is known again, in any order, after rounding, or with a few tiles missing.
-
-    Means would not do, since those of large bags converge. The outermost tiles of two different slides stay at least as
-    far apart as each is from the next tile of its own slide, however many tiles there are.
-    """
-    projected = np.sort(features @ _directions(features.shape[1]), axis=0).astype(float)
-    extremes = np.concatenate([projected[0], projected[-1]])
-    tolerance = OF_SIZE * np.abs(extremes).mean()  # which covers float16
-    if len(projected) > 1:
-        gaps = np.concatenate([projected[1] - projected[0], projected[-1] - projected[-2]])
-        gap = np.quantile(gaps, 0.25)  # an odd tile that all slides have, such as glass, widens half of the gaps
-        tolerance = max(tolerance, min(OF_GAP * gap, OF_SPREAD * np.median(projected.std(0))))
-    return (*extremes.tolist(), float(tolerance))
-
-
-def copies_among(outlines: Sequence[Outline]) -> list[Pair]:
-    """Return pairs of indices that link each bag to its copies."""
-    first: dict[Outline, int] = {}
-    pairs = [(first.setdefault(outline, index), index) for index, outline in enumerate(outlines)]
-    distinct = list(first)
-    pairs += [(first[distinct[a]], first[distinct[b]]) for a, b in _near_pairs(distinct)]
-    return [(a, b) for a, b in pairs if a != b]
 
 
 def with_copies(cases: Sequence[Case], pairs: Iterable[Pair]) -> list[Case]:
@@ -125,29 +89,3 @@ def _sides_of(split: Split) -> dict[str, int]:
 def _split_of(source: str, sides: dict[str, int]) -> Split:
     parts = (frozenset(name for name in sides if sides[name] == side) for side in (TRAINING, VALIDATION, TEST))
     return Split(source, *parts)
-
-
-def _near_pairs(outlines: Sequence[Outline]) -> list[Pair]:
-    if not outlines:
-        return []
-    table = np.array(outlines)
-    extremes, tolerances = table[:, :-1], table[:, -1]
-    # A tree over all the numbers would take the square of the cohort's size, so each of two small sets has one.
-    candidates = np.hstack([_nearest(extremes[:, start::SEARCH_STEP]) for start in (0, SEARCH_STEP // 2)])
-    distances = np.stack([np.abs(extremes - extremes[column]).mean(1) for column in candidates.T], axis=1)
-    allowed = np.minimum(tolerances[:, None], tolerances[candidates])
-    usual = np.median(distances, axis=1, keepdims=True)
-    stands_out = (distances <= LOOSE * allowed) & (ISOLATED * distances <= usual)
-    return [(int(row), int(candidates[row, rank])) for row, rank in np.argwhere((distances <= allowed) | stands_out)]
-
-
-def _nearest(points: NDArray[np.float64]) -> NDArray[np.int64]:
-    ranks = list(range(1, min(NEIGHBOURS, len(points)) + 1))
-    return np.asarray(KDTree(points).query(points, ranks, eps=1)[1])
-
-
-@lru_cache(1)
-def _directions(width: int) -> NDArray[np.float32]:
-    """Draw them from the generator whose numbers NumPy never changes, so that folds stay the same."""
-    directions = np.random.RandomState(0).standard_normal((width, DIRECTIONS)) / np.sqrt(width)
-    return directions.astype(np.float32)

@@ -23,7 +23,7 @@ from cattctl.engine.tiles import Tiles
 from cattctl.errors import CattctlError, Rejected, listed
 from cattctl.models.extractors import Extractor
 from cattctl.runs import sketch_of
-from cattctl.train import copies
+from cattctl.train import bag_copies, copies
 from cattctl.train.cache import SharedCache
 from cattctl.train.cohort import Cohort
 from cattctl.train.labels import Case
@@ -129,7 +129,7 @@ def load_dataset(cohort: Cohort, progress: Progress, slides: Cohort | None = Non
         budget -= bag.features.nbytes
         sample = _sample(case, source, slides.sources[case] if slides else None, bag, hold=budget >= 0)
         samples.append(sample)
-        outlines.append(copies.outline_of(bag.features))
+        outlines.append(bag_copies.outline_of(bag))
         if difference := _difference(sample, samples[0]):
             raise CattctlError(
                 f"The features of {case.slide_id} are not like those of {samples[0].case.slide_id}: {difference}. "
@@ -138,7 +138,7 @@ def load_dataset(cohort: Cohort, progress: Progress, slides: Cohort | None = Non
         for reason in sample.doubts:
             log.warning("Check %s (%s): %s", case.slide_id, reason.code, reason.message)
 
-    pairs = copies.copies_among(outlines) + _same_bytes(samples)
+    pairs = bag_copies.copies_among(outlines) + _same_bytes(samples)
     cases = copies.with_copies([sample.case for sample in samples], pairs)
     copies.announce_copies(cases)
     samples = [replace(sample, case=case) for sample, case in zip(samples, cases, strict=True)]
