@@ -108,17 +108,19 @@ def test_features_read_at_either_level_of_a_pyramid_match(lab, tiny, weights, tm
     corners, extractor = 2 * CORNERS + 1, load_extractor("timm:test_resnet", TILE, weights)  # between level 1's pixels
     features = other_tools.extract(slide, extractor, corners, span, level, Image.Resampling.BOX)
     other_tools.clam(tmp_path, "s", features, corners, 2 * TILE)
-    cattctl(*imported(lab / "dsmil.pth", tiny, tmp_path / "run"), "--check-slides", tmp_path, *FLOAT)
+    shutil.copy(slide, tmp_path / "other.svs")
+    done = cattctl(*imported(lab / "dsmil.pth", tiny, tmp_path / "run"), "--check-slides", tmp_path, *FLOAT)
+    assert "passes over the slides with no feature file: other" in done.stderr
     with Bundle(tmp_path / "run/m.catt") as bundle:
         assert bundle.manifest.check["feature_error"] < 0.25
 
 
 def test_coordinates_and_predictions_are_enough(lab, run, tiny, cohort, tmp_path):
-    check = "--check-slides", cohort, "--check-features", lab / "clam/patches", *FLOAT
+    check = "--check-slides", cohort, *FLOAT, "--check-features"
     export = imported(lab / "dsmil.pth", tiny, tmp_path)
     for no_evidence in (lab / "clam/patches", run / "features"):  # our own features would check nothing
-        assert "too little" in cattctl(*export, *check, "--check-features", no_evidence, status=1).stderr
-    cattctl(*export, *check, "--check-predictions", lab / "predictions.csv")
+        assert "too little" in cattctl(*export, *check, no_evidence, status=1).stderr
+    cattctl(*export, *check, lab / "clam/patches", "--check-predictions", lab / "predictions.csv")
     assert score(tmp_path, cohort / "s01.svs").status == "ok"
 
 
@@ -159,7 +161,7 @@ def test_a_checked_transmil_takes_clam_s_files_only_with_their_coordinates(lab, 
     quick = "--arch", "transmil", "--folds", 0, "--epochs", 1
     cattctl("train", cohort / "labels.csv", "--features", lab / "clam", *quick, "-o", tmp_path)
     cattctl("export", tmp_path, *tiny, *FLOAT, "--check-slides", cohort, "-o", tmp_path / "m.catt")
-    assert score(tmp_path, lab / "clam/pt_files/s01.pt").status == "ok"
+    assert codes(score(tmp_path, lab / "clam/pt_files/s01.pt")) in ([], ["uncertain"])  # it has had one epoch
     assert (
         "order of the tiles" in score(tmp_path, shutil.copy(lab / "clam/pt_files/s01.pt", tmp_path)).reasons[0].message
     )

@@ -44,12 +44,13 @@ def test_dsmil_wsi_s_thresholds_for_a_sum_are_halved(averaging):
 
 
 def test_the_evidence_of_an_averaging_head_has_both_halves_of_its_score(averaging, tmp_path):
-    features = np.float32([[3], [1], [-1]]).repeat(WIDTH, 1)
+    features = np.float32([[0.5], [0.2], [-0.3]]) * np.eye(WIDTH, dtype=np.float32)[0]
     bag = other_tools.clam(tmp_path, "s", features, np.array([(0, 0), (256, 0), (512, 0)]), 256)
     for bundle in (averaging / "m.catt", as_bundle_4(averaging / "m.catt", tmp_path / "4.catt")):
         (result,) = json_lines(cattctl("infer", bag, "-m", bundle, "--json"))
-        of_bag = logit(2 * result["probabilities"]["tumour"] - expit(3))
-        assert sum(tile["score"] for tile in result["top_tiles"]) == pytest.approx((of_bag + 3) / 2, abs=1e-3)
+        of_bag = logit(2 * result["probabilities"]["tumour"] - expit(0.5))
+        assert of_bag < 0.4  # so the halves differ
+        assert sum(tile["score"] for tile in result["top_tiles"]) == pytest.approx((of_bag + 0.5) / 2, abs=1e-3)
 
 
 def test_a_threshold_for_a_sum_may_be_over_1(averaging, tmp_path):

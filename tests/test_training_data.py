@@ -3,12 +3,16 @@
 import json
 import shutil
 import zipfile
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import tifffile
 from PIL import Image
 
+from cattctl import runs
+from cattctl.engine.backends import open_backend
+from cattctl.export.score_check import ScoreChecker
 from tests import formats, images
 from tests.earlier_formats import as_bundle_4, as_run_3
 from tests.helpers import cattctl, feature_cohort, json_lines
@@ -113,6 +117,13 @@ def test_recalibration_takes_training_slides_only_if_asked_and_then_claims_nothi
     assert evaluate(*renamed, "-m", tmp_path / "ours.catt")["scored"] == TESTED
 
 
+def test_a_bundle_that_cannot_tell_its_training_slides_claims_no_cross_validation(study, renamed, tmp_path):
+    table = write_table(tmp_path / "t.csv", "slide_id,label", [(f"x{n}", "ab"[n % 2]) for n in range(20)])
+    model = "-m", as_bundle_4(study / "m.catt", tmp_path / "4.catt"), "--recalibrate", tmp_path / "ours.catt"
+    shown = cattctl("evaluate", table, *renamed[1:], *model).stdout
+    assert "Export its run again" in shown and "cross-validated" not in shown
+
+
 def test_evaluate_knows_a_training_slide_renamed_anonymised_or_as_features(bundle, cohort, slide, tmp_path):
     shutil.copy(cohort / "s00.svs", tmp_path / "renamed.svs")
     shutil.copy(slide, tmp_path / "s01.svs")
@@ -152,6 +163,26 @@ def test_a_run_on_dicom_folders_gets_int8_from_its_training_slides_alone(cohort,
     done = cattctl("export", tmp_path / "run", "--precision", "int8", "-o", tmp_path / "m.catt")
     (int8,) = (graph for graph in manifest_of(tmp_path / "m.catt")["graphs"] if graph["precision"] == "int8")
     assert int8["parity"]["slides"] == 8 and "passes over" not in done.stderr  # the other two calibrate
+
+
+def test_export_names_the_slides_that_have_gone(run, tmp_path):
+    settings = shutil.copytree(run, tmp_path / "run") / "run.json"
+    settings.write_text(settings.read_text().replace(".svs", ".gone"))
+    assert "run found them: s00, s01" in cattctl("export", tmp_path / "run", "-o", tmp_path / "m.catt").stderr
+
+
+def test_the_int8_check_finds_the_stored_features_of_copied_slides(run, tmp_path):
+    trained = runs.load_run(run)
+    copies = [replace(slide, path=shutil.copy(slide.path, tmp_path)) for slide in trained.slides[:8]]
+
+    def in_float(_):
+        raise AssertionError("A slide was encoded again.")
+
+    def in_int8(tiles):
+        return {"features": np.ones((len(tiles), trained.head.width), np.float32)}
+
+    checker = ScoreChecker(run, trained, trained.fingerprint, open_backend("cpu"))
+    assert checker.check(copies, in_float, in_int8, lambda *_: None).figures["slides"] == 8
 
 
 def test_test_only_images_stay_out_of_int8_and_the_card(image_run, tmp_path):

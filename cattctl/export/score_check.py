@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from cattctl import metrics, runs
 from cattctl.engine.backends import Backend, Runner, on_host
-from cattctl.engine.bags import Bag, Origin, identified, read_current, slide_stamp, stored_origin
+from cattctl.engine.bags import FORMAT, Bag, identified, read_current, stored_origin
 from cattctl.engine.manifest import Fingerprint, most_moved
 from cattctl.engine.margins import reach
 from cattctl.engine.slides.base import Points
@@ -98,12 +98,15 @@ class ScoreChecker:
         return tiles
 
     def _stored(self, slide: RunSlide) -> Bag | None:
-        """Return the run's features of the slide, if they are in fp32 and of the slide as it is now."""
+        """Return the run's features of the slide, if they are in fp32 and of these very bytes, wherever they lie."""
         path, features = Path(slide.path or ""), self._folder / (slide.features or "")
-        if not (stored := stored_origin(features)):
+        stored = stored_origin(features)
+        if not stored or stored.hashes:  # those of a region, or of a graph that is not fp32
             return None
-        origin = Origin(self._fingerprint, self._run.tissue, "fp32", slide_stamp(path, slide.mpp))
-        return read_current(features, identified(origin, path, stored))
+        settings = stored.fingerprint, stored.tissue, stored.slide_mpp, stored.format
+        if settings != (self._fingerprint, self._run.tissue, slide.mpp, FORMAT):
+            return None
+        return read_current(features, identified(stored, path, stored))
 
     def _choose_tiles(self, features: Features) -> NDArray[np.intp]:
         strongest_first = np.argsort(-np.abs(self._score(None, features)["evidence"]).max(1))

@@ -1,7 +1,6 @@
 """Cross-validation, the final model, its audit, and the run folder that holds them."""
 
 import json
-import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -37,8 +36,6 @@ from cattctl.train.recipe import Recipe
 from cattctl.train.report import render_report
 from cattctl.train.resume import Checkpoints
 from cattctl.train.splits import Fold, Split
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -114,13 +111,14 @@ def train(study: Study, data: Dataset, folder: Path, device: torch.device, progr
     fitter = Fitter(samples, labels, classes, spec, recipe, study.remedies.site, study.seed, workshop)
     fits, held_out = _cross_validate(fitter, folds)
     final = fitter.fit(whole)
+    warnings = data.warnings()
     try:
         new_sites = held_out if already_by_site else _cross_validate(fitter, by_site)[1]
     except CattctlError as error:  # without its largest site, a cohort may be too small for these settings
-        log.warning("Whole sites could not be held out: %s", error)
+        warnings.append(f"Whole sites could not be held out: {error}")
         new_sites = None
     audit = audit_run(cases, labels, classes, folds, held_out, new_sites)
-    audit = replace(audit, warnings=audit.warnings + data.warnings())
+    audit = replace(audit, warnings=audit.warnings + warnings)
     summary, seconds = held_out.summary() if held_out else {}, sum(fit.seconds for fit in (*fits, final))
 
     origin, learned = samples[0].origin, [samples[i] for i in whole.training.tolist()]
