@@ -23,6 +23,7 @@ Y, X = (np.mgrid[: HEIGHT // 16, : WIDTH // 16] + 0.5) * 16
 # As each looks on bare glass.
 H_AND_E, LYMPHOCYTES, BLOOD = (205, 145, 190), (70, 40, 120), (205, 50, 70)
 COUNTERSTAIN, DAB = (205, 208, 226), (110, 65, 35)
+SPECIAL_STAINS = {"aniline blue": (90, 130, 200), "light green": (110, 190, 160), "Alcian blue": (100, 190, 220)}
 INKS = {"blue": (30, 60, 180), "green": (30, 130, 90), "black": (35, 30, 38), "red": (215, 35, 55)}
 
 
@@ -114,6 +115,13 @@ def test_row_12_ink_does_not_spread_through_the_dark_nuclei_that_it_crosses(ink)
     assert masks.tissue[SECTION & ~box(0, 2550, WIDTH, 3450)].mean() > 0.99
 
 
+@pytest.mark.parametrize("stain", SPECIAL_STAINS)
+def test_row_12_a_pen_is_told_from_the_special_stain_that_it_crosses(stain):
+    masks = find_masks(drawn((SECTION, SPECIAL_STAINS[stain]), (box(0, 2800, WIDTH, 3200), INKS["blue"])), RULE)
+    assert not masks.tissue[box(0, 2800, WIDTH, 3200)].any()
+    assert masks.tissue[SECTION & ~box(0, 2550, WIDTH, 3450)].mean() > 0.99
+
+
 @pytest.mark.parametrize(
     "stain", [(H_AND_E, 0.2), ((215, 185, 215), 0.2), (COUNTERSTAIN, 1)], ids=["faded", "pale and faded", "IHC"]
 )
@@ -185,6 +193,24 @@ def test_row_16_tinted_glass_beside_white_fill_has_no_tissue():
     pixels = drawn(glass=(226, 218, 230))
     pixels[~SECTION] = 255
     assert not find_masks(pixels, RULE).tissue.any()
+
+
+TINTED = {
+    "all over": np.ones(X.shape),
+    "in a patch": 1.0 * box(600, 600, 5400, 5400),
+    "at the rim": 1.0 * ~box(800, 800, 7200, 5200),
+    "more to one side": X / WIDTH,
+}
+
+
+@pytest.mark.parametrize("where", TINTED)
+@pytest.mark.parametrize("tint", [(236, 222, 175), (205, 220, 240), (240, 215, 228)], ids=["yellow", "blue", "pink"])
+def test_row_16_tinted_glass_is_not_tissue(tint, where):
+    pixels = drawn((SECTION, H_AND_E), noise=0.3) * (np.array(tint) / GLASS) ** TINTED[where][..., None]
+    masks = find_masks(pixels.round().astype(np.uint8), RULE)
+    assert_only_the_section(masks)
+    assert not masks.ink.any()
+    assert masks.missed.sum() < 0.001 * SECTION.sum()
 
 
 def test_row_16_dust_a_shadow_and_the_edge_of_the_coverslip_are_not_tissue():

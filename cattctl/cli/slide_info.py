@@ -57,9 +57,10 @@ def _drawn(slide: Slide, request: Request, model: Path | None, output: Path) -> 
     with whole_file(path := output / f"{name}.tissue.png") as partial:
         folders.png(draw_survey(survey, name, tiling))(partial)
     quality, tiles = survey.quality, int(survey.keep.sum())
-    facts = {name: value for name, value in asdict(quality).items() if name.startswith(("tissue", "ink"))}
+    facts = {name: value for name, value in asdict(quality).items() if name.startswith(("tissue", "ink", "unscored"))}
     return facts | {"tiles": tiles}, [
         ("Tissue", f"{quality.tissue_mm2:.3g} mm², in {tiles:,} tiles of {tiling}"),
         ("Ink", f"{quality.ink_mm2:.3g} mm² ({quality.ink_share:.0%})"),
+        ("Unscored", f"{quality.unscored_share:.0%} of the section"),
         ("Wrote", str(path)),
     ]

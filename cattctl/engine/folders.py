@@ -22,7 +22,7 @@ OUR_MARK = b'name="generator" content="cattctl"'
 OWN_FILES = (RECEIPT, RESULT, "report.html", "heatmap.png", "tiles.geojson", "maps/*.png")
 DICOM_FILES = ("dicom/report.dcm", "dicom/heatmap.dcm", "dicom/not_written.txt")
 
-QUALITY = ("tissue_mm2", "ink_share", "blurred_share", "damaged_tiles")
+QUALITY = ("tissue_mm2", "ink_share", "blurred_share", "damaged_tiles", "unscored_share")
 FIRST_COLUMNS = ("slide", "status", "prediction")
 CLASS_COLUMNS = ("p_", "threshold_")
 LAST_COLUMNS = ("reasons", "message", "tiles", *QUALITY, "novelty", "model", "model_sha256", "external_id")

@@ -9,7 +9,13 @@ from cattctl.engine.manifest import Tiling
 from cattctl.engine.overview import Overview
 from cattctl.engine.survey import Survey
 
-COLOURS = {"tissue": (0, 170, 110), "ink": (240, 130, 0), "outside the region": (90, 90, 110), "tiles": (20, 40, 140)}
+COLOURS = {
+    "tissue": (0, 170, 110),
+    "ink": (240, 130, 0),
+    "missed": (220, 0, 90),
+    "outside the region": (90, 90, 110),
+    "tiles": (20, 40, 140),
+}
 SIDE, FOOTER = 900, 56
 SMALLEST_DRAWN = 5  # pixels: a finer grid would hide the slide, so only its outline is drawn
 
@@ -17,7 +23,8 @@ SMALLEST_DRAWN = 5  # pixels: a finer grid would hide the slide, so only its out
 def draw_survey(survey: Survey, name: str, tiling: Tiling) -> Image.Image:
     view = survey.thumbnail
     view = view.rescaled(view.scale * max(view.image.size) / SIDE, Image.Resampling.BICUBIC)
-    marked, masks = view.image.convert("L").convert("RGB"), {"tissue": survey.tissue, "ink": survey.ink}
+    marked = view.image.convert("L").convert("RGB")
+    masks = {"tissue": survey.tissue, "ink": survey.ink, "missed": survey.missed}
     if survey.inside is not None:
         masks["outside the region"] = ~survey.inside
     for label, mask in masks.items():
@@ -29,6 +36,7 @@ def draw_survey(survey: Survey, name: str, tiling: Tiling) -> Image.Image:
     page.paste(marked, (2 * MARGIN + marked.width, HEADER))
     draw, quality, top = ImageDraw.Draw(page), survey.quality, HEADER + marked.height + 14
     found = f"{survey.keep.sum():,} tiles of {tiling}; {quality.tissue_mm2:.3g} sq mm; ink {quality.ink_share:.0%}"
+    found += f"; unscored {quality.unscored_share:.0%}"
     write_line(draw, MARGIN, 12, name, size=20)
     write_line(draw, MARGIN, 42, found, size=17)
     for number, label in enumerate(["tiles", *masks]):

@@ -15,7 +15,7 @@ from cattctl.engine.slides.base import Box
 from cattctl.errors import Rejected
 
 MAX_BYTES, MAX_COORDINATE = 64 << 20, 1e7
-NOT_REGIONS = ("detection", "cell", "tile")
+NOT_REGIONS = ("detection", "cell", "tile", "PathDetectionObject", "PathCellObject", "PathTileObject")
 
 Polygon = list[NDArray[np.float64]]  # its outline, then its holes
 
@@ -68,10 +68,23 @@ def _gather(item: Any, region: Region) -> None:
             _gather(feature, region)
         return
     properties = item.get("properties") or {}
-    if properties.get("objectType") not in NOT_REGIONS:
-        kind = properties.get("classification") or ""
-        is_ignored = (kind if isinstance(kind, str) else kind.get("name", "")).casefold() in ("ignore", "ignore*")
-        (region.ignored if is_ignored else region.wanted).extend(_polygons(item.get("geometry", item) or {}))
+    if _is_annotation(item, properties):
+        (region.ignored if _is_ignored(properties) else region.wanted).extend(
+            _polygons(item.get("geometry", item) or {})
+        )
+    _gather(properties.get("childObjects") or [], region)
+
+
+def _is_annotation(item: Any, properties: Any) -> bool:
+    """Tell an annotation from a detection. QuPath has kept an object's type in three places over the years."""
+    return (properties.get("objectType") or properties.get("object_type") or item.get("id")) not in NOT_REGIONS
+
+
+def _is_ignored(properties: Any) -> bool:
+    """Tell whether the class is `Ignore*`, or is derived from it as `Ignore*: Fold` is."""
+    kind = properties.get("classification") or ""
+    name = kind if isinstance(kind, str) else kind.get("name") or ":".join(kind.get("names", ()))
+    return any(part.strip().casefold() in ("ignore", "ignore*") for part in name.split(":"))
 
 
 def _polygons(geometry: Any) -> Iterator[Polygon]:

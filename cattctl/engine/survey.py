@@ -9,6 +9,7 @@ from PIL import Image
 from cattctl.engine.grid import lay_grid, resolve_mpp
 from cattctl.engine.manifest import Tiling, TissueRule
 from cattctl.engine.overview import read_overview
+from cattctl.engine.quality import unscored_share
 from cattctl.engine.regions import Region
 from cattctl.engine.result import Quality
 from cattctl.engine.slides.base import Slide
@@ -19,7 +20,10 @@ THUMBNAIL = 1200  # pixels along the longer side
 
 
 class Survey:
-    """`tissue` and `ink` are masks over `view`, and `keep` is a (rows, columns) mask over the grid."""
+    """`tissue`, `ink` and `missed` are masks over `view`, and `keep` is a (rows, columns) mask over the grid.
+
+    `shares` gives the share of the section in each cell of the grid.
+    """
 
     def __init__(
         self,
@@ -36,13 +40,14 @@ class Survey:
         overview = read_overview(slide, min(rule.mpp / mpp, 1.5 * thumbnail_scale), checkpoint)
         self.thumbnail = overview.rescaled(max(thumbnail_scale, overview.scale))
         self.view = overview = overview.rescaled(rule.mpp / mpp)
-        self.tissue, self.ink = find_masks(np.asarray(overview.image), rule)
+        self.tissue, self.ink, self.missed = find_masks(np.asarray(overview.image), rule)
         self.inside = region.mask(overview, slide.bounds) if region else None
         if self.inside is not None:
-            self.tissue, self.ink = self.tissue & self.inside, self.ink & self.inside
+            self.tissue, self.ink, self.missed = (mask & self.inside for mask in (self.tissue, self.ink, self.missed))
         lost = self._cells_with_holes()
         self.keep = (self._cover(self.tissue) >= 255 * rule.min_cover) & ~lost
         tissue, ink, either = (int(np.count_nonzero(x)) for x in (self.tissue, self.ink, self.tissue | self.ink))
+        self.shares = self._shares_of_section(lost)
         self.quality = Quality(
             tissue_mm2=round(tissue * rule.mpp**2 / 1e6, 3),
             ink_mm2=round(ink * rule.mpp**2 / 1e6, 3),
@@ -50,6 +55,7 @@ class Survey:
             damaged_tiles=int(lost.sum()),
             stated_magnification=slide.magnification if slide_mpp is None else None,
             in_roi=region is not None,
+            unscored_share=unscored_share(self.shares[self.keep]),
         )
 
     def require_tissue(self) -> None:
@@ -60,6 +66,15 @@ class Survey:
         if self.quality.ink_share > 0.5:
             raise Rejected("no_tissue", "No tissue is left once pen ink is left out. Clean the slide and rescan it.")
         raise Rejected("no_tissue", "No stained tissue was found. Check that the scan covers the section.")
+
+    def _shares_of_section(self, lost: NDArray[np.bool_]) -> NDArray[np.float64]:
+        """Return the share of the section that each cell holds. The rest lies past the last whole cells."""
+        section, grid = self.tissue | self.missed, self.grid
+        cover = self._cover(section) / 255
+        cell_area = (grid.span * grid.downsample / self.view.scale) ** 2
+        unread = (1 - cover[lost]).sum()  # nothing shows that a damaged cell was not full of tissue
+        shares: NDArray[np.float64] = cover / max(np.count_nonzero(section) / cell_area + unread, cover.sum(), 1e-9)
+        return shares
 
     def _cover(self, mask: NDArray[np.bool_]) -> NDArray[np.uint8]:
         """Of each cell, from 0 to 255."""

@@ -15,7 +15,7 @@ from cattctl.engine.bags import Bag, require_room
 from cattctl.engine.focus import is_blurred
 from cattctl.engine.layout import Layout
 from cattctl.engine.manifest import Tiling, TissueRule
-from cattctl.engine.quality import require_intact, require_sharp
+from cattctl.engine.quality import require_intact, require_sharp, unscored_share
 from cattctl.engine.regions import Region
 from cattctl.engine.slides import open_slide
 from cattctl.engine.slides.base import Pixels, Points, reading_order
@@ -48,6 +48,7 @@ class Tiles:
             survey.require_tissue()
             self.origins, corner = grid.origins(survey.keep), (slide.bounds.x, slide.bounds.y)
             require_room(len(self))
+            self._shares = survey.shares[survey.keep]
             coords = grid.to_level0(self.origins)
             self.layout = Layout(coords, grid.level0_span, survey.mpp, slide.reader, survey.thumbnail, quality, corner)
             self.layout = replace(self.layout, pitch=grid.span * grid.downsample)
@@ -69,7 +70,7 @@ class Tiles:
 
     def keep(self, numbers: NDArray[np.intp]) -> None:
         """Forget every other tile."""
-        self.origins = self.origins[numbers]
+        self.origins, self._shares = self.origins[numbers], self._shares[numbers]
         self.layout = replace(self.layout, coords=self.layout.coords[numbers])
 
     def keep_at(self, coords: Points) -> None:
@@ -103,15 +104,17 @@ class Tiles:
 
     def finish(self, features: Array) -> Bag:
         """With a row for each tile that was filled."""
-        quality = replace(
-            self._quality,
-            damaged_tiles=self._quality.damaged_tiles + len(self._damaged),
-            blurred_share=round(sum(self._blurred.values()) / max(1, len(self._blurred)), 4),
-        )
-        require_sharp(quality)
+        blurred_share = round(sum(self._blurred.values()) / max(1, len(self._blurred)), 4)
         if self._damaged:
             self.keep(intact := np.delete(np.arange(len(self)), list(self._damaged)))
             features = features[intact]
+        quality = replace(
+            self._quality,
+            damaged_tiles=self._quality.damaged_tiles + len(self._damaged),
+            blurred_share=blurred_share,
+            unscored_share=unscored_share(self._shares, blurred_share),
+        )
+        require_sharp(quality)
         return Bag(features, replace(self.layout, quality=quality))
 
     def close(self) -> None:

@@ -18,6 +18,10 @@ def feature(shape, **properties):
     return {"type": "Feature", "geometry": shape.__geo_interface__, "properties": properties}
 
 
+def nested(shape, *children, **properties):
+    return feature(shape, childObjects=children, **properties)
+
+
 def collection(*features):
     return {"type": "FeatureCollection", "features": features}
 
@@ -37,6 +41,10 @@ def section(tmp_path_factory):
         (collection(feature(INNER), feature(LEFT - INNER)), 80),
         (collection(feature(INNER, classification={"name": "Ignore*"}), feature(LEFT)), 76),
         (collection(feature(LEFT, classification={"name": "Ignore*"})), 240),
+        (nested(LEFT, feature(INNER, classification={"name": "Ignore*"})), 76),
+        (nested(LEFT, nested(LEFT, feature(INNER, classification={"names": ["Ignore*", "Fold"]}))), 76),
+        (nested(LEFT, feature(RIGHT, objectType="cell"), feature(RIGHT) | {"id": "PathDetectionObject"}), 80),
+        ({"type": "Feature", "properties": {"objectType": "root", "childObjects": [feature(LEFT)]}}, 80),
         (collection(feature(shapely.box(-900, -900, 10, 10))), 0),
         (collection(feature(shapely.box(9000, 9000, 9900, 9900))), 0),
     ],
