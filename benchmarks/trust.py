@@ -38,7 +38,7 @@ def held_out(rows, known, unseen, features, work):
     for name, part in (("known", known), ("unseen", unseen)):
         (work / f"{name}.csv").write_text(csv_text([list(rows[0]), *(list(rows[i].values()) for i in part)]))
     if not (model := work / "model.catt").exists():
-        cattctl("train", work / "known.csv", "--features", features, "-o", work / "run")
+        cattctl("train", work / "known.csv", "--features", features, "--site-folds", 0, "-o", work / "run")
         cattctl("export", work / "run", "-o", model)
     with Bundle(model) as bundle:
         members = {name: bundle.read(name) for name in bundle.manifest.members}

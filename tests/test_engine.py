@@ -132,7 +132,7 @@ def test_row_27_a_choice_that_cannot_be_met_is_an_error(bundle, setting):
     ("member", "change", "cause"),
     [
         ("graphs/encoder.fp32.cpu.onnx", lambda data: data[:-1] + b"?", "does not match its SHA-256"),
-        ("manifest.json", lambda data: data.replace(b'"format": 4', b'"format": 99'), "newer bundle.*Upgrade"),
+        ("manifest.json", lambda data: data.replace(b'"format": 5', b'"format": 99'), "newer bundle.*Upgrade"),
         ("manifest.json", lambda data: data.replace(b'"size": 64', b'"size": "64"'), "tiling.size cannot be '64'"),
         ("manifest.json", lambda data: data.replace(b'"ignore"', b'"apply"'), "icc cannot be"),
         ("manifest.json", lambda data: data.replace(b'"width"', b'"wide"'), "missing or unknown fields"),
