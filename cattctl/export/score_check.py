@@ -125,9 +125,9 @@ def judge(
     if not np.isfinite(quantised).all():
         return ScoreCheck({}, doubt="it gave NaN or infinity")
     shift = np.abs(_log_odds(exact) - _log_odds(quantised)).max()
-    margin = reach(shift, run.decision.thresholds)
+    margin = float(reach(shift, run.decision.thresholds))
     if run.head.outputs > (2 if run.head.link == "softmax" else 1):
-        margin = most_moved(shift)  # two rivals can then meet at any probability
+        margin = float(most_moved(shift))  # two rivals can then meet at any probability
     calls = np.array([[run.decision.winner(row) for row in pair] for pair in held_out])
     figures = {
         "slides": len(labels),
@@ -138,7 +138,7 @@ def judge(
     }
     fell = figures["auc_float"] - figures["auc"] > MAX_AUC_LOSS
     doubt = f"its AUC falls from {figures['auc_float']:.3f} to {figures['auc']:.3f}" if fell else None
-    return ScoreCheck(figures, max(float(margin), figures["largest_move"]), doubt)
+    return ScoreCheck(figures, max(margin, figures["largest_move"]), doubt)
 
 
 def _log_odds(probabilities: NDArray[np.float64]) -> NDArray[np.float64]:
