@@ -164,15 +164,16 @@ def test_row_25_twenty_kills_and_a_rerun_give_what_an_undisturbed_run_does(bundl
 def test_row_25_a_rerun_skips_only_what_is_complete_for_the_same_slide_bundle_and_settings(bundle, slide, tmp_path):
     path, out = Path(shutil.copy(slide, tmp_path / "s.svs")), tmp_path / "out"
 
-    def is_kept(*options, model=bundle):
+    def is_kept(*options, model=bundle, folder="s"):
         done = cattctl("infer", path, "-m", model, "-o", out, "--json", *options)
-        assert json_lines(done) == [json.loads((out / "s/result.json").read_text())]
+        assert json_lines(done) == [json.loads((out / folder / "result.json").read_text())]
         return "Keeping" in done.stderr
 
     assert [is_kept(), is_kept(), is_kept("--threads", 1), is_kept("--overwrite")] == [False, True, True, False]
     for options in (["--slide-mpp", 0.5], ["--precision", "fp32"]):
         assert [is_kept(*options), is_kept(*options), is_kept()] == [False, True, False]
-    assert [is_kept(model=retiled(bundle, tmp_path / "m.catt", TILE, 0.51)), is_kept()] == [False, False]
+    other = retiled(bundle, tmp_path / "m.catt", TILE, 0.51)
+    assert [is_kept(model=other, folder="s (2)"), is_kept()] == [False, True]
     for change in (
         (out / "s/heatmap.png").unlink,
         lambda: os.truncate(out / "s/tiles.geojson", 100),

@@ -182,7 +182,7 @@ class ImageScorer:
             reasons=reasons,
             prediction=[labels[number] for number in np.flatnonzero(probabilities > self._decision.thresholds)],
             probabilities=dict(zip(labels, map(scoring.rounded, probabilities), strict=True)),
-            thresholds=dict(zip(labels, map(scoring.rounded, self._decision.thresholds), strict=True)),
+            thresholds=dict(zip(labels, self._decision.thresholds, strict=True)),
             uncertainty=dict(zip(labels, map(scoring.rounded, frame.row.uncertainty), strict=True)),
         )
 
