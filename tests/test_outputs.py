@@ -226,6 +226,11 @@ def test_a_second_model_is_refused(command, namesakes, out):
     assert "one --model" in cattctl(command, namesakes[0], *QUICK, "-m", MODEL, "-o", out, status=2).stderr
 
 
+def test_a_source_that_is_overruled_gets_a_notice(namesakes, tmp_path):
+    regions = "--roi", tmp_path / "2023", "--roi", tmp_path / "2024"
+    assert f"only the last, {tmp_path / '2024'}" in cattctl("infer", namesakes[0], *QUICK, *regions, status=1).stderr
+
+
 def test_infer_scores_each_array_of_an_npz(scorer, tmp_path, out):
     with h5py.File(STORED / "format-4/slide.h5") as file:
         bags = {"whole": file["features"][()], "half": file["features"][::2]}

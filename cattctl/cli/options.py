@@ -16,8 +16,7 @@ from cattctl.engine.graphs import PRECISIONS
 from cattctl.engine.slides.base import MAX_SPAN, Icc
 from cattctl.engine.slides.isolated import TIME_LIMIT
 
-GIVEN_ONCE = {"model", "slides", "features", "images", "roi", "check_slides", "check_features", "check_predictions"}
-ONE_EACH = "Run it once for each."
+SOURCES = {"slides", "features", "images", "roi", "check_slides", "check_features", "check_predictions"}
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -110,13 +109,18 @@ def refuse(when: str, **given: object) -> None:
         raise click.UsageError(f"{', '.join(names)} cannot be used {when}.")
 
 
-def refuse_repeats(command: click.Command, arguments: list[str]) -> None:
-    """Refuse a second model or source where one is taken, since click would keep only the last."""
+def check_repeats(command: click.Command, arguments: list[str]) -> None:
+    """Refuse a second model, and say when a source is overruled, since click keeps only the last in silence."""
     context = click.Context(command, resilient_parsing=True, ignore_unknown_options=True)
-    _, _, given = command.make_parser(context).parse_args(list(arguments))
+    values, _, given = command.make_parser(context).parse_args(list(arguments))
     for option, count in Counter(given).items():
-        if count > 1 and option.name in GIVEN_ONCE and not option.multiple:
-            raise click.UsageError(f"`{command.name}` takes one {option.opts[0]}, and was given {count}. {ONE_EACH}")
+        if count == 1 or option.multiple:
+            continue
+        notice = f"`{command.name}` takes one {option.opts[0]}, and was given {count}."
+        if option.name == "model":
+            raise click.UsageError(f"{notice} Run it once for each.")
+        if option.name in SOURCES:
+            click.echo(f"{notice} It uses only the last, {click.format_filename(values[option.name])}.", err=True)
 
 
 def expand(paths: Iterable[Path], features: bool = False, images: bool = False) -> list[Path]:

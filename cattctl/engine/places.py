@@ -80,7 +80,7 @@ class Places:
     def _stored_as(self, stem: str) -> dict[Mark, deque[str]]:
         """Return the names of the outputs "stem", "stem (2)" and so on, by mark. They are read once in a call."""
         if stem not in self._namesakes:
-            self._namesakes[stem] = found = defaultdict(deque)
+            found = self._namesakes[stem] = defaultdict[Mark, deque[str]](deque)
             last = 0
             for number in itertools.count(1):
                 name = numbered(stem, number)
