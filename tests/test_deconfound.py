@@ -37,7 +37,9 @@ def audit(run):
 def test_the_site_offset_is_the_default_and_holds_up_when_the_shortcut_reverses(tmp_path):
     train, test, aucs = two_hospitals(tmp_path / "a", 0.9), two_hospitals(tmp_path / "b", 0.1, seed=1), []
     for options in ((), ("--deconfound", "none")):
-        cattctl("train", *train, "--arch", "dsmil", "--members", 1, "--folds", 0, *options, "-o", tmp_path)
+        cattctl(
+            "train", *train, "--arch", "dsmil", "--members", 1, "--folds", 0, *options, "--overwrite", "-o", tmp_path
+        )
         cattctl("export", tmp_path, "-o", tmp_path / "m.catt")
         aucs.append(json.loads(cattctl("evaluate", *test, "-m", tmp_path / "m.catt", "--json").stdout)["auc"])
     assert aucs[0] > 0.85 and aucs[1] < aucs[0] - 0.2

@@ -112,4 +112,4 @@ def _nearest(points: NDArray[np.float64]) -> NDArray[np.int64]:
 def _directions(width: int) -> NDArray[np.float32]:
     """Draw them from the generator whose numbers NumPy never changes, so that folds stay the same."""
     directions = np.random.RandomState(0).standard_normal((width, DIRECTIONS)) / np.sqrt(width)
-    return directions.astype(np.float32)
+    return np.asarray(directions, np.float32)

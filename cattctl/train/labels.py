@@ -73,7 +73,8 @@ def read_labels(
         entries = _joined(path, layout.slide_table, layout, group_by, classes)
     else:
         entries = _single(path, layout, group_by, classes)
-    found = [Case(**{"label": ""} | fields) for fields in entries]
+    unlabelled: Fields = {"label": ""}
+    found = [Case(**unlabelled | fields) for fields in entries]
     if not any(case.label for case in found):
         raise CattctlError(f"{path}: no row has a label in the column {layout.label_column or 'label'}.")
     labels, sites = _usual_spellings(c.label for c in found), _usual_spellings(c.site for c in found if c.site)
