@@ -15,7 +15,7 @@ Colour = tuple[int, int, int]
 RED, BLUE, NEUTRAL = (225, 25, 10), (20, 90, 220), (250, 245, 200)
 OTHERS = ((0, 150, 70), (140, 40, 190), (245, 150, 0), (0, 185, 200), (110, 65, 25), (240, 110, 190))
 GOLDEN_TURN = 0.382  # steps of this much round the circle of hues stay far apart
-USUAL_SCALE = 30.0  # for a model whose run measured none
+USUAL_SCALE = 10.0  # for a model whose run measured none; our lung and lymph node models have 3 and 12
 NEGATIVE = re.compile(
     r"normal|benign|healthy|control|neg|negative|absent|none|no|false|0|wt|wild[\W_]?type|mss|.*[\W_](free|negative|neg)"
     r"|(non|no|not)[\W_].*|non(tumou?r|cancer|malignant|neoplastic).*|(normal|benign|healthy)[\W_].*|.*-"
