@@ -16,7 +16,7 @@ REMEDIES = ("none", "site", "stain", "site,stain")
 
 def auc(train: Path, test: Path, remedy: str, seed: int, work: Path) -> float:
     run, model, features = work / "run", work / "model.catt", work / test.name
-    settings = "--tile-size", 96, "--mpp", 1, "--folds", 0, "--deconfound", remedy, "--seed", seed
+    settings = "--tile-size", 96, "--mpp", 1, "--folds", 0, "--deconfound", remedy, "--seed", seed, "--overwrite"
     cattctl("train", train / "labels.csv", "--slides", train, *settings, "--cache", work / train.name, "-o", run)
     cattctl("export", run, "--precision", "fp32", "-o", model)
     cattctl("extract", test, "--model", model, "-o", features)

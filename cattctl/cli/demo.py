@@ -35,7 +35,8 @@ def demo(context: click.Context, /, output: Path, **encoder: object) -> None:
     click.echo(f"Drawing {SLIDES} slides, half with a lesion, and one more with a lesion to score.", err=True)
     _draw_cohort(output)
     chosen = [word for name, value in encoder.items() if value for word in (f"--{name.replace('_', '-')}", value)]
-    run("train", output / "labels.csv", "--slides", output / "slides", "--folds", 3, *chosen, "-o", output / "run")
+    settings = "--folds", 3, *chosen, "--overwrite"  # the folder can hold only an earlier demo
+    run("train", output / "labels.csv", "--slides", output / "slides", *settings, "-o", output / "run")
     run("export", output / "run", "--name", "demo", "--note", NOTE, "-o", output / "model.catt")
     run("infer", output / "unseen.svs", "--model", output / "model.catt", "-o", output / "results")
     click.echo(f"\nThe heatmap is {output / 'results/unseen/heatmap.png'}\n{NOTE}")
