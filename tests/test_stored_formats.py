@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import h5py
 import pytest
 import timm.models
 
@@ -47,6 +48,14 @@ def assert_scores_as_it_did(stored, source, bundle, backend="cpu", precision="fp
 @pytest.mark.parametrize("source", ["slide.svs", "slide.h5"])
 def test_a_stored_bundle_scores_a_slide_and_its_stored_features(stored, source):
     assert_scores_as_it_did(stored, stored / source, stored / "model.catt")
+
+
+@pytest.mark.parametrize("stored", [f for f in STORED if f.name == "format-4"], indirect=True)
+def test_stored_features_that_left_much_out_as_ink_go_to_review(stored):
+    with h5py.File(stored / "slide.h5", "r+") as file:
+        file.attrs["quality"] = json.dumps(json.loads(file.attrs["quality"]) | {"ink_share": 0.3})
+    (result,) = json_lines(cattctl("infer", stored / "slide.h5", "--model", stored / "model.catt", "--json"))
+    assert "unscored_tissue" in [reason["code"] for reason in result["reasons"]]
 
 
 @pytest.mark.parametrize("stored", STORED[1:2], indirect=True, ids=lambda folder: folder.name)

@@ -107,6 +107,8 @@ def read_own(file: Any) -> Bag:
     span = int(coords.attrs["patch_size_level0"])
     layout = Layout(coords[()].reshape(-1, 2), span, float(attributes["mpp"]), str(attributes["reader"]))
     if quality := json.loads(attributes.get("quality", "null")):
+        # Format 2 has no such figure, and what it left out as ink may be stained tissue.
+        quality.setdefault("unscored_share", quality["ink_share"])
         x, y = map(int, attributes["corner"])
         layout = replace(layout, quality=parse_record(Quality, quality), corner=(x, y))
     return Bag(features, layout, _origin_in(file))
