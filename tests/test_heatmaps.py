@@ -70,6 +70,7 @@ def test_a_report_gives_the_threshold_beside_the_probability(out):
     [
         (("normal", "tumour"), "tumour"),
         (("cancer", "normal"), "cancer"),
+        (("carcinoma", "reactive"), "carcinoma"),
         (("Metastasis", "No metastasis"), "Metastasis"),
         (("MSI", "MSS"), "MSI"),
         (("HER2+", "HER2-"), "HER2+"),

@@ -20,14 +20,17 @@ NEGATIVE = re.compile(
     r"normal|benign|healthy|control|neg|negative|absent|none|no|false|0|wt|wild[\W_]?type|mss|.*[\W_](free|negative|neg)"
     r"|(non|no|not)[\W_].*|non(tumou?r|cancer|malignant|neoplastic).*|(normal|benign|healthy)[\W_].*|.*-"
 )
+POSITIVE = re.compile(r"tumou?r|cancer|carcinoma|malignant|metasta(sis|ses|tic)|abnormal|pos|positive|present|yes|true")
 
 
 def negative_class(classes: Sequence[str]) -> str | None:
-    """Return the class that stands for no finding: by its name, or else the first of two."""
+    """Return the class that stands for no finding: by its name, or else the first of two that names no finding."""
     named = [name for name in classes if NEGATIVE.fullmatch(name.casefold())]
     if named:
         return named[0]
-    return classes[0] if len(classes) == 2 else None
+    if len(classes) != 2:
+        return None
+    return next((name for name in classes if not POSITIVE.fullmatch(name.casefold())), classes[0])
 
 
 def positive_class(classes: Sequence[str]) -> str | None:
