@@ -1,14 +1,13 @@
 """Embedding the engine: python examples/score_folder.py model.catt SLIDES/ OUT/"""
 
 import sys
-from pathlib import Path
 
-from cattctl import Engine
+from cattctl import Engine, slides_in
 
 model, slides, output = sys.argv[1:]
 
 with Engine(model) as engine:
-    for result in engine.infer_many(sorted(Path(slides).glob("*.svs")), output=output):
+    for result in engine.infer_many(slides_in(slides, recursive=True), output=output):
         if result.status == "ok":
             print(f"{result.slide}: {result.prediction}")
         else:

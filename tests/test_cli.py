@@ -114,5 +114,8 @@ def test_the_demo_spares_a_folder_that_is_not_its_own(cohort, tmp_path):
 
 def test_the_example_runs(bundle, slide, tmp_path):
     example = Path(__file__).parent.parent / "examples/score_folder.py"
-    done = subprocess.run([sys.executable, example, bundle, slide.parent, tmp_path], capture_output=True, text=True)
+    (subfolder := tmp_path / "slides/2024").mkdir(parents=True)
+    (subfolder / slide.name).write_bytes(slide.read_bytes())
+    command = [sys.executable, example, bundle, tmp_path / "slides", tmp_path / "out"]
+    done = subprocess.run(command, capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("case 7.1: tumour\n", "")
