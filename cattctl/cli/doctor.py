@@ -33,7 +33,7 @@ def _core() -> str:
     if compiled.core:
         return "ok: the native reader takes JPEG tiles of SVS and tiled TIFF"
     return (
-        f"missing ({compiled.core_problem}): the slower openslide reader takes every slide. Install a C compiler and "
+        f"missing ({compiled.core_problem}): the slower openslide reader stands in for it. Install a C compiler and "
         "libjpeg-turbo with its headers (Debian: gcc libjpeg-dev), then install cattctl again"
     )
 

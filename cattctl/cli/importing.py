@@ -85,7 +85,8 @@ def import_(
     run = runs.Run(spec, decision, (), fingerprint, imported=True, training={"inputs": inputs})
     runs.save_run(output, run, head, (), network, {})
     click.echo(f"Imported {spec.architecture}, on {spec.width} features, for {', '.join(names)}, into {output}")
-    next_step = "`cattctl export` has matched it with --check-slides and --check-predictions"
+    joined = "" if network else "joined an --extractor to it, and "
+    next_step = f"`cattctl export` has {joined}matched it with --check-slides and --check-predictions"
     click.echo(f"Its results will be `review` until {next_step}.", err=True)
 
 

@@ -47,7 +47,8 @@ def class_order_doubts(manifest: Manifest) -> list[Reason]:
         return []
     message = (
         "Nothing shows that this imported model's classes are in the right order, so the call may be the reverse. "
-        "Export it with --check-predictions that name the classes, or recalibrate it on labelled slides."
+        "Export it with --check-slides and --check-predictions that name the classes, "
+        "or recalibrate it on labelled slides."
     )
     return [Reason("unverified_model", message)]
 
