@@ -181,6 +181,16 @@ def test_a_table_of_ours_that_a_user_has_added_to_is_kept(namesakes, out):
     assert (out / "results.csv").read_text() == annotated
 
 
+def test_a_table_of_an_earlier_release_is_brought_up_to_date(scorer, namesakes, out):
+    scorer.infer(namesakes[0], output=out)
+    (out / "results.csv").write_text(
+        "slide,status,prediction,p_normal,p_tumour,reasons,message,tiles,tissue_mm2,ink_share,blurred_share,"
+        "damaged_tiles,novelty,model,model_sha256,external_id\nstale,ok,normal\n"
+    )
+    write_index(out)
+    assert list(rows_of(out / "results.csv")) == ["A1"]
+
+
 def test_the_index_holds_subfolders_and_never_an_old_call_of_one(scorer, namesakes, out):
     for path in namesakes:
         scorer.infer(path, output=out / path.parent.name)

@@ -26,6 +26,7 @@ QUALITY = ("tissue_mm2", "ink_share", "blurred_share", "damaged_tiles", "unscore
 FIRST_COLUMNS = ("slide", "status", "prediction")
 CLASS_COLUMNS = ("p_", "threshold_")
 LAST_COLUMNS = ("reasons", "message", "tiles", *QUALITY, "novelty", "model", "model_sha256", "external_id")
+EARLIER_LAST_COLUMNS = tuple(name for name in LAST_COLUMNS if name != "unscored_share")  # in stored tables
 
 Writer = Callable[[Path], object]
 
@@ -117,7 +118,8 @@ def is_our_table(path: Path) -> bool:
     """Know it by its header. One that a user has given another column is theirs."""
     with suppress(OSError, csv.Error), path.open(encoding="utf-8", errors="replace", newline="") as file:
         header = next(csv.reader(file), [])
-        return [name for name in header if not name.startswith(CLASS_COLUMNS)] == [*FIRST_COLUMNS, *LAST_COLUMNS]
+        fixed = tuple(name for name in header if not name.startswith(CLASS_COLUMNS))
+        return fixed in (FIRST_COLUMNS + LAST_COLUMNS, FIRST_COLUMNS + EARLIER_LAST_COLUMNS)
     return False
 
 
