@@ -60,7 +60,7 @@ def glass_colour(pixels: Pixels, neighbourhoods: Pixels) -> Colour:
     elif not has_white and grey is WHITE_GLASS:
         grey = _commonest_grey(averages)  # noise can spread the glass over many colours, but not its averages
     if grey is not WHITE_GLASS:
-        return grey
+        return _yellowed_within(grey, sample)
 
     # Beside white fill, many averages are a blend of the two, so single pixels show the colour better.
     colours = sample if has_white else averages
@@ -71,6 +71,17 @@ def glass_colour(pixels: Pixels, neighbourhoods: Pixels) -> Colour:
     else:
         is_glass = _grain_of_colour(pixels, tinted) < GLASS_GRAIN
     return tinted if is_glass else WHITE_GLASS
+
+
+def _yellowed_within(grey: Colour, sample: Pixels) -> Colour:
+    """Return the colour of yellowed glass if the grey is a fill round it, and otherwise the grey."""
+    from_grey = distance(sample, grey)
+    if np.count_nonzero(from_grey == 0) < 0.95 * np.count_nonzero(from_grey < NEAR):
+        return grey  # real glass is never so even
+    tinted = _commonest(sample, _could_be_glass(sample) & (from_grey >= NEAR))
+    is_yellow = (grey - tinted).argmax() == 2
+    is_wide = (distance(sample, tinted) < NEAR).mean() >= 2 * LEAST_GLASS
+    return tinted if tinted is not WHITE_GLASS and is_yellow and is_wide and _flatness(sample, tinted) > 0.6 else grey
 
 
 def _commonest_grey(sample: Pixels) -> Colour:
