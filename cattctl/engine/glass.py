@@ -4,11 +4,14 @@ Glass is bright and flat, whatever its tint, while even the palest tissue has gr
 fills in a colour of its own, mostly pure white, which is flat too but says nothing of the glass.
 """
 
+import math
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from cattctl.engine.shapes import Mask, enlarged, open_to_edge, parts_rich_in, widened, without_specks
+from cattctl.engine.shapes import Mask, open_to_edge, parts_rich_in, widened, without_specks
 from cattctl.engine.slides.base import Pixels
 
 Colour = NDArray[np.float32]
@@ -36,12 +39,12 @@ def sampled(pixels: Pixels) -> Pixels:
     return flat[:: len(flat) // SAMPLE + 1]
 
 
-def brightest(pixels: Pixels) -> Pixels:
+def brightest(pixels: NDArray[Any]) -> NDArray[Any]:
     """Take each pixel's brightest channel, many times faster than `max` along the last axis does."""
     return np.maximum(np.maximum(pixels[..., 0], pixels[..., 1]), pixels[..., 2])
 
 
-def darkest(pixels: Pixels) -> Pixels:
+def darkest(pixels: NDArray[Any]) -> NDArray[Any]:
     return np.minimum(np.minimum(pixels[..., 0], pixels[..., 1]), pixels[..., 2])
 
 
@@ -95,18 +98,18 @@ def without_tint(pixels: Pixels, neighbourhoods: Pixels, side: int, glass: Colou
 
     `side` is that of a neighbourhood, in pixels.
     """
-    clear = (neighbourhoods >= glass - 2 * FLAT).all(2)
+    clear = brightest(glass - neighbourhoods) <= 2 * FLAT
     tinted = _tinted_glass(pixels, neighbourhoods, side, glass, clear)
     if not tinted.any():
         return pixels
     local = np.where(tinted[..., None], np.minimum(neighbourhoods, glass), glass).astype(np.float32)
     gains = _extended(glass / local, tinted | clear)
-    evened = np.empty_like(pixels)
-    for channel in range(3):
-        # A neighbourhood on the border holds both kinds of glass. Too much gain only makes the clearer one white.
-        gain = enlarged(widened(gains[..., channel], 1), side, pixels.shape)
-        gain *= pixels[..., channel]
-        evened[..., channel] = gain.round(out=gain).clip(max=255, out=gain)
+    # A neighbourhood on the border holds both kinds of glass. Too much gain only makes the clearer one white.
+    gains = np.dstack([widened(gains[..., channel], 1) for channel in range(3)])
+    evened = pixels.copy()
+    for row in np.flatnonzero((gains > 1).any((1, 2))):
+        band = evened[row * side : (row + 1) * side]
+        band[:] = (band * gains[row].repeat(side, 0)[: band.shape[1]] + 0.5).clip(max=255)
     return evened
 
 
@@ -124,15 +127,17 @@ def _tinted_glass(pixels: Pixels, neighbourhoods: Pixels, side: int, glass: Colo
     # A pale pen is blank as well, but it is seldom yellow and never covers much.
     if blank.sum() >= LEAST_OTHER_TINT * np.count_nonzero(darkest(neighbourhoods) < WHITE):
         return blank
-    return blank & yellow & without_specks(widened(blank, 1), 5)
+    yellowed: Mask = blank & yellow & without_specks(widened(blank, 1), 5)
+    return yellowed
 
 
 def _grain(pixels: Pixels, side: int) -> NDArray[np.float32]:
     """Measure the usual step between neighbouring pixels in each neighbourhood."""
-    stride = 2 if side % 2 == 0 else 1
+    stride = math.gcd(side, 2)  # every other row is enough
     steps = np.pad(_shared_steps(pixels[::stride]), ((0, 0), (0, 1)))
     steps[:, side - 1 :: side] = 0  # these lead into the next neighbourhood
-    return np.sqrt(np.asarray(Image.fromarray(steps).reduce((side, side // stride))).clip(0))
+    grain: NDArray[np.float32] = np.sqrt(np.asarray(Image.fromarray(steps).reduce((side, side // stride))).clip(0))
+    return grain
 
 
 def _extended(values: NDArray[np.float32], known: Mask) -> NDArray[np.float32]:
@@ -148,7 +153,8 @@ def _could_be_glass(colours: Pixels) -> Mask:
     least, most = darkest(colours), brightest(colours)
     is_tinted = (least >= TINTED_DARKEST) & (most - least <= MOST_TINT)
     is_yellowed = (colours[..., 2] == least) & (least >= YELLOWED_DARKEST) & (most - least <= MOST_YELLOWING)
-    return (is_tinted | (is_yellowed & (most >= GREY_DARKEST))) & (least < WHITE)
+    possible: Mask = (is_tinted | (is_yellowed & (most >= GREY_DARKEST))) & (least < WHITE)
+    return possible
 
 
 def _commonest(sample: Pixels, eligible: Mask) -> Colour:
@@ -166,7 +172,7 @@ def _commonest(sample: Pixels, eligible: Mask) -> Colour:
 def _flatness(sample: Pixels, colour: Colour) -> float:
     """Return the share of the pixels near a colour that have just that colour. Tissue has every shade."""
     distances = distance(sample, colour)
-    return float(np.count_nonzero(distances < FLAT) / max(1, np.count_nonzero(distances < NEAR)))
+    return int(np.count_nonzero(distances < FLAT)) / max(1, int(np.count_nonzero(distances < NEAR)))
 
 
 def _grain_of_colour(pixels: Pixels, colour: Colour) -> float:
@@ -184,4 +190,5 @@ def _shared_steps(pixels: Pixels) -> NDArray[np.float32]:
     """
     green = np.diff(pixels[..., 1].astype(np.float32))
     others = np.diff(np.add(pixels[..., 0], pixels[..., 2], dtype=np.float32)) / 2
-    return green * others
+    steps: NDArray[np.float32] = np.multiply(green, others, out=green)
+    return steps

@@ -66,7 +66,8 @@ class Patches:
 
     def mask(self, chosen: Mask) -> Mask:
         """Return the pixels of the chosen patches."""
-        return self._mask & enlarged(widened(self._parts.mask(chosen), 1), self._cell, self._mask.shape)
+        pixels: Mask = self._mask & enlarged(widened(self._parts.mask(chosen), 1), self._cell, self._mask.shape)
+        return pixels
 
     def are_strokes(self, shortest: float, widest: float, elongation: float) -> Mask:
         """Tell which patches are long and narrow."""
@@ -116,7 +117,8 @@ class Patches:
         # Only large patches are thinned, so that none is left without a sample.
         step = len(inside) // MOST_SAMPLES + 1
         is_small = parts.areas[parts.labels[inside]] < 100 * step
-        return inside[is_small | (np.arange(len(inside)) % step == 0)]
+        sample: Places = inside[is_small | (np.arange(len(inside)) % step == 0)]
+        return sample
 
     @cached_property
     def _surroundings(self) -> tuple[Places, Places, Places]:

@@ -33,7 +33,8 @@ class Parts:
     def mean(self, values: NDArray[Any], at: NDArray[np.intp]) -> NDArray[np.float64]:
         """Average for each part the values that belong to the pixels numbered `at`. A part with none gets zero."""
         labels, count = self.labels[at], len(self.areas)
-        return np.bincount(labels, values, count) / np.bincount(labels, minlength=count).clip(1)
+        means: NDArray[np.float64] = np.bincount(labels, values, count) / np.bincount(labels, minlength=count).clip(1)
+        return means
 
     def mask(self, chosen: Mask) -> Mask:
         """Draw the chosen parts."""
@@ -69,7 +70,8 @@ def _labels(rows: NDArray[np.intp], columns: NDArray[np.intp], shape: tuple[int,
         np.minimum.at(roots, roots[joined].max(0), roots[joined].min(0))
         while (roots != roots[roots]).any():
             roots = roots[roots]
-    return np.unique(roots, return_inverse=True)[1][np.cumsum(starts_run) - 1]
+    labels: NDArray[np.intp] = np.unique(roots, return_inverse=True)[1][np.cumsum(starts_run) - 1]
+    return labels
 
 
 def _depths(mask: Mask, deepest: int) -> NDArray[np.uint8]:
@@ -89,7 +91,7 @@ def spread(mask: Mask, within: Mask, distance: float) -> Mask:
     grown, front = mask.copy(), mask.copy()
     for _ in range(round(distance / STRIDE)):
         # Soon only a few places still grow, so the rows that are far from them are passed over.
-        (rows,) = np.nonzero(widened(front.any(1, keepdims=True), STRIDE)[:, 0])
+        (rows,) = np.nonzero(widened(np.asarray(front.any(1, keepdims=True)), STRIDE)[:, 0])
         if not len(rows):
             break
         front[rows] = reached = widened(front[rows], STRIDE) & within[rows] & ~grown[rows]

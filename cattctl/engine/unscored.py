@@ -31,7 +31,8 @@ def hidden_tissue(tissue: Mask, ink: Mask, fill: Mask, mpp: float) -> Mask:
             break
         section, glass = section | by_section, glass | (by_glass & ~by_section)
         unknown &= ~(by_section | by_glass)
-    return enlarged(section, side, tissue.shape) & (ink | fill) & ~tissue
+    hidden: Mask = enlarged(section, side, tissue.shape) & (ink | fill) & ~tissue
+    return hidden
 
 
 def pale_tissue(pixels: Pixels, glass: Colour, tissue: Mask, clear: Mask, mpp: float) -> Mask:

@@ -45,8 +45,9 @@ def test_a_lesion_tinted_blue_green_is_scored(infer, tint):
     assert infer(pixels).tiles == TILES
 
 
-def test_yellowed_glass_in_a_scanner_s_white_fill_is_not_scored(infer):
-    scanned, pixels = np.s_[64:1344, 128:1792], np.full_like(steps.base(), 255)
+@pytest.mark.parametrize("fill", [255, 243])
+def test_yellowed_glass_in_a_scanner_s_fill_is_not_scored(infer, fill):
+    scanned, pixels = np.s_[64:1344, 128:1792], np.full_like(steps.base(), fill)
     pixels[scanned] = steps.base()[scanned] * (np.array([228, 219, 205]) / GLASS)
     assert infer(pixels).tiles == TILES
 
