@@ -41,11 +41,11 @@ def sampled(pixels: Pixels) -> Pixels:
 
 def brightest(pixels: NDArray[Any]) -> NDArray[Any]:
     """Take each pixel's brightest channel, many times faster than `max` along the last axis does."""
-    return np.maximum(np.maximum(pixels[..., 0], pixels[..., 1]), pixels[..., 2])
+    return np.asarray(np.maximum(np.maximum(pixels[..., 0], pixels[..., 1]), pixels[..., 2]))
 
 
 def darkest(pixels: NDArray[Any]) -> NDArray[Any]:
-    return np.minimum(np.minimum(pixels[..., 0], pixels[..., 1]), pixels[..., 2])
+    return np.asarray(np.minimum(np.minimum(pixels[..., 0], pixels[..., 1]), pixels[..., 2]))
 
 
 def distance(pixels: Pixels, colour: Colour) -> Pixels:
@@ -118,9 +118,9 @@ def _tinted_glass(pixels: Pixels, neighbourhoods: Pixels, side: int, glass: Colo
     absorbed = glass - neighbourhoods
     coloured = _could_be_glass(neighbourhoods) & (brightest(absorbed) - darkest(absorbed) >= LEAST_TINT) & ~clear
     if coloured.mean() < LEAST_GLASS:
-        return np.zeros_like(coloured)
+        return np.zeros_like(clear)
     grain, yellow = _grain(pixels, side), absorbed[..., 2] == brightest(absorbed)
-    blank = coloured & (grain < np.where(yellow, YELLOWED_GRAIN, BLANK_GRAIN))
+    blank: Mask = coloured & (grain < np.where(yellow, YELLOWED_GRAIN, BLANK_GRAIN))
     smooth = grain < GLASS_GRAIN
     # A faded section has blank spots too, but few. Colloid and serum are blank, but tissue shuts them in.
     blank &= parts_rich_in(blank, coloured & smooth, LEAST_BLANK) & open_to_edge(widened(smooth, 1))
