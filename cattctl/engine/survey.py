@@ -47,12 +47,13 @@ class Survey:
         lost = self._cells_with_holes()
         self.keep = (self._cover(self.tissue) >= 255 * rule.min_cover) & ~lost
         tissue, ink, either = (int(np.count_nonzero(x)) for x in (self.tissue, self.ink, self.tissue | self.ink))
-        self.shares = self._shares_of_section(lost)
+        lost_beyond = slide.lost_area // self.grid.level0_span**2
+        self.shares = self._shares_of_section(lost, lost_beyond)
         self.quality = Quality(
             tissue_mm2=round(tissue * rule.mpp**2 / 1e6, 3),
             ink_mm2=round(ink * rule.mpp**2 / 1e6, 3),
             ink_share=round(ink / max(either, 1), 4),
-            damaged_tiles=int(lost.sum()),
+            damaged_tiles=int(lost.sum()) + lost_beyond,
             stated_magnification=slide.magnification if slide_mpp is None else None,
             in_roi=region is not None,
             unscored_share=unscored_share(self.shares[self.keep]),
@@ -67,12 +68,12 @@ class Survey:
             raise Rejected("no_tissue", "No tissue is left once pen ink is left out. Clean the slide and rescan it.")
         raise Rejected("no_tissue", "No stained tissue was found. Check that the scan covers the section.")
 
-    def _shares_of_section(self, lost: NDArray[np.bool_]) -> NDArray[np.float64]:
-        """Return the share of the section that each cell holds. The rest lies past the last whole cells."""
+    def _shares_of_section(self, lost: NDArray[np.bool_], lost_beyond: int) -> NDArray[np.float64]:
+        """Return the share of the section that each cell holds. The rest lies beyond the grid."""
         section, grid = self.tissue | self.missed, self.grid
         cover = self._cover(section) / 255
         cell_area = (grid.span * grid.downsample / self.view.scale) ** 2
-        unread = (1 - cover[lost]).sum()  # nothing shows that a damaged cell was not full of tissue
+        unread = (1 - cover[lost]).sum() + lost_beyond  # nothing shows that a damaged cell was not full of tissue
         shares: NDArray[np.float64] = cover / max(np.count_nonzero(section) / cell_area + unread, cover.sum(), 1e-9)
         return shares
 

@@ -142,3 +142,12 @@ def test_row_42_the_bounds_of_a_sparse_tiff_are_openslide_s(tmp_path, kind, stor
 def test_a_sparse_tiff_may_store_only_its_tissue(tmp_path):
     drop_tiles(path := write_pages(tmp_path / "s.tif", section()), np.setdiff1d(ALL_TILES, ALL_TILES[2:6, 4:8]))
     assert_reads_the_section(path, slide_mpp=MPP)
+
+
+@pytest.mark.parametrize("stored", [np.s_[:4], np.s_[:, 6:]])
+def test_tissue_that_only_a_coarser_level_shows_beyond_the_bounds_is_damage(tmp_path, stored):
+    path = write_pages(tmp_path / "s.tif", section(), (reduced(section()), {"subfiletype": 1}))
+    drop_tiles(path, np.setdiff1d(ALL_TILES, ALL_TILES[2:6, 4:8]))
+    assert_reads_the_section(path)
+    drop_tiles(path, np.setdiff1d(ALL_TILES, ALL_TILES[stored]))
+    assert scans.refusal(path)[0] == "unreadable"

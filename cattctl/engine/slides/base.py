@@ -45,6 +45,7 @@ class Slide(ABC):
     reader: str
     levels: list[Level]  # finest first
     bounds: Box  # the scanned area, in level-0 pixels
+    lost_area = 0  # of the tissue that only a coarser level shows, beyond the bounds, in level-0 pixels
     stated_mpp: tuple[float, float] | None  # along x and y, credible or not
     magnification: float | None = None  # only where it is nominal, so that 20x means about 0.5 mpp
     icc_profile: bytes | None = None

@@ -9,7 +9,7 @@ from functools import cache, lru_cache, partial
 import numpy as np
 from numpy.typing import NDArray
 
-from cattctl.engine.slides.base import BLANK, MAX_SPAN, Fill, Pixels, Points, unreadable
+from cattctl.engine.slides.base import BLANK, MAX_SPAN, Box, Fill, Pixels, Points, unreadable
 from cattctl.engine.slides.mosaic import mosaic
 from cattctl.engine.slides.pyramid import Pyramid
 from cattctl.engine.slides.samples import stained_share
@@ -17,6 +17,8 @@ from cattctl.errors import Rejected
 
 PIECE = 256  # pixels of a tile that are painted at a time
 RIM = 4  # pixels along a neighbour's edge
+BLEED = 8  # pixels over which JPEG may spread a colour
+SURVEYED_SIDE = 1024  # pixels. A smaller level shows too little
 LEAST_STAIN = 0.1  # of the tile's area on a coarser level, or of a neighbour's edge
 ENCLOSED = 3  # sides. Where tissue merely ends with the stored tiles, it faces an empty one on fewer
 # By the direction in which a neighbour lies: its edge that faces back.
@@ -71,6 +73,28 @@ class EmptyTiles:
                     with_painting(origins[at : at + 1], batch[at : at + 1])
 
         return fill
+
+    def tissue_beyond(self, bounds: Box) -> int:
+        """Return the area of the tissue that a coarser level shows outside the bounds. Both are in level-0 pixels."""
+        coarser = range(1, len(self._images))
+        if not coarser:
+            return 0
+        level = max((x for x in coarser if max(self._images[x].size) >= SURVEYED_SIDE), default=1)
+        image, downsample = self._images[level], self._levels[level].downsample
+        start = np.array([bounds.x, bounds.y]) // downsample - BLEED
+        stop = np.array([bounds.x + bounds.width, bounds.y + bounds.height]) // downsample + BLEED
+        area = 0.0
+        for row, column in np.argwhere(image.present).tolist():
+            corner = np.array([column, row]) * image.tile
+            if (start <= corner).all() and (corner + image.tile <= stop).all():
+                continue
+            with suppress(Rejected):
+                tile = image.load(column, row)
+                (left, top), (right, bottom) = (np.array([start, stop]) - corner).clip(0).astype(int)
+                is_outside = np.ones(tile.shape[:2], bool)
+                is_outside[top:bottom, left:right] = False
+                area += stained_share(tile[is_outside]) * np.count_nonzero(is_outside)
+        return round(area * downsample**2)
 
     def _find_suspects(self) -> list[NDArray[np.bool_]]:
         """Mark each level's empty tiles. Aperio's software may also garble those that it reduces from them."""

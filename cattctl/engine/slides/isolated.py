@@ -175,7 +175,7 @@ class _IsolatedSlide(Slide):
     ) -> None:
         self._decoder, self._checkpoint, self._give_back = decoder, checkpoint, give_back
         facts = decoder.ask(["open", str(path.absolute())], checkpoint)
-        self.reader, levels, bounds, mpp, self.magnification, self.band = facts
+        self.reader, levels, bounds, self.lost_area, mpp, self.magnification, self.band = facts
         self.levels, self.bounds, self.stated_mpp = [Level(*x) for x in levels], Box(*bounds), mpp and tuple(mpp)
 
     def filler(self, level: int, span: int, at_once: int = 1) -> Fill:

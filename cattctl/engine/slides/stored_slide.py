@@ -30,7 +30,13 @@ class StoredSlide(Slide):
         """Return the C core's handle of a level."""
         return self._images[level].open_in_core(span, at_once)
 
-    def stored_area(self) -> Box:
+    def crop_to_stored_tiles(self) -> None:
+        """Shrink the bounds to the stored tiles of level 0, and note any tissue that this leaves out."""
+        whole, self.bounds = self.bounds, self._stored_area()
+        if self.bounds != whole:
+            self.lost_area = self._reader.tissue_beyond(self.bounds)
+
+    def _stored_area(self) -> Box:
         """Return the box round the stored tiles of level 0, or the whole image if there are none."""
         base = self._images[0]
         rows, columns = np.flatnonzero(base.present.any(1)), np.flatnonzero(base.present.any(0))

@@ -46,7 +46,7 @@ def open_tiff(path: Path) -> StoredSlide | None:
     slide.stated_mpp, slide.icc_profile = mpp, scan.base.iccprofile
     slide.magnification = parse_number(metadata.aperio_field(first, "AppMag"))
     if not (first.is_svs or first.is_philips):  # as OpenSlide has it, and so QuPath
-        slide.bounds = slide.stored_area()
+        slide.crop_to_stored_tiles()
     return slide
 
 

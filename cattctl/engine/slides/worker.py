@@ -30,7 +30,7 @@ class Worker:
         self._slide = slide = slides.open_slide(Path(path))
         self._filler = lru_cache(1)(slide.tile_filler)
         levels = list(map(astuple, slide.levels))
-        return [slide.reader, levels, slide.bounds, slide.stated_mpp, slide.magnification, slide.band]
+        return [slide.reader, levels, slide.bounds, slide.lost_area, slide.stated_mpp, slide.magnification, slide.band]
 
     def fill(self, kind: list[Any], origins: list[list[int]], size: int) -> Pixels:
         with self._lock:
