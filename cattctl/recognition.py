@@ -26,6 +26,8 @@ BAG_TERMS, BAG_STEP = 32, 0.01  # the step is a share of the features' size
 THUMBNAIL, IMAGE_TERMS, IMAGE_STEP = 32, 7, 1.0  # the step is in levels of 255
 LEAST_DETAIL = 12  # terms that do not round to zero. Plainer pictures are too much alike
 SQUARES_A_SIDE, SQUARE = 8, 16
+CONTRAST_STEP, FEWEST_CONTRASTS = 8.0, 6  # in levels of 255, and how many must not round to zero
+LUMA = (0.299, 0.587, 0.114)  # which JPEG keeps best
 
 
 @dataclass(frozen=True)
@@ -81,14 +83,20 @@ def sketch_traits(sketch: Sequence[float]) -> list[Trait]:
 
 
 def slide_traits(slide: Slide) -> list[Trait]:
-    """Return what copies of a scan share if their pixels were kept, whatever became of the header and the label."""
+    """Return what copies of a scan share, whatever became of the header and the label, even if compressed again."""
     x, y, width, height = slide.bounds
     shares = (np.arange(SQUARES_A_SIDE) + 0.5) / SQUARES_A_SIDE
     corners = np.array([(x + across * width, y + down * height) for down in shares for across in shares], np.int64)
     squares = slide.squares(0, SQUARE, SQUARE)(corners)
     if not np.ptp(squares, axis=(1, 2)).any():  # they all fell where nothing was scanned
         return []
-    return [Trait(f"scan {width} {height} {hashlib.sha256(squares.tobytes()).hexdigest()}")]
+    traits = [Trait(f"scan {width} {height} {hashlib.sha256(squares.tobytes()).hexdigest()}")]
+    # Glass has no contrast, so its many squares are never in doubt.
+    left, right = np.split(squares @ LUMA, 2, axis=2)
+    contrasts = (left - right).mean((1, 2)) / CONTRAST_STEP
+    if np.count_nonzero(np.rint(contrasts)) >= FEWEST_CONTRASTS:
+        traits.append(Trait(f"contrasts {width} {height}", tuple(contrasts.tolist())))
+    return traits
 
 
 def image_traits(image: Image.Image, any_way_up: bool = False) -> list[Trait]:

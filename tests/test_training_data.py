@@ -15,7 +15,7 @@ from cattctl.engine.backends import open_backend
 from cattctl.export.score_check import ScoreChecker
 from tests import formats, images
 from tests.earlier_formats import as_bundle_4, as_run_3
-from tests.helpers import cattctl, feature_cohort, json_lines
+from tests.helpers import cattctl, feature_cohort, json_lines, write_slide
 
 LEARNED, TESTED = 30, 20
 QUICK = "--arch", "mean", "--members", 1, "--epochs", 3
@@ -136,6 +136,14 @@ def test_evaluate_knows_a_training_slide_renamed_anonymised_or_as_features(bundl
     for given in (("--slides", tmp_path), ("--features", tmp_path / "features")):
         report = evaluate(table, *given, "-m", bundle)
         assert (report["scored"], learned_ids(report)) == (1, {"renamed", "anonymised"})
+
+
+def test_evaluate_knows_a_training_slide_that_was_compressed_again(bundle, cohort, slide, tmp_path):
+    for name, source in (("learned", cohort / "s02.svs"), ("new", slide)):
+        write_slide(tmp_path / f"{name}.svs", tifffile.imread(source), side=240, compressionargs={"level": 70})
+    table = write_table(tmp_path / "t.csv", "slide_id,label", [("learned", "normal"), ("new", "tumour")])
+    report = evaluate(table, "--slides", tmp_path, "-m", bundle)
+    assert (report["scored"], learned_ids(report)) == (1, {"learned"})
 
 
 def test_evaluate_knows_a_training_image_renamed_turned_or_saved_again(image_bundle, frames, tmp_path):
