@@ -105,6 +105,7 @@ def test_grades_and_listed_codes_are_classes(tmp_path, labels, options):
 
 def test_rows_with_no_label_or_a_mark_for_none_are_left_out_and_listed(tmp_path):
     marks = ["", "NA", "#N/A", "[Unknown]", "[Not Available]", "[Discrepancy]", "'--", "not reported", ".", "?", "<NA>"]
+    marks += ["Not specified", "Unknown / Not Reported", "-1.#IND", "#N/A N/A"]
     command = command_for(tmp_path, label=["None", "Other"] * 2 + marks)
     assert "rows with no label: s4, s5, s6," in cattctl(*command, *QUICK, "--folds", 0).stderr
     run = runs.load_run(tmp_path / "run")

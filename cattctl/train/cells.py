@@ -9,7 +9,8 @@ MISSING_WORDS = frozenset(
     {"na", "nan", "nat", "null", "undefined", "nv", "missing", "blank", "empty", "nodata", "pending", "tbd"}
     | {"unknown", "unk", "notknown", "notavailable", "unavailable", "notapplicable", "notreported", "notrecorded"}
     | {"notevaluated", "notassessed", "nottested", "notdone", "notperformed", "notcollected", "notprovided"}
-    | {"notstated", "notallowedtocollect"}
+    | {"notstated", "notallowedtocollect", "notspecified", "unspecified", "notdetermined", "notgiven", "notsubmitted"}
+    | {"datanotavailable", "novalue", "nask", "asku", "nana", "1ind", "1qnan"}
 )
 # Dashes, dots or question marks alone (the GDC's '--), MySQL's \N, and marks that TCGA has only in brackets.
 MISSING_SIGNS = re.compile(r"'?[-\u2010-\u2015\u2212._? ]*|\\n|\[(discrepancy|completed)\]")
@@ -32,7 +33,13 @@ def category(cell: str) -> str:
 def is_missing(cell: str) -> bool:
     """Tell whether the cell is empty, or holds a mark for a missing value."""
     text = plain(cell).casefold()
-    return bool(MISSING_SIGNS.fullmatch(text)) or AROUND_WORDS.sub("", text) in MISSING_WORDS
+    if MISSING_SIGNS.fullmatch(text) or _is_missing_word(text):
+        return True
+    return all(map(_is_missing_word, text.split("/")))  # as in "Unknown/Not reported"
+
+
+def _is_missing_word(text: str) -> bool:
+    return AROUND_WORDS.sub("", text) in MISSING_WORDS
 
 
 def is_nameless(cell: str) -> bool:
