@@ -119,3 +119,9 @@ def test_the_example_runs(bundle, slide, tmp_path):
     command = [sys.executable, example, bundle, tmp_path / "slides", tmp_path / "out"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("case 7.1: tumour\n", "")
+
+
+def test_a_command_takes_h_for_help():
+    """It runs in a new process, since click keeps a command's help option once it is made."""
+    done = subprocess.run([sys.executable, "-m", "cattctl", "infer", "-h"], capture_output=True, text=True, check=False)
+    assert (done.returncode, "--model" in done.stdout) == (0, True), done.stderr

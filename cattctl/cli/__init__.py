@@ -38,7 +38,7 @@ class _Group(click.Group):
     ) -> tuple[str | None, click.Command | None, list[str]]:
         name, command, rest = super().resolve_command(context, arguments)
         if command and not context.resilient_parsing:
-            options.check_repeats(command, rest)
+            options.check_repeats(command, rest, context)
         return name, command, rest
 
     def invoke(self, context: click.Context) -> Any:

@@ -109,9 +109,9 @@ def refuse(when: str, **given: object) -> None:
         raise click.UsageError(f"{', '.join(names)} cannot be used {when}.")
 
 
-def check_repeats(command: click.Command, arguments: list[str]) -> None:
+def check_repeats(command: click.Command, arguments: list[str], parent: click.Context) -> None:
     """Refuse a second model, and say when a source is overruled, since click keeps only the last in silence."""
-    context = click.Context(command, resilient_parsing=True, ignore_unknown_options=True)
+    context = click.Context(command, parent, resilient_parsing=True, ignore_unknown_options=True)
     values, _, given = command.make_parser(context).parse_args(list(arguments))
     for option, count in Counter(given).items():
         if count == 1 or option.multiple:
