@@ -42,7 +42,7 @@ def train(**given: Any) -> None:
         resume.Checkpoints(work.output).clear()
 
     audit, remedies = outcome.audit, studies[architecture].remedies
-    click.echo(f"Trained {architecture} on {len(data.samples)} slides, with --deconfound {remedies}.")
+    click.echo(f"Trained {architecture} on {outcome.learned} slides, with --deconfound {remedies}.")
     figures = {name: f"{found['mean']:.3f} (deviation {found['std']:.3f})" for name, found in outcome.summary.items()}
     if audit.sites_held_out_auc:
         figures["auc, sites held out"] = f"{audit.sites_held_out_auc.value:.3f}"

@@ -91,8 +91,8 @@ class Opener:
         if request.key is None and Path(request.path).suffix.lower() == ARCHIVE:
             # An isolated engine parses no input in its own process.
             keys = "" if self._decoders else f" ({listed(keys_in(Path(request.path)), most=3)})"
-            message = f"An .npz holds an array a slide{keys}. Give Request(path, key=...) for each."
-            raise Rejected("wrong_input", message)
+            advice = "Send each as an .npy, give the file to `cattctl infer`, or in Python give Request(path, key=...)."
+            raise Rejected("wrong_input", f"An .npz holds an array a slide{keys}. {advice}")
         if self._decoders:
             bag = self._decoders.read_bag(Path(request.path), request.key, request.slide_mpp, checkpoint)
         else:

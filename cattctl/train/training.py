@@ -85,6 +85,7 @@ class Outcome:
     summary: Summary
     audit: Audit
     seconds: float  # of fitting the folds and the final model
+    learned: int  # the slides of the final model, without those that a split keeps from it
 
 
 def train(study: Study, data: Dataset, folder: Path, device: torch.device, progress: Progress) -> Outcome:
@@ -164,7 +165,7 @@ def train(study: Study, data: Dataset, folder: Path, device: torch.device, progr
         "report.html": render_report(run, held_out, audit, entries),
     }
     runs.save_run(folder, run, final.head, [fit.head for fit in (*fits, *inner_fits)], data.extractor, texts)
-    return Outcome(held_out, summary, audit, seconds)
+    return Outcome(held_out, summary, audit, seconds, len(learned))
 
 
 def _calibration(held_out: HeldOut | None, learned: Labels, decision: Decision) -> Calibration | None:
