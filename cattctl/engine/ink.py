@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cattctl.engine.patches import GREEN, RED, RGB, Light, Patches, optical_density
-from cattctl.engine.shapes import Mask, spread, widened, without_gaps, without_specks
+from cattctl.engine.shapes import Mask, Parts, spread, widened, without_gaps, without_specks
 
 HAEMATOXYLIN_RED_TO_BLUE = 0.65 / 0.29
 CLEAREST_INK = 0.92  # the share of light above which a pixel has none of the colours below
@@ -42,6 +42,7 @@ SKIP = 320  # a gap that a dry pen leaves
 THINNING = 1000  # how far along a stroke its ink may be thin
 BLOTTING = 3000  # how far from a red stroke a red blot is more likely ink than blood
 FADING = 128  # how far to the side it may be faint
+LARGEST_SPECK = 300  # across its corners
 FRINGE = 48  # the pen is above the plane of focus, so its edge is soft
 
 
@@ -91,7 +92,14 @@ def foreign_ink(colours: Colours, light: Light, mpp: float) -> Mask:
         ink |= _thin_ends(patches, ink, mpp)
         ink |= without_specks(stain & colours.opaque, NARROWEST_STROKE / mpp)
         ink |= _strokes_over_stain(stain, light, mpp)
-    return _with_fringe(spread(ink, colours.faint, FADING / mpp), mpp) if ink.any() else ink
+    return _with_fringe(_with_faded_sides(ink, colours.faint, mpp), mpp) if ink.any() else ink
+
+
+def _with_faded_sides(ink: Mask, faint: Mask, mpp: float) -> Mask:
+    """Add the faint ink beside a pen's marks. A lone speck of dirt has none, and what is faint beside it is tissue."""
+    parts = Parts(ink, widest=0)
+    near_a_mark = widened(parts.mask(parts.lengths * mpp > LARGEST_SPECK), round(THINNING / mpp))
+    return ink | spread(ink & near_a_mark, faint, FADING / mpp)
 
 
 def _drawn_by_pen(patches: Patches, colours: Colours) -> Mask:

@@ -45,6 +45,13 @@ def test_a_lesion_tinted_blue_green_is_scored(infer, tint):
     assert infer(pixels).tiles == TILES
 
 
+def test_a_black_speck_does_not_take_the_dull_tissue_round_it(infer):
+    pixels, side = steps.base(), round(96 / steps.MPP)
+    pixels[LESION] = pixels[LESION] * 0.15 + np.array([140, 118, 140])
+    pixels[640 : 640 + side, 896 : 896 + side] = 25
+    assert 0 < infer(pixels).quality.ink_mm2 < 0.06
+
+
 @pytest.mark.parametrize("fill", [255, 243])
 def test_yellowed_glass_in_a_scanner_s_fill_is_not_scored(infer, fill):
     scanned, pixels = np.s_[64:1344, 128:1792], np.full_like(steps.base(), fill)
