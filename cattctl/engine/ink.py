@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cattctl.engine.patches import GREEN, RED, RGB, Light, Patches, optical_density
-from cattctl.engine.shapes import Mask, Parts, spread, widened, without_gaps, without_specks
+from cattctl.engine.shapes import Mask, Parts, enlarged, spread, widened, without_gaps, without_specks
 
 HAEMATOXYLIN_RED_TO_BLUE = 0.65 / 0.29
 CLEAREST_INK = 0.92  # the share of light above which a pixel has none of the colours below
@@ -97,8 +97,10 @@ def foreign_ink(colours: Colours, light: Light, mpp: float) -> Mask:
 
 def _with_faded_sides(ink: Mask, faint: Mask, mpp: float) -> Mask:
     """Add the faint ink beside a pen's marks. A lone speck of dirt has none, and what is faint beside it is tissue."""
-    parts = Parts(ink, widest=0)
-    near_a_mark = widened(parts.mask(parts.lengths * mpp > LARGEST_SPECK), round(THINNING / mpp))
+    side = max(1, round(NARROWEST_STROKE / mpp))  # of a grid that misses no stroke
+    parts, cell = Parts(ink[::side, ::side], widest=0), side * mpp
+    marks = parts.mask(parts.lengths * cell > LARGEST_SPECK)
+    near_a_mark = enlarged(widened(marks, round(THINNING / cell)), side, ink.shape)
     return ink | spread(ink & near_a_mark, faint, FADING / mpp)
 
 
