@@ -75,6 +75,11 @@ def bag_traits(tiles: int, mean: NDArray[np.floating], variance: NDArray[np.floa
     return [Trait(f"bag {tiles} {len(mean)}", tuple(values.tolist()))]
 
 
+def sketch_of(features: NDArray[np.floating]) -> tuple[float, ...]:
+    """Return enough to know a bag again, in any order of its tiles."""
+    return tuple(np.abs(features[:, :4]).mean(0, dtype=float).tolist())
+
+
 def sketch_traits(sketch: Sequence[float]) -> list[Trait]:
     """Return what exact copies of a bag share. A sketch of dead features tells no bag from another."""
     if len(set(sketch)) < 3:

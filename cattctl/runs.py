@@ -10,8 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -146,11 +144,6 @@ def clear_run(folder: Path, fingerprint: Fingerprint | None = None) -> None:
             stale.append(folder / EXTRACTOR)
     for path in (folder / SETTINGS, *stale):
         path.unlink(missing_ok=True)
-
-
-def sketch_of(features: NDArray[np.floating]) -> tuple[float, ...]:
-    """Return enough to know a bag again, in any order of its tiles."""
-    return tuple(np.abs(features[:, :4]).mean(0, dtype=float).tolist())
 
 
 def load_run(folder: Path) -> Run:

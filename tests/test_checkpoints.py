@@ -173,8 +173,8 @@ def test_import_asks_for_what_a_checkpoint_does_not_say(tmp_path, tiny):
     ("name", "classes", "thresholds", "call", "doubts"),
     [
         ("c16", "normal,tumour", "0.528270", "normal", []),
-        ("c16", "normal,tumour", "0.3", "tumour", []),
-        ("tcga", "LUAD,LUSC", "0.457982,0.582730", "LUAD", []),
+        ("c16", "normal,tumour", "0.3", "tumour", ["uncertain"]),
+        ("tcga", "LUAD,LUSC", "0.457982,0.582730", "LUAD", ["uncertain"]),
         ("tcga", "LUAD,LUSC", "0.9,0.6", "LUSC", ["uncertain"]),
     ],
 )

@@ -195,7 +195,7 @@ def test_an_image_is_never_taken_from_another_patient_s_folder(tmp_path):
     ids = "p1/images/a.png", r"D:\study\p0\images\a.png", "p0/b.png", "old/c.png"
     cohort = find_images([Case(name, "") for name in ids], tmp_path)
     found = [str(request.path.relative_to(tmp_path)) for request in cohort.sources.values()]
-    assert (found, list(cohort.left_out)) == (["p1/images/a.png", "p0/images/a.png", "c.png"], ["p0/b.png"])
+    assert (found, list(cohort.left_out)) == (["p1/images/a.png", "p0/images/a.png"], ["p0/b.png", "old/c.png"])
 
 
 def test_a_label_s_only_positive_is_learned_from(frames):

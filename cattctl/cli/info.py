@@ -98,7 +98,8 @@ def _card_fields(manifest: Manifest) -> list[tuple[str, str]]:
     ]
     if card.test_cases:
         data.append(f"{_counted(card.test_cases, f'other {thing}')} kept out of training")
-    shown = [f"{name} {x['mean']:.3f} ± {x['std']:.3f}" for name, x in card.metrics.items() if name in HEADLINES]
+    spelling = "{mean:.3f}" if card.folds == 1 else "{mean:.3f} ± {std:.3f}"  # one split has no deviation
+    shown = [f"{name} {spelling.format_map(found)}" for name, found in card.metrics.items() if name in HEADLINES]
     held_out = ", ".join(shown) or "not measured: the run had no folds"
     if manifest.calibration and manifest.calibration.local:
         held_out += " (before recalibration)"

@@ -25,7 +25,8 @@ from cattctl.engine.stream import Progress
 from cattctl.errors import CattctlError, Rejected
 from cattctl.export.parity import BATCH, Features
 from cattctl.models.head import Head
-from cattctl.runs import References, RunSlide, sketch_of
+from cattctl.recognition import sketch_of
+from cattctl.runs import References, RunSlide
 
 log = logging.getLogger(__name__)
 

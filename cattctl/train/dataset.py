@@ -22,7 +22,7 @@ from cattctl.engine.stream import Progress
 from cattctl.engine.tiles import Tiles
 from cattctl.errors import CattctlError, Rejected, listed
 from cattctl.models.extractors import Extractor
-from cattctl.runs import sketch_of
+from cattctl.recognition import sketch_of
 from cattctl.train import bag_copies, copies
 from cattctl.train.cache import SharedCache
 from cattctl.train.cohort import Cohort

@@ -23,7 +23,6 @@ from cattctl.engine.stream import Progress
 from cattctl.engine.trust import Floats, Reference
 from cattctl.errors import CattctlError, DecoderFailed, Rejected, listed
 from cattctl.recognition import Trait
-from cattctl.runs import sketch_of
 from cattctl.train.cohort import Cohort
 from cattctl.train.labels import Case
 from cattctl.train.trust import FEWEST_SLIDES
@@ -94,7 +93,7 @@ def _traits(source: Request, manifest: Manifest, decoders: Decoders) -> Iterator
         bag = read_bag(path, source.key)
         features = bag.features
         yield from recognition.file_traits(bag.origin.content_id if bag.origin else None)
-        yield from recognition.sketch_traits(sketch_of(features))
+        yield from recognition.sketch_traits(recognition.sketch_of(features))
         yield from recognition.bag_traits(len(features), features.mean(0, dtype=float), features.var(0, dtype=float))
         return
     yield from recognition.file_traits(content_id(path))
