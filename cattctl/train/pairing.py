@@ -50,7 +50,7 @@ class Catalogue:
     def __init__(self, where: Path, entries: Sequence[Entry], ids: Sequence[str]) -> None:
         self.where, self.entries = where, entries
         self._folders_in_ids = {folder for slide_id in ids for folder in _parse(slide_id)[1]}
-        # If some ids' paths start at this place, the others' do too, and the place was not renamed.
+        # If some ids' paths start at this place, so do the others' that are relative, and the place was not renamed.
         outermost = {folder for slide_id in ids for folder in _parse(slide_id)[1][-1:]}
         self._ids_start_here = any(entry.folders[-1] in outermost for entry in entries if entry.folders)
         # Features are kept beside the slides that an id's path names, so a folder of that name is no rival of theirs.
@@ -100,10 +100,12 @@ class Catalogue:
         if folders and "\0" not in slide_id:
             folder = self.where / PureWindowsPath(slide_id).parent.as_posix()
             folders = self._listed_as.get(os.path.realpath(folder)) or folders
+        starts_here = self._ids_start_here and not PureWindowsPath(slide_id).anchor
         for key in (("whole", name), ("whole", without_extension(name)), ("start", name), ("alike", bare(name))):
             by_folder: dict[str, list[Entry]] = self._index.get(key, {})
             places = (folders[0], "") if folders else by_folder
-            found = [entry for place in places for entry in by_folder.get(place, ()) if self._agrees(entry, folders)]
+            namesakes = [entry for place in places for entry in by_folder.get(place, ())]
+            found = [entry for entry in namesakes if self._agrees(entry, folders, starts_here)]
             if found:
                 depths = [min(len(entry.folders), len(folders)) for entry in found]
                 return [entry for entry, depth in zip(found, depths, strict=True) if depth == max(depths)]
@@ -112,7 +114,7 @@ class Catalogue:
     def _lies_in(self, entry: Entry, folders: Folders) -> bool:
         return (*entry.folders, *_outwards(self.where.absolute().parts))[: len(folders)] == folders
 
-    def _agrees(self, entry: Entry, folders: Folders) -> bool:
+    def _agrees(self, entry: Entry, folders: Folders, starts_here: bool) -> bool:
         """Compare the folders below the searched one. Those above it may differ, for cohorts are moved and renamed."""
         depth = min(len(entry.folders), len(folders))
         if entry.folders[:depth] != folders[:depth]:
@@ -121,7 +123,7 @@ class Catalogue:
         places = [folder for folder in (place, *place.parents) if not TOOL_FOLDER.fullmatch(folder.name)]
         for named, actual in zip(folders[depth:], places, strict=False):
             if named not in (plain(actual.name), plain(actual.resolve().name)):
-                return not (self._ids_start_here or self._is_another(named, actual))
+                return not (starts_here or self._is_another(named, actual))
         return True
 
     def _is_another(self, named: str, actual: Path) -> bool:
