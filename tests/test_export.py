@@ -21,7 +21,7 @@ from cattctl.export.winograd import with_winograd
 from cattctl.models.catalogue import find_encoder
 from cattctl.models.extractors import Extractor, load_extractor
 from cattctl.models.head import FoldedHead
-from tests.helpers import TILE, cattctl, codes, load, tissue
+from tests.helpers import TILE, cattctl, codes, load, tissue, with_slow
 
 
 def manifest_of(path):
@@ -126,7 +126,7 @@ def test_a_damaged_or_newer_run_is_refused(run, tmp_path, file, change, cause):
     assert cause in cattctl("export", copy, "-o", tmp_path / "m.catt", status=1).stderr
 
 
-@pytest.mark.parametrize("tile", [96, 200])
+@pytest.mark.parametrize("tile", with_slow([96, 200], 200))
 def test_a_fixed_size_model_resizes_inside_its_graph(tmp_path, slide, tile):
     torch.manual_seed(0)
     save_file(timm.create_model("test_vit", num_classes=0).state_dict(), weights := tmp_path / "vit.safetensors")

@@ -18,7 +18,7 @@ from cattctl.train.images.dataset import load_images
 from cattctl.train.images.recipe import ARCHITECTURES, RELEASED, choose_recipe
 from cattctl.train.images.table import read_image_table
 from cattctl.train.labels import Case
-from tests.helpers import cattctl, figures, json_lines, predictions
+from tests.helpers import cattctl, figures, json_lines, predictions, with_slow
 from tests.images import COLOURS, frame
 from tests.test_tensorrt_builds import build
 
@@ -49,7 +49,7 @@ def assert_learned_and_exported(command, tmp_path):
         build(*bundle.graph_and_weights(bundle.manifest.graphs[0]), batch=64)
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", with_slow(ARCHITECTURES, "ta-dcl", "c-tran", "ccd", "ida"))
 def test_every_architecture_learns_exports_with_parity_and_builds_in_tensorrt(architecture, train_frames, tmp_path):
     own = {"ts-former": ["--start-depth", 0], "ida": ["--heavy"]}.get(architecture, [])
     recipe = "--freeze-backbone", "--learning-rate", 0.01
@@ -59,7 +59,7 @@ def test_every_architecture_learns_exports_with_parity_and_builds_in_tensorrt(ar
     assert_learned_and_exported(command, tmp_path)
 
 
-@pytest.mark.parametrize("mode", ["paper", "released"])
+@pytest.mark.parametrize("mode", with_slow(["paper", "released"], "released"))
 def test_the_backbone_learns_too(mode, train_frames, tmp_path):
     command = *train_frames, *PAPER, "--mode", mode, "--epochs", 20, "--learning-rate", 0.003
     assert_learned_and_exported(command, tmp_path)

@@ -23,7 +23,7 @@ from cattctl.models.extractors import Extractor, build_network, load_extractor
 from cattctl.models.grafts import Graft
 from cattctl.train.recipe import ARCHITECTURES
 from tests.fakes.machine import REAL_GPU
-from tests.helpers import TILE, cattctl, tissue
+from tests.helpers import TILE, cattctl, tissue, with_slow
 from tests.test_models import random_head
 
 VIT = {"embed_dim": 48, "depth": 2, "num_heads": 3}
@@ -57,7 +57,7 @@ def small(name):
     return Extractor(name, encoder, build_network(encoder), encoder.tile_size, encoder.mpp)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", with_slow(FAMILIES, "ctranspath", "virchow2"))
 def test_each_extractor_family_builds_at_each_precision(name):
     extractor, contents = small(name), Contents()
     tiles = np.stack([tissue(extractor.tile_size, extractor.tile_size, seed) for seed in range(4)])
@@ -86,7 +86,7 @@ def test_the_families_cover_the_catalogue():
     assert set(map(kind, ENCODERS.values())) == {kind(ENCODERS[name]) for name in FAMILIES}
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", with_slow(ARCHITECTURES, "transmil", "transmil-ibmil"))
 def test_each_aggregator_builds_at_each_precision_for_bags_of_1_to_200_000(architecture):
     host, _, method = architecture.partition("-")
     graft = Graft(5, pool="mean" if host == "transmil" else "host", method=method) if method else None

@@ -21,7 +21,7 @@ from cattctl.train.recipe import ARCHITECTURES, Recipe
 from cattctl.train.resume import Checkpoints
 from cattctl.train.splits import assign_folds, groups_of
 from tests import other_tools
-from tests.helpers import alike_by_patient, cattctl, feature_cohort, figures, glass, predictions, write_slide
+from tests.helpers import alike_by_patient, cattctl, feature_cohort, figures, glass, predictions, with_slow, write_slide
 
 QUICK = "--members", 1, "--folds", 3
 
@@ -37,7 +37,7 @@ def test_the_run_folder_holds_out_of_fold_predictions_that_its_metrics_follow_fr
     assert f"{np.mean(aucs):.3f}" in (run / "report.html").read_text()
 
 
-@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize("arch", with_slow(ARCHITECTURES, "transmil", "transmil-ibmil"))
 def test_every_architecture_learns_three_uneven_classes_and_shows_the_tiles_that_tell(tmp_path, arch):
     train = feature_cohort(tmp_path, ["a"] * 50 + ["b"] * 20 + ["c"] * 10)
     epochs = {"transmil": 4, "mean": 60, "max": 60}.get(arch.partition("-")[0], 20)
