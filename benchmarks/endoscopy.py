@@ -93,7 +93,8 @@ def main():
     parser.add_argument("--learning-rate", type=float)
     parser.add_argument("--only", nargs="+", choices=ROWS, default=ROWS, metavar="ROW")
     options = parser.parse_args()
-    data = load_images(read_image_table(options.labels), options.images, lambda *_: None)
+    table = read_image_table(options.labels)
+    data = load_images(table, table.cohort(options.images), lambda *_: None)
     network = pretrained_network(options.backbone, 224, None)
     for row in options.only:
         started, maps = time.perf_counter(), list(measure(row, data, network, options))

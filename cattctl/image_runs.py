@@ -16,12 +16,11 @@ from cattctl.engine.manifest import Decision, ImageRule
 from cattctl.errors import CattctlError
 from cattctl.models.multilabel.model import ImageModel, restore_model
 from cattctl.models.multilabel.spec import ImageSpec
-from cattctl.runs import SETTINGS, read_settings, save_weights
+from cattctl.runs import PREDICTIONS, SETTINGS, read_settings, save_weights
 from cattctl.version import VERSION
 
 FORMAT = 3
 WEIGHTS = "model.safetensors"
-PREDICTIONS = "predictions.csv"
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,8 @@ def table(tmp_path, text, **settings):
 
 
 def dataset(folder):
-    return load_images(read_image_table(folder / "labels.csv"), folder, lambda *_: None)
+    table = read_image_table(folder / "labels.csv")
+    return load_images(table, table.cohort(folder), lambda *_: None)
 
 
 def assert_learned_and_exported(command, tmp_path):

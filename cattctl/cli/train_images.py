@@ -140,7 +140,7 @@ def train_images(given: dict[str, Any]) -> None:
     if not given["overwrite"]:
         require_same_run(output, inputs)
     with ProgressBar() as bar:
-        data = load_images(table, given["images"], bar)
+        data = load_images(table, cohort, bar)
         run, summary = training.train(start, study, data, inputs, output, device, bar)
     click.echo(f"Trained {architecture} on {len(data.cases)} images, with {_backbone_of(run)}.")
     print_fields((f"  {name}", f"{x['mean']:.3f} (deviation {x['std']:.3f})") for name, x in summary.items())

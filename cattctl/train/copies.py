@@ -69,6 +69,10 @@ def sets_of_copies(cases: Sequence[Case]) -> list[list[Case]]:
     return list(sets.values())
 
 
+def ids_of_copies(cases: Sequence[Case]) -> list[list[str]]:
+    return [[case.slide_id for case in copies] for copies in sets_of_copies(cases)]
+
+
 def announce_copies(cases: Sequence[Case]) -> None:
     """Name the copies, and those among them whose labels differ."""
 

@@ -22,7 +22,7 @@ from cattctl.runs import Run, RunSlide
 from cattctl.train import dictionary, splits, trust
 from cattctl.train.audit import Audit, audit_run, site_folds
 from cattctl.train.calibration_folds import inner_folds
-from cattctl.train.copies import sets_of_copies
+from cattctl.train.copies import ids_of_copies
 from cattctl.train.dataset import Dataset, Sample
 from cattctl.train.deconfound import Remedies, erased_count
 from cattctl.train.entries import describe_entries
@@ -151,7 +151,7 @@ def train(study: Study, data: Dataset, folder: Path, device: torch.device, progr
             "feature_precision": origin.precision if origin else None,
             "left_out": {slide_id: asdict(reason) for slide_id, reason in data.left_out.items()},
             "review": {x.case.slide_id: list(map(asdict, x.doubts)) for x in samples if x.doubts},
-            "copies": [[case.slide_id for case in same] for same in sets_of_copies(cases)],
+            "copies": ids_of_copies(cases),
             "unnamed_files": data.unnamed,
             "inputs": study.inputs(),
         },

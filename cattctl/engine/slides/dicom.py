@@ -12,12 +12,11 @@ from pydicom import uid
 from cattctl.engine.slides.base import parsing, unreadable, unsupported
 from cattctl.engine.slides.dicom_frames import Instance, UnusualLayout, planes_of, stated
 from cattctl.engine.slides.parts import files_of, series_in
-from cattctl.engine.slides.pyramid import Candidate, build_pyramid, several_scans
+from cattctl.engine.slides.pyramid import Candidate, build_pyramid, several_scans, stated_downsample
 from cattctl.engine.slides.stored_slide import StoredSlide
 from cattctl.errors import Rejected
 
 PHOTOGRAPHS = {"LABEL", "OVERVIEW", "THUMBNAIL", "LOCALIZER"}
-LEAST_DOWNSAMPLE = 1.1  # a smaller image that states finer pixels than this has the scan's own spacing
 SAME_PLACE = 0.1  # millimetres between origins
 COARSEST_SCAN = 8  # microns per pixel
 
@@ -99,9 +98,7 @@ def _candidates(parts: list[Instance], base: Any) -> list[Candidate]:
 
 
 def _downsample(header: Any, base: Any) -> float | None:
-    own, finest = _stated_mpp(header), _stated_mpp(base)
-    ratio = own[0] / finest[0] if own and finest and finest[0] > 0 else 0
-    return ratio if LEAST_DOWNSAMPLE < ratio < _size(base)[0] else None
+    return stated_downsample(_stated_mpp(header), _stated_mpp(base), _size(base)[0])
 
 
 def _may_be_scan(header: Any, base: Any) -> bool:

@@ -20,6 +20,7 @@ from cattctl.errors import Rejected
 ALIKE = 0.6  # correlation. Levels of one scan give over 0.9, and unrelated tissue about 0
 TIE = 0.02  # of correlation. Near the origin all scales fit alike, and the likeliest is kept
 ROUNDING = 2  # pixels by which a level's size may be off without being padded
+LEAST_DOWNSAMPLE = 1.1  # a smaller image that states finer pixels than this has the scan's own spacing
 BEYOND_FOCUS = 16  # the downsample from which focal planes look the same
 FULLEST = 0.9  # a focal plane is passed over if it has fewer tiles than this share of another's
 DEPTH_SAMPLE = 4 << 20  # pixels that show how many bits are in use
@@ -47,6 +48,15 @@ def several_scans() -> Rejected:
     return Rejected(
         "wrong_input", "It holds several scans or regions. Save each as a slide of its own, so that none is missed."
     )
+
+
+def stated_downsample(own: tuple[float, float] | None, base: tuple[float, float] | None, width: int) -> float | None:
+    """Return an image's downsample by its own mpp and that of the scan, which is `width` pixels wide.
+
+    Many writers give every image the scan's spacing, which then says nothing.
+    """
+    ratio = own[0] / base[0] if own and base and base[0] > 0 else 0
+    return ratio if LEAST_DOWNSAMPLE < ratio < width else None
 
 
 def build_pyramid(candidates: list[Candidate], stated_bits: int | None = None) -> Pyramid:

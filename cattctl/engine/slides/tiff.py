@@ -11,7 +11,7 @@ from tifffile import COMPRESSION, FILETYPE, PHOTOMETRIC, TiffFile, TiffPage
 
 from cattctl.engine.slides import tiff_metadata as metadata
 from cattctl.engine.slides.base import not_rgb, parse_mpp, parse_number, parsing, unsupported
-from cattctl.engine.slides.pyramid import Candidate, build_pyramid, several_scans
+from cattctl.engine.slides.pyramid import Candidate, build_pyramid, several_scans, stated_downsample
 from cattctl.engine.slides.stored_slide import StoredSlide
 from cattctl.engine.slides.tiff_metadata import Mpp, OmeImage
 from cattctl.engine.slides.tiff_pages import JPEG2000, extents_of, stored_image
@@ -23,7 +23,6 @@ logging.getLogger("tifffile").addHandler(logging.NullHandler())
 PLAIN_FLAGS = {"svs", "philips", "qpi", "shaped", "uniform", "ome", "imagej", "volumetric"}
 VENDOR_FLAGS = {"ndpi", "bif", "scn"}
 MAX_PAGES = 1024
-LEAST_DOWNSAMPLE = 1.1  # a smaller image that states finer pixels than this has the scan's own spacing
 
 
 def open_tiff(path: Path) -> StoredSlide | None:
@@ -107,10 +106,7 @@ class _Scan:
         return (image.mpp if image else None) or metadata.tagged_mpp(page, self._first)
 
     def _downsample(self, page: TiffPage) -> float | None:
-        """Many writers give every page the scan's spacing, which then says nothing."""
-        own, base = self._spacings[page.offset], self._spacings[self.base.offset]
-        ratio = own[0] / base[0] if own and base and base[0] > 0 else 0
-        return ratio if LEAST_DOWNSAMPLE < ratio < self.base.imagewidth else None
+        return stated_downsample(self._spacings[page.offset], self._spacings[self.base.offset], self.base.imagewidth)
 
     def _is_called_reduced(self, page: TiffPage) -> bool:
         return bool(page.is_subifd or page.subfiletype & FILETYPE.REDUCEDIMAGE or self._first.is_svs)

@@ -18,7 +18,7 @@ from cattctl.engine.stream import Progress
 from cattctl.errors import CattctlError, Rejected, listed
 from cattctl.metrics import Targets
 from cattctl.train.cohort import Cohort
-from cattctl.train.copies import sets_of_copies, with_copies
+from cattctl.train.copies import ids_of_copies, with_copies
 from cattctl.train.images.copies import copies_among, thumbnail_of
 from cattctl.train.images.table import ImageTable
 from cattctl.train.labels import Case
@@ -38,7 +38,7 @@ class ImageSet:
 
     def copies(self) -> list[list[str]]:
         """Return the ids of each picture that is there more than once."""
-        return [[case.slide_id for case in cases] for cases in sets_of_copies(self.cases)]
+        return ids_of_copies(self.cases)
 
     def require_unchanged(self) -> None:
         """Raise an error if a file is not the one that was first read."""
@@ -53,9 +53,8 @@ class _Seen(NamedTuple):
     thumbnail: Pixels
 
 
-def load_images(table: ImageTable, folder: Path, progress: Progress) -> ImageSet:
-    cohort = table.cohort(folder).announced()
-    seen = _read_all(cohort, progress)
+def load_images(table: ImageTable, cohort: Cohort, progress: Progress) -> ImageSet:
+    seen = _read_all(cohort.announced(), progress)
     targets = table.targets(list(cohort.sources))
     for name, column in zip(table.labels, targets.T, strict=True):
         if column.all() or not column.any():

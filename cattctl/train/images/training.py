@@ -14,9 +14,10 @@ from cattctl import metrics
 from cattctl.csv_files import csv_text
 from cattctl.engine.manifest import Decision
 from cattctl.engine.stream import Progress
-from cattctl.image_runs import PREDICTIONS, ImageRun, RunImage, save_image_run
+from cattctl.image_runs import ImageRun, RunImage, save_image_run
 from cattctl.models.multilabel.backbone import find_backbone
 from cattctl.models.multilabel.model import ImageModel
+from cattctl.runs import PREDICTIONS
 from cattctl.train.held_out import Summary, summarise
 from cattctl.train.images.audit import warnings_of_fits, warnings_of_folds
 from cattctl.train.images.dataset import ImageSet
