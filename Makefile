@@ -14,6 +14,9 @@ UV_SETTINGS = UV_INDEX_STRATEGY=unsafe-best-match $(shell $(BIN)/pip config list
 	-e 's/^[^=]*\.find-links=/UV_FIND_LINKS=/p' \
 	-e 's/^[^=]*\.constraint=/UV_CONSTRAINT=/p')
 
+# glibc keeps the memory of freed arrays for the next, and takes it in huge pages, which spares most page faults.
+MALLOC := glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=268435456:glibc.malloc.hugetlb=1
+
 .PHONY: demo test lint sanitize fuzz bench
 
 demo: .venv/installed-train
@@ -24,7 +27,7 @@ demo: .venv/installed-train
 # tests/conftest.py groups the tests, and puts the longest files first.
 test: .venv/installed-dev
 	$(BIN)/cattctl doctor
-	@$(UV_SETTINGS) OMP_NUM_THREADS=1 \
+	@$(UV_SETTINGS) OMP_NUM_THREADS=1 GLIBC_TUNABLES=$(MALLOC) \
 		$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 lint: .venv/installed-dev
