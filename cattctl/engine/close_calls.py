@@ -29,9 +29,8 @@ Rows = NDArray[np.intp]
 
 
 class _Outlook(NamedTuple):
-    """What the rounding that is left in a bag can do to its score."""
+    """Which tiles' rounding can move a bag's score."""
 
-    move: float  # of the log-odds, as a root mean square
     influence: Floats  # each tile's, in any unit
     critical: Rows  # the tiles that are, or could be, a member's strongest
 
@@ -43,7 +42,7 @@ def settle_close_call(head: Head, bag: Bag, score: Score, encode: Encode) -> tup
     # The same slide must always give the same result.
     rng = np.random.default_rng(0)
     mixed = _MixedBag(bag, encode)
-    outlook = _Outlook(math.inf, np.abs(score.evidence).max(1), score.critical)
+    outlook = _Outlook(np.abs(score.evidence).max(1), score.critical)
     while True:
         # The errors of a sample do not show how far off each feature's largest value is.
         if score.overflowed or head.takes_maxima:
@@ -55,8 +54,8 @@ def settle_close_call(head: Head, bag: Bag, score: Score, encode: Encode) -> tup
             return mixed.bag, replace(score, rescored=True)
         if score.overflowed:
             continue
-        outlook = _run_trials(head, mixed, score, rng)
-        if score.task.is_settled(score.raw, SAFETY * outlook.move):
+        move, outlook = _run_trials(head, mixed, score, rng)
+        if score.task.is_settled(score.raw, SAFETY * move):
             return mixed.bag, replace(score, rescored=True)
 
 
@@ -101,8 +100,11 @@ def _next_rows(mixed: _MixedBag, outlook: _Outlook, rng: np.random.Generator) ->
     return np.union1d(sample, np.intersect1d(rounded, outlook.critical))
 
 
-def _run_trials(head: Head, mixed: _MixedBag, score: Score, rng: np.random.Generator) -> _Outlook:
-    """Score the bag several times, with measured errors added to the tiles that are not in float."""
+def _run_trials(head: Head, mixed: _MixedBag, score: Score, rng: np.random.Generator) -> tuple[float, _Outlook]:
+    """Score the bag several times, with measured errors added to the tiles that are not in float.
+
+    Return the root mean square of the moves in log-odds, and the tiles that made them.
+    """
     moves = []
     influence = np.zeros(len(mixed.features))
     critical = [score.critical]
@@ -111,7 +113,7 @@ def _run_trials(head: Head, mixed: _MixedBag, score: Score, rng: np.random.Gener
         moves.append(np.abs(log_odds(trial.raw) - log_odds(score.raw)).max())
         influence += np.abs(trial.evidence - score.evidence).max(1)
         critical.append(trial.critical)
-    return _Outlook(float(np.sqrt(np.mean(np.square(moves)))), influence, np.concatenate(critical))
+    return float(np.sqrt(np.mean(np.square(moves)))), _Outlook(influence, np.concatenate(critical))
 
 
 def _with_errors(mixed: _MixedBag, rng: np.random.Generator) -> Values:

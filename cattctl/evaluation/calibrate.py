@@ -30,6 +30,8 @@ WORST_ERRORS = 0.07
 USUAL = 0.95
 LEEWAY = 1.5
 REFERENCE_FOLDS = 5
+# Nor is it novel within LEEWAY times the distance between the means of two such samples of one slide's tiles.
+SAMPLE_TILES = 128
 
 
 def is_enough(labels: Labels, classes: int) -> bool:
@@ -118,24 +120,33 @@ def _band_edge(probabilities: Floats, is_wrong: NDArray[np.bool_], slides: int) 
     return max(halfway_to_next, lowest_edge)
 
 
-def fit_reference(means: Floats, groups: Labels) -> Reference | None:
+def fit_reference(means: Floats, groups: Labels, tile_variances: Floats | None = None) -> Reference | None:
     """Return where these slides' mean features lie, or None if there are too few patients to hide each among.
 
-    Its reach is set on slides of patients whom it has not seen.
+    Its reach is set on slides of patients whom it has not seen. Large slides of alike tissue have almost the same
+    means, so `tile_variances`, each slide's variances among its own tiles, keep the reach from shrinking to nothing.
     """
     all_alike = not len(means) or not np.ptp(means, axis=0).any()
     if len(set(groups)) < FEWEST_PATIENTS or len(means) < FEWEST_SLIDES or all_alike:
         return None
     folds = GroupKFold(REFERENCE_FOLDS).split(means, groups=groups)
     distances = np.concatenate([_reference_of(means[known]).novelty(means[unseen]) for known, unseen in folds])
-    return _reference_of(means, LEEWAY * float(np.quantile(distances, USUAL)))
+    reach = float(np.quantile(distances, USUAL)) * _deviations(means.var(0))
+    if tile_variances is not None:
+        between_samples = _deviations(2 * tile_variances.mean(0) / SAMPLE_TILES)
+        reach = np.maximum(reach, between_samples)
+    return _reference_of(means, LEEWAY * reach)
 
 
-def _reference_of(means: Floats, deviations: float = 1) -> Reference:
-    variances = means.var(0)
-    floor = variances.mean() / 4  # or a nearly dead feature would decide
-    reach = deviations * np.sqrt(variances + floor) + 1e-12
+def _reference_of(means: Floats, reach: Floats | None = None) -> Reference:
+    if reach is None:
+        reach = _deviations(means.var(0))
     return Reference(_six_digits(means.mean(0)), _six_digits(reach))
+
+
+def _deviations(variances: Floats) -> Floats:
+    floor = variances.mean() / 4  # or a nearly dead feature would decide
+    return np.asarray(np.sqrt(variances + floor) + 1e-12)
 
 
 def _six_digits(values: Floats) -> tuple[float, ...]:

@@ -197,8 +197,7 @@ def _score(
             cohort.leave_out(case, result.reasons[0])
             continue
         if observations and result.arrays:
-            observations.raw.append(result.arrays.raw_probabilities)
-            observations.means.append(result.arrays.features.mean(0, dtype=float))
+            observations.add(result.arrays.raw_probabilities, result.arrays.features)
         scored[case] = replace(result, arrays=None)  # or memory would grow with the cohort
     if not scored:
         raise CattctlError("Nothing could be scored, so there is nothing to measure.")

@@ -6,6 +6,7 @@ from itertools import combinations
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 from sklearn.metrics import roc_auc_score
 
 from cattctl.aliases import Floats, Labels, Probabilities
@@ -30,6 +31,13 @@ class Observations:
 
     raw: list[Probabilities] = field(default_factory=list)  # the head's own probabilities
     means: list[Floats] = field(default_factory=list)  # of the features
+    variances: list[Floats] = field(default_factory=list)
+
+    def add(self, raw: Probabilities, features: NDArray[np.float32]) -> None:
+        """Note one slide."""
+        self.raw.append(raw)
+        self.means.append(features.mean(0, dtype=float))
+        self.variances.append(features.var(0, dtype=float))
 
 
 def require_usable_path(copy: Path, model: Path) -> None:
@@ -65,7 +73,7 @@ def write_recalibrated(bundle: Bundle, path: Path, cases: Sequence[Case], seen: 
 
     calibration, local_decision = _fit(decision, labels, raw)
     references = manifest.references[:1]  # that of the training slides. Another site's is dropped
-    if local_reference := calibrate.fit_reference(np.array(seen.means, float), patients):
+    if local_reference := calibrate.fit_reference(np.array(seen.means), patients, np.array(seen.variances)):
         references += (local_reference,)
     copy = replace(
         manifest,

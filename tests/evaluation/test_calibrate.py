@@ -63,6 +63,20 @@ def test_a_reference_passes_its_like_flags_others_and_needs_enough_patients():
     assert calibrate.fit_reference(means[:60], np.arange(60) % 9) is None
 
 
+@pytest.mark.parametrize(("shift", "is_novel"), [(0.1, False), (0.3, True)])
+def test_large_slides_of_alike_tissue_do_not_make_a_slight_shift_novel(shift, is_novel):
+    # The tiles have a deviation of 1, and each slide has 10,000 of them.
+    means = np.random.default_rng(0).normal(scale=0.01, size=(60, 32))
+    reference = calibrate.fit_reference(means, np.arange(60), np.ones((60, 32)))
+    assert ((reference.novelty(means + shift) > 1) == is_novel).all()
+
+
+def test_the_tiles_variances_do_not_widen_the_reference_of_varied_slides():
+    means = np.random.default_rng(0).normal(scale=0.3, size=(60, 32))
+    patients = np.arange(60)
+    assert calibrate.fit_reference(means, patients, np.ones((60, 32))) == calibrate.fit_reference(means, patients)
+
+
 def test_a_slide_of_another_stain_is_review_with_its_score(engine, slide, tmp_path):
     heavy = (255 * (tissue(512, 512) / 255) ** (2.5, 1.2, 1.2)).astype(np.uint8)
     usual, other = engine.infer_many([slide, write_slide(tmp_path / "s.svs", heavy)])

@@ -17,6 +17,7 @@ from cattctl.cohort import recognition
 from cattctl.cohort.copies import ids_of_copies
 from cattctl.cohort.folds import Fold, final_fold, groups_of
 from cattctl.engine.bundle.manifest import TissueRule
+from cattctl.engine.bundle.novelty import Reference
 from cattctl.errors import Cancelled, CattctlError
 from cattctl.evaluation.calibrate import fit_reference
 from cattctl.evaluation.held_out import HeldOut
@@ -198,10 +199,16 @@ def _record(study: Study, data: Dataset, fitter: Fitter, fits: _Fits, folder: Pa
         sorted_tiles=first.has_positions,
         tissue=first.origin.tissue if first.origin else TissueRule(),
         calibration=calibrate(for_calibration, fits.learned, fits.final.decision),
-        reference=fit_reference(np.stack([bag.mean for bag in learned]), groups_of([bag.case for bag in learned])),
+        reference=_reference_of(learned),
         evidence_scale=fit_evidence_scale(fits.final.head, learned, fitter.labels[fits.learned]),
         training=_how_it_was_trained(study, data, fitter, fits),
     )
+
+
+def _reference_of(bags: Sequence[TrainingBag]) -> Reference | None:
+    means = np.stack([bag.mean for bag in bags])
+    variances = np.stack([bag.variance for bag in bags])
+    return fit_reference(means, groups_of([bag.case for bag in bags]), variances)
 
 
 def _how_it_was_trained(study: Study, data: Dataset, fitter: Fitter, fits: _Fits) -> dict[str, Any]:
