@@ -35,7 +35,7 @@ def draw_label_maps(picture: Image.Image, score: Score, rule: ImageRule, result:
         attention = score.evidence_for(label)
         answer = "present" if label in score.prediction else "absent"
         panels[f"maps/{names.claim(label[:60])}.png"] = _panel(
-            _overlay(picture, attention, rule),
+            overlay(picture, score, label, rule),
             title=f"{label:.28}: {answer}",
             subtitle=f"probability {probability:.3f}, uncertainty {score.uncertainty[label]:.3f}",
             footer=[
@@ -52,6 +52,11 @@ def draw_label_maps(picture: Image.Image, score: Score, rule: ImageRule, result:
         footer=[NOTICE, f"Model: {result.model.name}"],
     )
     return {**panels, HEATMAP: _sheet([plain, *panels.values()])}
+
+
+def overlay(picture: Image.Image, score: Score, label: str, rule: ImageRule) -> Image.Image:
+    """Return the picture with the label's map drawn on it."""
+    return _overlay(picture, score.evidence_for(label), rule)
 
 
 def _peak(attention: Attention) -> float:
