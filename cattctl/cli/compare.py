@@ -33,6 +33,7 @@ HEADER = ["Setting", "AUC", "Difference (95% interval)", "Accuracy", "AUC, sites
 @flag("seeds", "Train each setting with this many seeds, each with its own folds.", 1)
 @flag("preset", "Train as the CATT paper did on that data set.", type=click.Choice(PRESETS))
 @options.as_json
+@options.extractor
 @cohort_options
 def compare(*, as_json: bool, **keywords: Any) -> None:
     """Train several settings over the same folds and seeds, and measure each against the first.

@@ -135,19 +135,14 @@ isolation = together(
 )
 profile = click.option("--profile", is_flag=True, help="Print the time spent in each stage, and name the slowest.")
 images = click.option("--images", type=FOLDER, help="A folder of images, for a multi-label model.")
+slides = click.option("--slides", type=FOLDER, help="A folder of slides.")
 inputs = together(
-    click.option("--slides", type=FOLDER, help="A folder of slides."),
+    slides,
     click.option(
         "--features", type=FILE_OR_FOLDER, help="A folder with a feature file for each slide, or one .npz of them all."
     ),
 )
-extractor = together(
-    click.option(
-        "--extractor",
-        metavar="NAME",
-        help="The encoder, which turns tiles into features: resnet18, uni, virchow2 and others, or timm:NAME.",
-    ),
-    click.option("--weights", type=FILE, help="A file with the encoder's weights, in place of a download."),
+tiles = together(
     click.option(
         "--tile-size", type=click.IntRange(16, MAX_SPAN), help="A tile's side, in pixels.  [default: the encoder's]"
     ),
@@ -157,6 +152,15 @@ extractor = together(
         type=click.Choice(get_args(Icc)),
         help="Ignore each slide's colour profile, or use it to convert the tiles to sRGB.  [default: ignore]",
     ),
+)
+extractor = together(
+    click.option(
+        "--extractor",
+        metavar="NAME",
+        help="The encoder, which turns tiles into features: resnet18, uni, virchow2 and others, or timm:NAME.",
+    ),
+    click.option("--weights", type=FILE, help="A file with the encoder's weights, in place of a download."),
+    tiles,
 )
 
 

@@ -69,6 +69,7 @@ image_options = options.together(
     type=click.Choice(bag_recipe.PRESETS + image_recipe.PRESETS),
 )
 @head_options(multiple=False)
+@options.extractor
 @cohort_options
 @image_options
 def train(**keywords: Any) -> None:

@@ -87,7 +87,6 @@ cohort_options = options.together(
         default=Options.seed,
         help="The seed of the folds and of the training's random numbers.",
     ),
-    options.extractor,
     flag(
         "cache",
         "Keep the features in this folder, which any runs may share.",
