@@ -18,6 +18,7 @@ import numpy as np
 
 from cattctl import Engine
 from cattctl.engine import rounds
+from cattctl.engine.bundle.margins import shift_of
 from cattctl.engine.bundle.tasks import Classification
 from cattctl.engine.close_calls import settle_close_call
 from cattctl.engine.features.bag import Bag
@@ -41,7 +42,7 @@ def scoring_inputs(engine, slide):
 
 def moved_tasks(score, count):
     """Yield tasks whose thresholds are spread evenly over the range in which this score is a close call."""
-    error = score.task._log_odds_error(score.graphs[0])
+    error = shift_of(score.graphs[0], score.task.decision)
     for place in (np.arange(count) + 0.5) / count:
         threshold = float(sigmoid(log_odds(score.raw[1]) + (2 * place - 1) * error))
         yield Classification(replace(score.task.decision, thresholds=(1 - threshold, threshold)))

@@ -15,7 +15,7 @@ import numpy as np
 import cattctl
 from cattctl.engine.backends.selection import Options, select
 from cattctl.engine.bundle.archive import Bundle
-from cattctl.engine.bundle.margins import SHIFTS, reach
+from cattctl.engine.bundle.margins import shift_of
 from cattctl.odds import log_odds
 
 RUNTIMES = [("cpu", "int8"), ("openvino", "int8"), ("openvino", "bf16")]
@@ -29,8 +29,7 @@ def odds(model, slides, backend, precision):
 
 def allowed_shift(model, backend, precision):
     with Bundle(model) as bundle, closing(select(bundle, Options(backend, precision=precision))) as selection:
-        margins = reach(SHIFTS, bundle.manifest.decision.thresholds)
-        return float(np.interp(selection.encoder_graph(precision).score_error, margins, SHIFTS))
+        return shift_of(selection.encoder_graph(precision), bundle.manifest.decision)
 
 
 def main():

@@ -13,7 +13,20 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 from cattctl.aliases import Progress
 from cattctl.errors import EXTRAS, Cancelled, CattctlError, UsageError, is_installed, require_extra
-from cattctl.results import Model, Quality, Reason, Request, Result, Runtime, Seconds, Status, TileArrays, TopTile
+from cattctl.results import (
+    Curve,
+    Interval,
+    Model,
+    Quality,
+    Reason,
+    Request,
+    Result,
+    Runtime,
+    Seconds,
+    Status,
+    TileArrays,
+    TopTile,
+)
 from cattctl.version import VERSION as __version__
 
 if TYPE_CHECKING:
@@ -35,9 +48,11 @@ if TYPE_CHECKING:
 __all__ = [
     "Cancelled",
     "CattctlError",
+    "Curve",
     "Engine",
     "Evaluation",
     "Index",
+    "Interval",
     "Model",
     "ModelCard",
     "Panel",

@@ -59,12 +59,29 @@ class Reason:
 
 @dataclass(frozen=True)
 class TopTile:
-    """A tile in level-0 pixels, and its signed share of the predicted class's logit."""
+    """A tile in level-0 pixels, and its signed share of the predicted class's logit, or of the value or the risk."""
 
     x: int
     y: int
     size: int
     score: float
+
+
+@dataclass(frozen=True)
+class Interval:
+    """A range about a predicted value. Such ranges hold the true value for the share `coverage` of patients."""
+
+    low: float
+    high: float
+    coverage: float
+
+
+@dataclass(frozen=True)
+class Curve:
+    """The probability of having had no event by each of the `times`, which are in the training table's unit."""
+
+    times: list[float]
+    probabilities: list[float]
 
 
 @dataclass(frozen=True)
@@ -115,8 +132,10 @@ class TileArrays:
             file that does not say where its tiles lie.
         size: The side of a tile, in level-0 pixels. It is None if that is not known.
         evidence: (tiles, classes): each tile's signed share of each class's logit, in the order of `Engine.classes`.
+            For regression and survival it is (tiles, 1): the tile's signed share of the value or of the risk.
         features: (tiles, width): the encoder's features, in float32.
-        raw_probabilities: (classes,): the slide's probabilities before calibration.
+        raw_probabilities: (classes,): the slide's probabilities before calibration. For regression and survival, it
+            holds the head's one output.
     """
 
     positions: NDArray[np.int64] | None
@@ -133,10 +152,16 @@ class Result:
     slide: str
     status: Status
     reasons: list[Reason]
-    prediction: str | list[str] | None = None  # an image's is a list
+    prediction: str | list[str] | None = None  # an image's is a list, a survival model's is the risk group
     probabilities: dict[str, float] | None = None
     thresholds: dict[str, float] | None = None  # on the scale of `probabilities`
     uncertainty: dict[str, float] | None = None  # an image's
+    target: str | None = None  # the column that a regression or survival model learned
+    value: float | None = None
+    interval: Interval | None = None  # about `value`
+    risk: float | None = None  # the log of the hazard ratio to the median training patient
+    risk_group: str | None = None
+    survival: Curve | None = None
     tiles: int = 0  # with tissue
     tiles_scored: int = 0  # those that were encoded, which after an early stop is not all of them
     why_whole: str | None = None  # why every tile was encoded, although `early_stop` was on
@@ -167,6 +192,13 @@ class Result:
         """Whether the score rests on only some of the slide's tiles."""
         return 0 < self.tiles_scored < self.tiles
 
+    def without_score(self, status: Status, reasons: list[Reason]) -> Self:
+        """Return this input's result as a failure, with nothing left of the model's answer."""
+        blank = Result(
+            slide=self.slide, status=status, reasons=[], model=self.model, runtime=self.runtime, seconds=self.seconds
+        )
+        return replace(self, status=status, reasons=reasons, **{name: getattr(blank, name) for name in _SCORE_FIELDS})
+
     def to_dict(self) -> dict[str, Any]:
         """Return the result as `cattctl infer --json` prints it."""
         stored = asdict(replace(self, arrays=None))
@@ -191,9 +223,16 @@ class Result:
         return result
 
 
+_SCORE_FIELDS = (
+    *("prediction", "probabilities", "thresholds", "uncertainty"),
+    *("target", "value", "interval", "risk", "risk_group", "survival"),
+    *("tiles_scored", "top_tiles", "dictionary", "arrays"),
+)
 _NESTED_RECORDS = {
     "reasons": Reason,
     "top_tiles": TopTile,
+    "interval": Interval,
+    "survival": Curve,
     "quality": Quality,
     "model": Model,
     "runtime": Runtime,

@@ -19,6 +19,7 @@ from cattctl.csv_files import inert
 from cattctl.engine.bundle.calibration import Calibration
 from cattctl.engine.bundle.manifest import Claim, Decision, Fingerprint, ImageRule, Tiling, TissueRule
 from cattctl.engine.bundle.novelty import Reference
+from cattctl.engine.bundle.rules import RiskRule, ValueRule
 from cattctl.engine.bundle.upgrade import halved_thresholds, upgraded_calibration
 from cattctl.errors import CattctlError
 from cattctl.files import whole_file, write_text
@@ -77,19 +78,32 @@ class SlideRun:
     """The `run.json` of a model that scores slides or their features."""
 
     head: HeadSpec
-    decision: Decision
+    decision: Decision | None  # Regression has a `value_rule` in its place, and survival a `risk_rule`.
     slides: tuple[RunSlide, ...]
     fingerprint: Fingerprint | None = None
     claim: Claim | None = None  # what another tool's training features said of themselves
     imported: bool = False  # if so, `fingerprint` is only the user's word
     sorted_tiles: bool = False  # whether it learned from tiles put in order by their coordinates
     tissue: TissueRule = field(default_factory=TissueRule)
+    value_rule: ValueRule | None = None
+    risk_rule: RiskRule | None = None
     calibration: Calibration | None = None
     reference: Reference | None = None
     evidence_scale: float | None = None
     training: dict[str, Any] = field(default_factory=dict)  # how it was trained, for the report and the model card
     producer: str = f"cattctl {VERSION}"
     format: int = SLIDE_FORMAT
+
+    def __post_init__(self) -> None:
+        if sum(rule is not None for rule in (self.decision, self.value_rule, self.risk_rule)) != 1:
+            raise ValueError("a run needs one of a decision, a value rule and a risk rule")
+        if (self.head.link == "identity") != (self.decision is None):
+            raise ValueError("its head is not of the kind that its task needs")
+
+    @property
+    def numeric_rule(self) -> ValueRule | RiskRule | None:
+        """Return the rule of a regression or survival model."""
+        return self.value_rule or self.risk_rule
 
     @property
     def learned(self) -> list[RunSlide]:
@@ -336,6 +350,7 @@ def _image_run(folder: Path, stored: dict[str, Any]) -> ImageRun:
 def _upgraded_slide_run(folder: Path, stored: dict[str, Any]) -> dict[str, Any]:
     """Return the fields of a slide run of format 3 as format 4 has them."""
     run = parse_record(SlideRun, stored | {"calibration": None})
+    assert run.decision
     upgraded = dict(stored)
     if run.imported and run.head.average:
         upgraded["decision"] = stored["decision"] | {"thresholds": halved_thresholds(run.decision, run.head.outputs)}

@@ -51,7 +51,7 @@ def import_(**keywords: Any) -> None:
     with ProgressBar() as bar:
         run = import_checkpoint(**keywords, progress=bar)
     record = run.record
-    assert isinstance(record, SlideRun)
+    assert isinstance(record, SlideRun) and record.decision
     classes = ", ".join(record.decision.classes)
     click.echo(f"Imported {record.head.architecture}, on {record.head.width} features, for {classes}, into {run.path}")
     next_steps = "matched it with --check-slides and --check-predictions"

@@ -276,7 +276,7 @@ class Engine:
     def _make_head(self, *, rescoring: bool) -> Head | ImageHead | None:
         if self._manifest.image:
             return ImageHead(self._manifest, self._selection, rescoring=rescoring)
-        if self._manifest.decision:
+        if self._manifest.decision or self._manifest.numeric_rule:
             return Head(self._manifest, self._selection, self._clock, rescoring=rescoring)
         return None
 

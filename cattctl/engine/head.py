@@ -12,7 +12,7 @@ from cattctl.aliases import Floats, Link
 from cattctl.engine.backends import on_host
 from cattctl.engine.backends.selection import Selection
 from cattctl.engine.bundle.manifest import Graph, Manifest
-from cattctl.engine.bundle.tasks import Task, by_class, rounded, task_of
+from cattctl.engine.bundle.tasks import Numbers, NumericTask, Task, by_class, rounded, task_of
 from cattctl.engine.features.bag import Bag
 from cattctl.engine.pipeline import Clock
 from cattctl.engine.tiling.positions import TilePositions
@@ -22,6 +22,7 @@ from cattctl.results import TopTile
 TOP_TILES = 10
 # `whole_evidence` recovers a probability by subtraction. Nearer than this to 0 or 1, it is only rounding error.
 FAINTEST = 1e-4
+USUAL_OUTPUT_SCALE = 2.0  # the evidence scale of a regression or survival model whose run measured none
 
 Values = NDArray[np.float32]
 
@@ -31,8 +32,8 @@ class Score:
     """What the model makes of one slide or image. If it `overflowed`, its figures mean nothing."""
 
     task: Task
-    raw: Values  # the head's own probabilities, before calibration
-    prediction: str | list[str]
+    raw: Values  # the head's own probabilities, before calibration, or its one output
+    prediction: str | list[str] | None
     probabilities: dict[str, float]
     thresholds: dict[str, float]
     evidence: Values  # a slide's is (tiles, classes), in the bag's order. An image's is attention: (patches, labels)
@@ -44,15 +45,20 @@ class Score:
     dictionary: list[float] | None = None
     novelty: float | None = None
     uncertainty: dict[str, float] | None = None  # an image's
+    numbers: Numbers | None = None  # a regression or survival model's, which has no probabilities or thresholds
 
     @property
     def classes(self) -> list[str]:
-        """The model's classes, in order."""
+        """What each column of the evidence is for: the model's classes, or a lower and a higher number."""
+        if isinstance(self.task, NumericTask):
+            return list(self.task.directions)
         return list(self.probabilities)
 
     @property
     def predicted_class(self) -> str:
-        """A slide's prediction."""
+        """A slide's prediction. A number is always explained by what raises it."""
+        if isinstance(self.task, NumericTask):
+            return self.task.directions[1]
         assert isinstance(self.prediction, str)
         return self.prediction
 
@@ -114,12 +120,16 @@ class Head:
 
     def _read_outputs(self, outputs: Mapping[str, Values], bag: Bag, rows: NDArray[np.intp] | None) -> Score:
         manifest = self._manifest
-        assert manifest.decision
-        raw = outputs["probabilities"]
+        raw = own_outputs(outputs)
         evidence = outputs["evidence"]
         mean_features = outputs["total"] / len(bag.features)
         overflowed = not (is_finite(raw) and is_finite(evidence) and is_finite(mean_features))
-        if manifest.averages_strongest_tile and not overflowed:
+        evidence_scale = manifest.evidence_scale
+        if rule := manifest.numeric_rule:
+            # It is in the units of the value or the risk, and has a column for each direction, as two classes would.
+            evidence = np.hstack([-evidence, evidence]) * np.float32(rule.scale)
+            evidence_scale = (evidence_scale or USUAL_OUTPUT_SCALE) * rule.scale
+        elif manifest.decision and manifest.averages_strongest_tile and not overflowed:
             evidence = whole_evidence(outputs, manifest.decision.link)
         critical = np.ravel(outputs.get("critical", ())).astype(np.intp)
         if rows is not None:
@@ -135,7 +145,7 @@ class Head:
             novelties = [round(float(reference.novelty(mean_features)), 3) for reference in manifest.references]
         dictionary = None
         if "dictionary" in outputs:
-            predicted = manifest.decision.classes.index(prediction.answer)
+            predicted = manifest.decision.classes.index(prediction.answer) if manifest.decision else 0
             dictionary = [rounded(share) for share in outputs["dictionary"][predicted]]
         return Score(
             task=self._task,
@@ -147,7 +157,8 @@ class Head:
             graphs=graphs,
             overflowed=overflowed,
             critical=critical,
-            evidence_scale=manifest.evidence_scale,
+            evidence_scale=evidence_scale,
+            numbers=prediction.numbers,
             dictionary=dictionary,
             novelty=min(novelties, default=None),
         )
@@ -210,6 +221,11 @@ class ImageHead:
             overflowed=not is_finite(values),
             uncertainty=by_class(self._labels, row.uncertainty),
         )
+
+
+def own_outputs(outputs: Mapping[str, Values]) -> Values:
+    """Return what a task decides on, among all that a head's graph gives."""
+    return outputs["score"] if "score" in outputs else outputs["probabilities"]
 
 
 def needs_float(score: Score) -> bool:

@@ -88,11 +88,13 @@ def _with_score(result: Result, score: Score, encoder: Encoder) -> Result:
     first_graph = score.graphs[0]
     is_in_float_again = first_graph.role == "encoder" and first_graph.precision != encoder.precision
     rescored = score.rescored or is_in_float_again
+    if score.numbers:
+        result = replace(result, **score.numbers._asdict())
     return replace(
         result,
         prediction=score.prediction,
-        probabilities=score.probabilities,
-        thresholds=score.thresholds,
+        probabilities=score.probabilities or None,
+        thresholds=score.thresholds or None,
         uncertainty=score.uncertainty,
         dictionary=score.dictionary,
         novelty=score.novelty,
@@ -105,7 +107,7 @@ def _tile_arrays(bag: Bag, score: Score) -> TileArrays:
     return TileArrays(
         positions=positions.coords if positions else None,
         size=positions.span if positions and positions.span else None,
-        evidence=score.evidence,
+        evidence=score.evidence[:, 1:] if score.numbers else score.evidence,
         features=on_host(bag.features),
         raw_probabilities=score.raw,
     )

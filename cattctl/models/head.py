@@ -1,4 +1,7 @@
-"""A head takes a bag's features, and gives class probabilities and each tile's evidence. It averages its members."""
+"""A head takes a bag's features, and gives class probabilities and each tile's evidence. It averages its members.
+
+For regression and survival, its link is the identity, and it gives one unbounded score in place of the probabilities.
+"""
 
 import copy
 from collections.abc import Sequence
@@ -34,7 +37,7 @@ class HeadSpec:
     outputs: int  # one for each class, or a single sigmoid for the second of two
     graft: CausalBranch | None = None  # the causal branch
     members: int = 1
-    link: Literal["softmax", "sigmoid"] = "softmax"
+    link: Literal["softmax", "sigmoid", "identity"] = "softmax"
     average: bool = False  # whether the strongest tile's probabilities count as much as the bag's
     erased: int = 0  # the number of directions that are removed from the features
     variant: dict[str, Any] = field(default_factory=dict)  # the aggregator's own arguments, for an imported checkpoint
@@ -42,6 +45,8 @@ class HeadSpec:
     def __post_init__(self) -> None:
         if self.host not in AGGREGATORS:
             raise ValueError(f"there is no aggregator {self.host!r}")
+        if self.link == "identity" and (self.outputs != 1 or self.average):
+            raise ValueError("a head that gives a score has one output, which is the bag's")
 
     @property
     def architecture(self) -> str:
@@ -64,7 +69,9 @@ class HeadSpec:
         return member
 
     def probabilities(self, logits: Logits) -> Tensor:
-        """Turn logits into a probability for each class."""
+        """Turn logits into a probability for each class or, under the identity link, into the one score."""
+        if self.link == "identity":
+            return logits.bag
         streams = torch.stack(logits.streams if self.average else [logits.bag])
         by_stream = streams.softmax(-1) if self.link == "softmax" else streams.sigmoid()
         probabilities = by_stream.mean(0)
@@ -125,13 +132,14 @@ class FoldedHead(nn.Module):
         """Return the graph's outputs for one bag of raw features, by name."""
         members = self.explain(features)
         evidence = members.evidence.mean(0)
-        if self.spec.outputs == 1:
+        if self.spec.link == "sigmoid" and self.spec.outputs == 1:
             evidence = torch.cat([-evidence, evidence], 1)
         elif self.spec.link == "softmax":
             # What raises every logit alike speaks for no class.
             evidence = evidence - evidence.mean(1, keepdim=True)
+        answer = "score" if self.spec.link == "identity" else "probabilities"
         outputs = {
-            "probabilities": self.spec.probabilities(members.logits).mean(0),
+            answer: self.spec.probabilities(members.logits).mean(0),
             "evidence": evidence,
             "logits": members.logits.bag,
             "total": features.sum(0),  # shows a NaN among features that never leave a GPU, where a ReLU can hide it

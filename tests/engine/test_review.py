@@ -31,7 +31,7 @@ def clean():
     bag = Bag.encoded(np.zeros((100, manifest.width), np.float32), positions, np.arange(100), "fp32")
     task = Classification(manifest.decision)
     raw = np.array([0.01, 0.99], np.float32)
-    answer, probabilities, thresholds = task.predict(raw)
+    answer, probabilities, thresholds, _ = task.predict(raw)
     score = Score(
         task=task,
         raw=raw,

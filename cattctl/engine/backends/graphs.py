@@ -93,12 +93,12 @@ class Graphs:
 
     def as_run(self, graph: Graph, tested: Tested) -> Graph:
         """Return the graph with a wider `score_error` if its test shows other arithmetic than export measured."""
-        decision = self.bundle.manifest.decision
-        if not decision or graph.precision not in MEASURED_PRECISIONS:
+        manifest = self.bundle.manifest
+        if manifest.kind == "encoder" or graph.precision not in MEASURED_PRECISIONS:
             return graph
         exact = self.bundle.array(expected_member(self.graph("encoder", "fp32")))
         factor = error_factor(tested.outputs, self._expected(graph), exact)
-        return graph if factor == 1 else with_scaled_margin(graph, decision, factor)
+        return graph if factor == 1 else with_scaled_margin(graph, manifest.decision, factor)
 
     def load_tested(self, graph: Graph) -> Tested:
         """Load a graph afresh, and raise unless it reproduces its test outputs."""

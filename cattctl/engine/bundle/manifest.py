@@ -12,6 +12,7 @@ import numpy as np
 from cattctl.aliases import Icc, Link, Order, Precision, Probabilities
 from cattctl.engine.bundle.calibration import Calibration
 from cattctl.engine.bundle.novelty import Reference
+from cattctl.engine.bundle.rules import RiskRule, ValueRule
 from cattctl.engine.bundle.stop_rule import StopRule
 from cattctl.limits import MAX_SPAN
 from cattctl.odds import log_odds, to_logits, to_probabilities
@@ -182,7 +183,9 @@ class Graph:
     precision: Precision
     parity: dict[str, float]
     target: Target = "cpu"
-    score_error: float = 0.0  # A probability this close to its threshold may be on the wrong side of it.
+    # A probability this close to its threshold may be on the wrong side of it.
+    # For regression and survival, it is how far the head's output may be off.
+    score_error: float = 0.0
     doubt: str | None = None  # why `auto` leaves this graph alone
     shares_fp32: bool = False  # whether it is the fp32 graph, run in fewer bits, and so has no file of its own
 
@@ -229,7 +232,10 @@ class Manifest:
     fingerprint: Fingerprint | None = None
     tissue: TissueRule = field(default_factory=TissueRule)
     architecture: str | None = None  # the head's
+    # A head has one of these three: for classes or labels, for regression, or for survival.
     decision: Decision | None = None
+    value_rule: ValueRule | None = None
+    risk_rule: RiskRule | None = None
 
     # For a head that learned from another tool's features, or was imported.
     # `verified` is False if nothing shows that this encoder made those features, or that the classes are in order.
@@ -266,12 +272,14 @@ class Manifest:
             raise ValueError("a calibration needs an offset for each class")
         if any(len(reference.centre) != self.width for reference in self.references):
             raise ValueError("a reference needs a value for each feature")
+        if sum(rule is not None for rule in (self.decision, self.value_rule, self.risk_rule)) > 1:
+            raise ValueError("a head can have only one of a decision, a value rule and a risk rule")
         if self.kind == "image" or self.image:
             self._require_image_model()
             return
         if self.kind != "features" and not (self.fingerprint and self._has_fp32("encoder")):
             raise ValueError(f"a {self.kind} bundle needs a fingerprint and an fp32 encoder")
-        if self.kind != "encoder" and not (self.decision and self._has_fp32("head")):
+        if self.kind != "encoder" and not ((self.decision or self.numeric_rule) and self._has_fp32("head")):
             raise ValueError(f"a {self.kind} bundle needs a decision rule and an fp32 head")
 
     def _require_image_model(self) -> None:
@@ -282,6 +290,11 @@ class Manifest:
 
     def _has_fp32(self, role: Role) -> bool:
         return any(graph.role == role and graph.precision == "fp32" for graph in self.graphs)
+
+    @property
+    def numeric_rule(self) -> ValueRule | RiskRule | None:
+        """The rule of a regression or survival model."""
+        return self.value_rule or self.risk_rule
 
     @property
     def input_size(self) -> int:

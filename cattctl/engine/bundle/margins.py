@@ -1,60 +1,75 @@
-"""The margin about a threshold within which rounding may have changed a prediction, so that `auto` scores again."""
+"""The margin about a threshold within which rounding may have changed a prediction, so that `auto` scores again.
+
+Export measures a shift in log-odds, and a graph stores it as a margin in probability. `margin_for` is that conversion,
+and `shift_for` undoes it. A regression or survival model has no `decision`, and stores its shift as it is.
+"""
 
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from cattctl.aliases import MEASURED_PRECISIONS, Floats
 from cattctl.engine.bundle.manifest import Decision, Graph, most_moved
 from cattctl.odds import log_odds, sigmoid
 
-SHIFTS = np.geomspace(1e-4, 40, 2000)  # in log-odds. They are searched for the one that gave a stored margin.
+LARGEST_SHIFT = 40.0  # in log-odds. It carries any probability over any threshold.
+# Under this rule two classes can meet at any probability, so its margins hold wherever a threshold lies.
+ANYWHERE = Decision(("first", "second", "third"), (1 / 3,) * 3)
 
 
-def reach(shifts: ArrayLike, thresholds: ArrayLike) -> Floats:
-    """Return how far from a threshold a probability can be, and still be carried over it by each shift in log-odds."""
-    shifts = np.asarray(shifts, float)[..., None]
-    thresholds = np.asarray(thresholds, float)
-    above = sigmoid(log_odds(thresholds) + shifts) - thresholds
-    below = thresholds - sigmoid(log_odds(thresholds) - shifts)
-    return np.asarray(np.maximum(above, below).max(-1))
-
-
-def margin_for(shift: float, decision: Decision) -> float:
+def margin_for(shift: float, decision: Decision | None) -> float:
     """Return the margin within which a shift in log-odds may have changed a prediction."""
-    if decision.link == "sigmoid" or decision.has_rivals:  # two classes can then meet at any probability
+    if decision is None:
+        return shift
+    if _holds_anywhere(decision):
         return float(most_moved(np.array(shift)))
-    return float(reach(shift, decision.thresholds))
+    edges = _edges(decision)
+    return float(np.max(sigmoid(log_odds(edges) + shift) - edges))
 
 
-def with_scaled_margin(graph: Graph, decision: Decision, factor: float) -> Graph:
-    """Return the graph with the margin that it needs if it shifts the log-odds `factor` times as far as at export."""
+def shift_for(margin: float, decision: Decision | None) -> float:
+    """Return the shift for which `margin_for` gives this margin."""
+    if decision is None:
+        return margin
+    if _holds_anywhere(decision):
+        return 4 * float(np.arctanh(margin)) if margin < 1 else LARGEST_SHIFT
+    edges = _edges(decision)
+    edges = edges[edges + margin < 1]
+    return float(np.min(log_odds(edges + margin) - log_odds(edges), initial=LARGEST_SHIFT))
 
-    def scaled(margin: float, margins: Floats) -> float:
-        shift = np.interp(margin, margins, SHIFTS)
-        return max(margin, float(np.interp(factor * shift, SHIFTS, margins)))
 
-    # Export turned its shift into a margin in one of two ways. For a slide's sigmoids, the manifest does not say which.
-    by_anywhere = np.asarray(most_moved(SHIFTS), float)
-    by_threshold = reach(SHIFTS, decision.thresholds)
-    if decision.has_rivals or decision.rule == "each":
-        ways = [by_anywhere]
-    elif decision.link == "sigmoid":
-        ways = [by_anywhere, by_threshold]
-    else:
-        ways = [by_threshold]
+def shift_of(graph: Graph, decision: Decision) -> float:
+    """Return the shift that the graph's `score_error` stands for. That of fp16 holds wherever the thresholds lie."""
+    return shift_for(graph.score_error, decision if graph.precision in MEASURED_PRECISIONS else ANYWHERE)
+
+
+def with_scaled_margin(graph: Graph, decision: Decision | None, factor: float) -> Graph:
+    """Return the graph with the margin that it needs if it shifts the outputs `factor` times as far as at export."""
+
+    def scaled(margin: float, rule: Decision | None) -> float:
+        return max(margin, margin_for(factor * shift_for(margin, rule), rule))
+
     parity = dict(graph.parity)
     if "move_limit" in parity:
-        parity["move_limit"] = scaled(parity["move_limit"], by_anywhere)
-    return replace(graph, score_error=max(scaled(graph.score_error, way) for way in ways), parity=parity)
+        parity["move_limit"] = scaled(parity["move_limit"], ANYWHERE if decision else None)
+    return replace(graph, score_error=scaled(graph.score_error, decision), parity=parity)
 
 
 def with_moved_margin(graph: Graph, old: Decision, new: Decision) -> Graph:
-    """Return the graph with the margin that the `new` thresholds need. That of fp16 holds wherever they lie."""
+    """Return the graph with the margin that the `new` thresholds need."""
     if graph.precision not in MEASURED_PRECISIONS or old.has_rivals:
         return graph
-    index = np.searchsorted(reach(SHIFTS, old.thresholds), graph.score_error)
-    if index == len(SHIFTS):
+    shift = shift_of(graph, old)
+    if shift == LARGEST_SHIFT:
         return replace(graph, score_error=1.0)
-    return replace(graph, score_error=max(margin_for(SHIFTS[index], new), graph.parity.get("largest_move", 0)))
+    return replace(graph, score_error=max(margin_for(shift, new), graph.parity.get("largest_move", 0)))
+
+
+def _holds_anywhere(decision: Decision) -> bool:
+    return decision.has_rivals or decision.rule == "each"
+
+
+def _edges(decision: Decision) -> Floats:
+    """Return the thresholds and their mirror images. A rise from a mirror image is a fall from its threshold."""
+    thresholds = np.array(decision.thresholds)
+    return np.concatenate([thresholds, 1 - thresholds])

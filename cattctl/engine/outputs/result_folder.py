@@ -221,19 +221,7 @@ def _save(result: Result, files: Iterable[File], folder: Path, work_key: str | N
 def _as_failure(result: Result, error: Exception) -> Result:
     """Return the result without its score, and with the reason why it could not be saved."""
     status, reason = explain_failure(error)
-    return replace(
-        result,
-        status=status,
-        reasons=[*result.reasons, reason],
-        prediction=None,
-        probabilities=None,
-        thresholds=None,
-        uncertainty=None,
-        tiles_scored=0,
-        top_tiles=[],
-        dictionary=None,
-        arrays=None,
-    )
+    return result.without_score(status, [*result.reasons, reason])
 
 
 def _clear(folder: Path) -> None:

@@ -19,7 +19,7 @@ from cattctl import runs
 from cattctl.aliases import Labels, Precision, Probabilities
 from cattctl.engine.backends import Runner, on_host, open_backend
 from cattctl.engine.bundle.manifest import Fingerprint, most_moved
-from cattctl.engine.bundle.margins import reach
+from cattctl.engine.bundle.margins import margin_for
 from cattctl.engine.encoder import Encoder
 from cattctl.engine.features.bag import Bag
 from cattctl.engine.features.hdf5 import read_current, stored_origin
@@ -201,11 +201,8 @@ def judge(run: SlideRun, labels: Labels, final: Probabilities, held_out: Probabi
     if not np.isfinite(quantised).all():
         return NOT_FINITE
     shift = np.abs(log_odds(exact, LEAST_PROBABILITY) - log_odds(quantised, LEAST_PROBABILITY)).max()
-    outputs_for_two_classes = 2 if run.head.link == "softmax" else 1
-    if run.head.outputs > outputs_for_two_classes:
-        margin = float(most_moved(shift))  # two rivals can meet at any probability
-    else:
-        margin = float(reach(shift, run.decision.thresholds))
+    assert run.decision
+    margin = margin_for(float(shift), run.decision)
     predict = run.decision.predict
     figures = {
         "slides": len(labels),

@@ -13,7 +13,7 @@ from cattctl.engine.backends.graphs import error_factor
 from cattctl.engine.backends.selection import Options, select
 from cattctl.engine.bundle.archive import Bundle, write_bundle
 from cattctl.engine.bundle.manifest import Decision, Graph, most_moved
-from cattctl.engine.bundle.margins import reach, with_scaled_margin
+from cattctl.engine.bundle.margins import with_scaled_margin
 from tests.helpers import cattctl, codes, json_lines, reseal
 
 STORED = Path(__file__).parents[2] / "stored"
@@ -43,21 +43,23 @@ def test_other_arithmetic_at_least_doubles_the_error(drift, factor):
     assert error_factor(np.tile(found, (3, 1)), MEASURED, EXACT) == pytest.approx(factor)  # as on a GPU
 
 
+def by_threshold(shift):
+    """Return how far above a threshold of 0.05 a shift reaches."""
+    return 1 / (1 + 19 * math.exp(-shift)) - 0.05
+
+
 @pytest.mark.parametrize(
-    ("precision", "decision", "is_by_threshold"),
+    ("precision", "decision", "margin"),
     [
-        ("int8", Decision(("a", "b"), (0.95, 0.05)), True),
-        ("int8", Decision(("a", "b"), (0.95, 0.05), "sigmoid"), True),
-        ("int8", Decision(("a", "b"), (0.5, 0.5), "sigmoid"), False),
-        ("int8", Decision(("a", "b", "c"), (0.1, 0.1, 0.8)), False),
-        ("int8", Decision(("a", "b"), (0.05, 0.5), "sigmoid", "each"), False),
-        ("bf16", Decision(("a", "b"), (0.95, 0.05)), True),
+        ("int8", Decision(("a", "b"), (0.95, 0.05)), by_threshold),
+        ("int8", Decision(("a", "b"), (0.95, 0.05), "sigmoid"), by_threshold),
+        ("int8", Decision(("a", "b"), (0.5, 0.5), "sigmoid"), lambda shift: math.tanh(shift / 2) / 2),
+        ("int8", Decision(("a", "b", "c"), (0.1, 0.1, 0.8)), most_moved),
+        ("int8", Decision(("a", "b"), (0.05, 0.5), "sigmoid", "each"), most_moved),
+        ("bf16", Decision(("a", "b"), (0.95, 0.05)), by_threshold),
     ],
 )
-def test_the_error_is_scaled_in_log_odds(precision, decision, is_by_threshold):
-    def margin(shift):
-        return float(reach(shift, decision.thresholds) if is_by_threshold else most_moved(shift))
-
+def test_the_error_is_scaled_in_log_odds(precision, decision, margin):
     graph = Graph("encoder", precision, {"move_limit": math.tanh(0.1)}, score_error=margin(0.5))
     scaled = with_scaled_margin(graph, decision, 3)
     assert scaled.score_error == pytest.approx(margin(1.5), rel=1e-3)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from cattctl.engine.bundle.calibration import Calibration
 from cattctl.engine.bundle.manifest import Decision, Graph
-from cattctl.engine.bundle.margins import reach
+from cattctl.engine.bundle.margins import margin_for
 from cattctl.engine.bundle.tasks import Classification, MultiLabel
 from cattctl.odds import log_odds, sigmoid
 
@@ -24,12 +24,12 @@ def banded(edge, decision=EQUAL):
 
 def int8(shift, decision=EQUAL):
     """Return a graph of which export measured this shift in log-odds."""
-    return Graph("encoder", "int8", {}, score_error=float(reach(shift, decision.thresholds)))
+    return Graph("encoder", "int8", {}, score_error=margin_for(shift, decision))
 
 
 def test_calibration_changes_the_figures_but_not_the_prediction():
     task = Classification(EQUAL, Calibration(1.0, (2.0, 0.0), (0.5, 0.5), slides=100))
-    answer, probabilities, thresholds = task.predict(two(0.6))
+    answer, probabilities, thresholds, _ = task.predict(two(0.6))
     assert answer == "b"
     assert thresholds["b"] == pytest.approx(sigmoid(-2))
     assert thresholds["b"] < probabilities["b"] < 0.5
@@ -39,7 +39,7 @@ def test_calibration_changes_the_figures_but_not_the_prediction():
 def test_each_label_above_its_threshold_is_predicted():
     task = MultiLabel(Decision(("a", "b", "c"), (0.5, 0.1, 0.5), "sigmoid", "each"))
     outputs = np.array([0.4, 0.2, 0.9], np.float32)
-    assert task.predict(outputs) == (["b", "c"], {"a": 0.4, "b": 0.2, "c": 0.9}, {"a": 0.5, "b": 0.1, "c": 0.5})
+    assert task.predict(outputs)[:3] == (["b", "c"], {"a": 0.4, "b": 0.2, "c": 0.9}, {"a": 0.5, "b": 0.1, "c": 0.5})
     assert task.decision.margin(outputs) == pytest.approx(np.tanh(np.log(0.6 / 0.4) / 4))
 
 
