@@ -155,7 +155,10 @@ class Result:
     prediction: str | list[str] | None = None  # an image's is a list, a survival model's is the risk group
     probabilities: dict[str, float] | None = None
     thresholds: dict[str, float] | None = None  # on the scale of `probabilities`
-    uncertainty: dict[str, float] | None = None  # an image's
+    bands: dict[str, list[float]] | None = None  # an image's: between which probabilities each label is uncertain
+    uncertain_labels: list[str] | None = None  # those of an image's labels that lie in their bands
+    uncertainty: dict[str, float] | None = None  # an image's: the chance that each label's prediction is wrong
+    variance: dict[str, float] | None = None  # the image model's own figure, which does not find mistakes
     target: str | None = None  # the column that a regression or survival model learned
     value: float | None = None
     interval: Interval | None = None  # about `value`
@@ -170,7 +173,7 @@ class Result:
     mpp: float | None = None
     mpp_source: Literal["file", "override"] | None = None
     quality: Quality | None = None
-    novelty: float | None = None  # above 1, the slide is unlike those of training
+    novelty: float | None = None  # above 1, the slide or image is unlike those of training
     model: Model
     runtime: Runtime
     device: str = "cpu"
@@ -224,7 +227,7 @@ class Result:
 
 
 _SCORE_FIELDS = (
-    *("prediction", "probabilities", "thresholds", "uncertainty"),
+    *("prediction", "probabilities", "thresholds", "bands", "uncertain_labels", "uncertainty", "variance"),
     *("target", "value", "interval", "risk", "risk_group", "survival"),
     *("tiles_scored", "top_tiles", "dictionary", "arrays"),
 )

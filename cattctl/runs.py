@@ -132,6 +132,9 @@ class ImageRun:
     images: tuple[RunImage, ...]
     licence: str  # the backbone's
     training: dict[str, Any] = field(default_factory=dict)  # how it was trained, for the report and the model card
+    calibrations: tuple[Calibration | None, ...] = ()  # each label's, of absent and present
+    unlearned: tuple[str, ...] = ()  # the labels that it did no better than guess on held-out images
+    reference: Reference | None = None
     kind: Literal["image"] = "image"
     producer: str = f"cattctl {VERSION}"
     format: int = IMAGE_FORMAT
@@ -224,6 +227,8 @@ def _files_of_run(folder: Path, stored: dict[str, Any]) -> list[str]:
     match stored:
         case {"imported": True}:
             return [HEAD]
+        case {"decision": _, "kind": "image", "calibrations": _}:
+            return [IMAGE_MODEL, PREDICTIONS, METRICS, AUDIT, REPORT]
         case {"decision": _, "kind": "image"}:
             return [IMAGE_MODEL, PREDICTIONS, METRICS, REPORT]
         case {"decision": _, "head": _}:

@@ -33,7 +33,10 @@ def smallest_resnet(pretrained=False, num_classes=0, **_):
 
 
 def stored_result(name):
-    return json.loads((STORED / f"{name}.json").read_text())
+    then = json.loads((STORED / f"{name}.json").read_text())
+    if name == "bundle-5/image":  # It was stored before images had bands, and each label is near its threshold.
+        return then | {"status": "review", "reasons": [{"code": "uncertain"}]}
+    return then
 
 
 def score(bundle, source, backend="cpu", precision="fp32"):
@@ -48,7 +51,7 @@ def assert_same_score(result, then, tolerance=SAME):
         assert now[name] == then[name]
     assert set(codes(result)) == {reason["code"] for reason in then["reasons"]}
     assert now["probabilities"] == pytest.approx(then["probabilities"], abs=tolerance)
-    assert now["uncertainty"] == pytest.approx(then["uncertainty"], abs=tolerance)
+    assert now["variance"] == pytest.approx(then["uncertainty"], abs=tolerance)  # its name then
 
 
 @pytest.mark.parametrize(

@@ -187,6 +187,15 @@ def make_image_folds(cases: Sequence[Case], count: int, splits: Sequence[Split],
     return folds, splitter.with_validation(final_fold(folds, len(cases)))
 
 
+def image_folds_within(cases: Sequence[Case], images: Labels, count: int, seed: int) -> list[Fold]:
+    """Return folds of the images that have these numbers, or none if their patients are too few."""
+    splitter = _ImageSplitter(cases, seed)
+    try:
+        return [splitter.with_validation(fold) for fold in splitter.folds(images, count)]
+    except CattctlError:
+        return []
+
+
 class _ImageSplitter:
     """Parts images evenly by label. An image counts for its rarest label."""
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from cattctl.aliases import PathLike
 from cattctl.engine import inputs, scoring
-from cattctl.engine.head import ImageHead
+from cattctl.engine.image_head import ImageHead
 from cattctl.engine.loaded import Loaded
 from cattctl.engine.pipeline import Turn
 from cattctl.engine.result_fields import make_failure

@@ -21,7 +21,8 @@ from cattctl.engine.bundle.archive import Bundle
 from cattctl.engine.bundle.model_card import ModelCard
 from cattctl.engine.calls import Call, Given
 from cattctl.engine.encoder import Encoder
-from cattctl.engine.head import Head, ImageHead
+from cattctl.engine.head import Head
+from cattctl.engine.image_head import ImageHead
 from cattctl.engine.inputs import Input
 from cattctl.engine.loaded import Loaded
 from cattctl.engine.outputs.dicom import DicomOutputs

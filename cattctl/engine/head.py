@@ -1,9 +1,9 @@
 """Step 3: from a bag of features to a score."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,8 @@ from cattctl.aliases import Floats, Link
 from cattctl.engine.backends import on_host
 from cattctl.engine.backends.selection import Selection
 from cattctl.engine.bundle.manifest import Graph, Manifest
-from cattctl.engine.bundle.tasks import Numbers, NumericTask, Task, by_class, rounded, task_of
+from cattctl.engine.bundle.novelty import Reference
+from cattctl.engine.bundle.tasks import Numbers, NumericTask, Task, rounded, task_of
 from cattctl.engine.features.bag import Bag
 from cattctl.engine.pipeline import Clock
 from cattctl.engine.tiling.positions import TilePositions
@@ -39,12 +40,16 @@ class Score:
     evidence: Values  # a slide's is (tiles, classes), in the bag's order. An image's is attention: (patches, labels)
     graphs: tuple[Graph, ...]  # those that gave it, the encoder first. Stored features went through the head alone
     overflowed: bool
-    rescored: bool = False  # whether enough tiles were encoded again in float to settle the prediction
+    rescored: bool = False  # whether the image, or enough tiles, were encoded again in float to settle the prediction
     critical: NDArray[np.intp] = field(default_factory=lambda: np.empty(0, np.intp))  # DSMIL's strongest tiles' rows
     evidence_scale: float | None = None  # the density of evidence at which the heatmap has its full colour
     dictionary: list[float] | None = None
     novelty: float | None = None
-    uncertainty: dict[str, float] | None = None  # an image's
+    # Only an image has these four, which are the `Result`'s fields of the same names.
+    bands: dict[str, list[float]] | None = None
+    uncertain_labels: list[str] | None = None
+    uncertainty: dict[str, float] | None = None
+    variance: dict[str, float] | None = None
     numbers: Numbers | None = None  # a regression or survival model's, which has no probabilities or thresholds
 
     @property
@@ -142,7 +147,7 @@ class Head:
 
         with np.errstate(all="ignore"):  # an overflow is reported by `overflowed`
             prediction = self._task.predict(raw)
-            novelties = [round(float(reference.novelty(mean_features)), 3) for reference in manifest.references]
+            novelty = novelty_of(mean_features, manifest.references)
         dictionary = None
         if "dictionary" in outputs:
             predicted = manifest.decision.classes.index(prediction.answer) if manifest.decision else 0
@@ -160,67 +165,13 @@ class Head:
             evidence_scale=evidence_scale,
             numbers=prediction.numbers,
             dictionary=dictionary,
-            novelty=min(novelties, default=None),
+            novelty=novelty,
         )
 
 
-class Row(NamedTuple):
-    """What an image model's graph gives for an image. Each part has an entry for each label, image by image."""
-
-    logits: Values
-    uncertainty: Values
-    maps: Values
-
-    @classmethod
-    def unpacked(cls, rows: Values, labels: int) -> Self:
-        """Split the graph's output for one image, or for a batch, into its parts."""
-        logits, uncertainty, maps = np.split(rows, (labels, 2 * labels), -1)
-        return cls(logits, uncertainty, maps.reshape(*logits.shape, -1))
-
-    @property
-    def probabilities(self) -> Values:
-        """Each label's probability."""
-        return np.exp(-np.logaddexp(0, -self.logits), dtype=np.float32)
-
-
-class ImageHead:
-    """Splits each row of a bag into an image's score. The encoder's graph holds the whole model."""
-
-    def __init__(self, manifest: Manifest, selection: Selection, *, rescoring: bool) -> None:
-        assert manifest.decision
-        self._labels = manifest.decision.classes
-        self._task = task_of(manifest)
-        self._selection = selection
-        self._rescoring = rescoring
-
-    def score(self, bag: Bag) -> list[Score]:
-        """Return a score for each image in the bag."""
-        assert bag.precisions is not None
-        rows = zip(on_host(bag.features), bag.precisions.tolist(), strict=True)
-        return [self._score_row(values, precision) for values, precision in rows]
-
-    def images_to_encode_again(self, scores: list[Score]) -> list[int]:
-        """Return the numbers of the images to encode again in fp32."""
-        if not self._rescoring:
-            return []
-        return [number for number, score in enumerate(scores) if needs_float(score)]
-
-    def _score_row(self, values: Values, precision: str) -> Score:
-        row = Row.unpacked(values, len(self._labels))
-        with np.errstate(all="ignore"):  # an overflow is reported by `overflowed`
-            raw = row.probabilities
-            prediction = self._task.predict(raw)
-        return Score(
-            task=self._task,
-            raw=raw,
-            prediction=prediction.answer,
-            probabilities=prediction.probabilities,
-            thresholds=prediction.thresholds,
-            evidence=row.maps.T,
-            graphs=(self._selection.encoder_graph(precision),),
-            overflowed=not is_finite(values),
-            uncertainty=by_class(self._labels, row.uncertainty),
-        )
+def novelty_of(features: Values, references: Sequence[Reference]) -> float | None:
+    """Return the distance of a slide's or an image's pooled features from the nearest reference, if there is one."""
+    return min((round(float(reference.novelty(features)), 3) for reference in references), default=None)
 
 
 def own_outputs(outputs: Mapping[str, Values]) -> Values:

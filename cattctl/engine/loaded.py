@@ -7,7 +7,8 @@ from cattctl.engine.backends.devices import Handles
 from cattctl.engine.backends.selection import Selection
 from cattctl.engine.bundle.manifest import Manifest
 from cattctl.engine.encoder import Encoder
-from cattctl.engine.head import Head, ImageHead
+from cattctl.engine.head import Head
+from cattctl.engine.image_head import ImageHead
 from cattctl.engine.outputs.dicom import DicomOutputs
 from cattctl.engine.slides.isolation import Decoders
 from cattctl.results import Model

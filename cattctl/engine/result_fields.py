@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from cattctl.engine import inputs
 from cattctl.engine.backends import on_host
-from cattctl.engine.encoder import Encoder
 from cattctl.engine.features.bag import Bag
 from cattctl.engine.head import Score
 from cattctl.engine.inputs import Input
@@ -35,7 +34,7 @@ def make_result(
     if bag:
         result = _with_bag(result, given, bag)
     if score:
-        result = _with_score(result, score, loaded.encoder)
+        result = _with_score(result, score)
     if bag and score and bag.positions and bag.positions.span:
         result = replace(result, top_tiles=score.top_tiles(bag.positions))
     if bag and score and arrays:
@@ -84,10 +83,7 @@ def _with_bag(result: Result, given: Input, bag: Bag) -> Result:
     )
 
 
-def _with_score(result: Result, score: Score, encoder: Encoder) -> Result:
-    first_graph = score.graphs[0]
-    is_in_float_again = first_graph.role == "encoder" and first_graph.precision != encoder.precision
-    rescored = score.rescored or is_in_float_again
+def _with_score(result: Result, score: Score) -> Result:
     if score.numbers:
         result = replace(result, **score.numbers._asdict())
     return replace(
@@ -95,10 +91,13 @@ def _with_score(result: Result, score: Score, encoder: Encoder) -> Result:
         prediction=score.prediction,
         probabilities=score.probabilities or None,
         thresholds=score.thresholds or None,
+        bands=score.bands,
+        uncertain_labels=score.uncertain_labels,
         uncertainty=score.uncertainty,
+        variance=score.variance,
         dictionary=score.dictionary,
         novelty=score.novelty,
-        runtime=replace(result.runtime, rescored=rescored),
+        runtime=replace(result.runtime, rescored=score.rescored),
     )
 
 

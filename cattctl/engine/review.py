@@ -12,12 +12,13 @@ import numpy as np
 
 from cattctl.aliases import Pixels
 from cattctl.engine.bundle.manifest import Manifest
+from cattctl.engine.bundle.tasks import MultiLabel
 from cattctl.engine.features import compatibility
 from cattctl.engine.features.bag import Bag
 from cattctl.engine.head import Score
 from cattctl.engine.tiling.grid import MICRONS_AT_1X
 from cattctl.engine.tiling.positions import TilePositions
-from cattctl.errors import Cancelled, DecoderFailed, GpuError, Rejected
+from cattctl.errors import Cancelled, DecoderFailed, GpuError, Rejected, listed
 from cattctl.results import Quality, Reason, Status
 
 log = logging.getLogger(__name__)
@@ -124,16 +125,31 @@ def find_uncertain_prediction(findings: Findings) -> str | None:
             f"The score is so near the threshold that rounding in {score.graphs[0].precision} may have changed the "
             'prediction. Score it again with precision="auto" (--precision auto).'
         )
+    is_image = isinstance(score.task, MultiLabel)
     if uncertainty := score.task.describe_uncertainty(score.raw):
-        return f"{uncertainty} Have a person look at the slide."
+        return f"{uncertainty} Have a person look at the {'image' if is_image else 'slide'}."
     return None
 
 
+def find_unlearned_labels(findings: Findings) -> str | None:
+    """Report an image model that only guesses some of its labels."""
+    assert findings.score
+    task = findings.score.task
+    if not (isinstance(task, MultiLabel) and task.unlearned):
+        return None
+    return (
+        f"Held-out images did not show that the model has learned {listed(task.unlearned)}. "
+        "Do not rely on that. Train it again, with more images or epochs."
+    )
+
+
 def find_unlike_training(findings: Findings) -> str | None:
-    """Report a slide whose mean features lie outside those of the training slides."""
+    """Report a slide or an image whose pooled features lie outside those of the training data."""
     assert findings.score
     if findings.score.novelty is None or findings.score.novelty <= 1:
         return None
+    if isinstance(findings.score.task, MultiLabel):
+        return "It does not look like the images that the model learned from. Check what it shows, and the scope."
     return "It does not look like the slides that the model learned from. Check its organ, stain and scanner."
 
 
@@ -218,6 +234,7 @@ CHECKS = [
     Check("unverified_features", find_unverified_features, needs_score=True),
     Check("unverified_model", find_unverified_model, needs_score=True),
     Check("unverified_model", find_graph_in_doubt, needs_score=True),
+    Check("not_learned", find_unlearned_labels, needs_score=True),
     Check("uncertain", find_uncertain_prediction, needs_score=True),
     Check("unlike_training", find_unlike_training, needs_score=True),
     Check("little_tissue", find_little_tissue, needs_score=False),

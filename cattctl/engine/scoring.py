@@ -18,7 +18,8 @@ from cattctl.engine.encoder import Encode
 from cattctl.engine.features import hdf5
 from cattctl.engine.features.bag import Bag, join
 from cattctl.engine.features.origin import identified
-from cattctl.engine.head import Head, ImageHead, Score, is_finite
+from cattctl.engine.head import Head, Score, is_finite
+from cattctl.engine.image_head import ImageHead
 from cattctl.engine.images import ImageBatch
 from cattctl.engine.inputs import Input
 from cattctl.engine.loaded import Loaded

@@ -18,6 +18,7 @@ from cattctl.engine.backends.graphs import TOLERANCE, Graphs
 from cattctl.engine.backends.selection import backends_to_verify
 from cattctl.engine.bundle.archive import Bundle
 from cattctl.engine.bundle.manifest import Graph, Manifest, Role
+from cattctl.engine.bundle.tasks import MultiLabel, task_of
 from cattctl.engine.engine import Engine
 from cattctl.engine.search import requests_for
 from cattctl.errors import CattctlError, refuse_settings
@@ -165,4 +166,6 @@ def _raw_move(found: dict[str, float], expected: dict[str, float], manifest: Man
     pair = np.array([list(found.values()), list(expected.values())])
     if manifest.calibration and manifest.decision:
         pair = manifest.calibration.undo(pair, manifest.decision.link)
+    if isinstance(task := task_of(manifest), MultiLabel):
+        pair = task.uncalibrated(pair)
     return float(np.ptp(pair, axis=0).max())

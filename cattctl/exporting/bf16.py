@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from cattctl.aliases import Array, Pixels
 from cattctl.engine.backends import Runner
-from cattctl.engine.head import Row
+from cattctl.engine.image_head import Row
 from cattctl.exporting.parity import Features, reference_features
 from cattctl.odds import log_odds
 from cattctl.synthetic import draw_tissue
@@ -59,7 +59,7 @@ def bag_shift(head: Runner, found: Features, expected: Features) -> float:
 
 def image_shift(found: Features, expected: Features, labels: int) -> float:
     """Return the most that any label's log-odds move, in two sets of an image model's rows."""
-    return float(np.abs(Row.unpacked(found, labels).logits - Row.unpacked(expected, labels).logits).max())
+    return float(np.abs(Row(found, labels).logits - Row(expected, labels).logits).max())
 
 
 def _round_output(_: nn.Module, __: Any, output: Any) -> Any:

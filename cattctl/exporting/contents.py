@@ -21,7 +21,8 @@ from cattctl.exporting.borrowed import BorrowedEncoder
 from cattctl.exporting.early_stop import NoRule, learn_stop_rule
 from cattctl.exporting.encoder_check import EncoderCheck, EncoderChecker
 from cattctl.exporting.int8 import calibration, score_check
-from cattctl.exporting.int8.score_check import NO_SLIDES, ImageChecker, ScoreCheck, SlideChecker
+from cattctl.exporting.int8.image_check import MAX_IMAGES, ImageChecker
+from cattctl.exporting.int8.score_check import NO_SLIDES, ScoreCheck, SlideChecker
 from cattctl.exporting.options import Options
 from cattctl.exporting.prevalence import at_stated_prevalence
 from cattctl.exporting.references import References
@@ -276,16 +277,21 @@ class ImageContents(Contents):
 
     def manifest(self, graphs: tuple[Graph, ...]) -> Manifest:
         run = self._run
-        values_per_label = 2 + self.encoder.head.shape.side**2  # its logit, its uncertainty and its map
+        values_per_label = 2 + self.encoder.head.shape.side**2  # its logit, its variance and its map
+        pooled_width = self.encoder.head.pooled_width
         return Manifest(
             kind="image",
             name=self._options.name,
-            width=run.model.labels * values_per_label,
+            width=run.model.labels * values_per_label + pooled_width,
             graphs=graphs,
             architecture=run.model.architecture,
             decision=run.decision,
             image=run.image,
             backbone=run.model.backbone,
+            pooled_width=pooled_width,
+            label_calibrations=run.calibrations,
+            unlearned=run.unlearned,
+            references=(run.reference,) if run.reference else (),
             card=training_summary.of_image_run(self._folder, run),
             licences={"backbone": run.licence},
             note=self._options.note,
@@ -294,7 +300,7 @@ class ImageContents(Contents):
     @cached_property
     def _checker(self) -> ImageChecker:
         """One checker serves every target, so the images are read, and scored in float, only once."""
-        return ImageChecker(self._run, self._other_images[: score_check.MAX_IMAGES])
+        return ImageChecker(self._run, self._other_images[:MAX_IMAGES])
 
 
 def _sample_tiles(slides: Sequence[Request], tiling: Tiling, rule: TissueRule, options: Options) -> Pixels | None:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from cattctl.aliases import Pixels
 from cattctl.engine.backends import Runner
 from cattctl.engine.backends.graphs import relative_error
-from cattctl.engine.head import Row
+from cattctl.engine.image_head import Row
 from cattctl.errors import CattctlError
 from cattctl.models.head import HeadModule
 from cattctl.synthetic import draw_tissue
@@ -64,8 +64,8 @@ def score_parity(graph: Runner, found: Features, head: HeadModule, expected: Fea
 
 def label_parity(found: Features, expected: Features, labels: int) -> dict[str, float]:
     """Compare the scores in two sets of an image model's rows."""
-    ours = Row.unpacked(found, labels)
-    theirs = Row.unpacked(expected, labels)
+    ours = Row(found, labels)
+    theirs = Row(expected, labels)
     return _score_figures(ours.logits, theirs.logits, ours.probabilities, theirs.probabilities)
 
 

@@ -11,6 +11,7 @@ from cattctl.cohort.cases import Case
 from cattctl.cohort.folds import Fold, cross_validation, groups_of, patients_of
 from cattctl.cohort.targets import answers_of
 from cattctl.engine.bundle.manifest import Estimate
+from cattctl.engine.bundle.tasks import MultiLabel
 from cattctl.errors import CattctlError, listed
 from cattctl.evaluation import bootstrap, metrics
 from cattctl.evaluation.held_out import HeldOut
@@ -41,7 +42,7 @@ class SiteResult:
 
 @dataclass(frozen=True)
 class Audit:
-    """A slide run's `audit.json`: how sure its figures are, and how much of them a hospital's name could explain."""
+    """A run's `audit.json`: how sure its figures are, and how much of them a hospital's name could explain."""
 
     estimates: dict[str, Estimate] = field(default_factory=dict)
     sites: list[SiteResult] = field(default_factory=list)
@@ -118,6 +119,19 @@ def warnings_of_image_folds(
         warnings.append(f"No validation image has {names}, so that keeps a threshold of 0.5.")
     if names := without_positive([fold.training for fold in (*folds, final)]):
         warnings.append(f"Some fits learn from no positive of {names}.")
+    return warnings
+
+
+def warnings_of_labels(task: MultiLabel) -> list[str]:
+    """Return what held-out images showed to be wrong with an image model, or were too few to show."""
+    warnings = []
+    if task.unlearned:
+        warnings.append(
+            f"Held-out images do not show that the model has learned {listed(task.unlearned)}, so every result will "
+            "be `review`. Give more images or epochs (--epochs), or name the other labels with classes (--classes)."
+        )
+    if names := [name for name, each in zip(task.decision.classes, task.calibrations, strict=True) if not each]:
+        warnings.append(f"Too few held-out images have {listed(names)}, or lack it, so that is not calibrated.")
     return warnings
 
 

@@ -43,11 +43,11 @@ def rotated(path):
 def test_the_engine_gives_the_trained_model_s_scores(scorer, image_run):
     run = runs.load_run(image_run)
     model = runs.load_image_model(image_run, run)
-    logits, uncertainty = model(torch.tensor(images.fitted(RED, run.image))[None])[0, :6].split(3)
+    logits, variance = model(torch.tensor(images.fitted(RED, run.image))[None])[0, :6].split(3)
     result = scorer.infer(np.asarray(RED), external_id="7")
     assert (result.status, result.prediction, result.external_id, scorer.kind) == ("ok", ["red"], "7", "image")
     assert list(result.probabilities.values()) == pytest.approx(logits.sigmoid().tolist(), abs=1e-5)
-    assert list(result.uncertainty.values()) == pytest.approx(uncertainty.tolist(), abs=1e-5)
+    assert list(result.variance.values()) == pytest.approx(variance.tolist(), abs=1e-5)
 
 
 @pytest.mark.parametrize(

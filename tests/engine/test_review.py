@@ -9,8 +9,8 @@ import pytest
 
 from cattctl import Engine, Quality, Reason
 from cattctl.engine.bundle.archive import Bundle
-from cattctl.engine.bundle.manifest import Graph
-from cattctl.engine.bundle.tasks import Classification
+from cattctl.engine.bundle.manifest import Decision, Graph
+from cattctl.engine.bundle.tasks import Classification, MultiLabel
 from cattctl.engine.features.bag import Bag
 from cattctl.engine.head import Score
 from cattctl.engine.review import CHECKS, Check, Findings, review
@@ -20,6 +20,7 @@ STORED = Path(__file__).parents[1] / "stored"
 MODEL = STORED / "bundle-4/slide.catt"
 DOCS = Path(__file__).parents[2] / "docs"
 ENCODER = Graph("encoder", "fp32", {})
+LABELS = Decision(("a", "b"), (0.5, 0.5), "sigmoid", "each")
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +76,7 @@ FAULTS = {
         with_score(graphs=(Graph("encoder", "int8", {}, score_error=0.5),)),
         with_score(raw=np.array([0.4, 0.6]), graphs=(Graph("encoder", "int8", {}, score_error=0.5),)),
     ],
+    "find_unlearned_labels": [with_score(task=MultiLabel(LABELS, unlearned=("a",)))],
     "find_unlike_training": [with_score(novelty=1.001)],
     "find_little_tissue": [with_positions(coords=np.zeros((15, 2), int))],
     "find_blur": [with_quality(blurred_share=0.26, unscored_share=0.26)],

@@ -11,7 +11,7 @@ from cattctl.engine.backends import open_backend
 from cattctl.engine.backends.selection import Options, select
 from cattctl.engine.bundle.archive import Bundle, graph_member
 from cattctl.exporting import bf16
-from cattctl.exporting.int8 import score_check
+from cattctl.exporting.int8 import image_check, score_check
 from cattctl.odds import sigmoid
 from tests.helpers import cattctl, codes
 
@@ -72,12 +72,12 @@ def test_an_encoder_alone_gets_it_unless_it_strays(tiny, tmp_path, monkeypatch):
 
 def test_an_image_model_is_measured_on_its_images(image_bundle):
     graph = bf16_graph(image_bundle)
-    assert graph.doubt is None and graph.parity["images"] >= score_check.MIN_IMAGES
+    assert graph.doubt is None and graph.parity["images"] >= image_check.MIN_IMAGES
     assert graph.score_error > 0
 
 
 def test_an_image_model_whose_images_are_too_few_goes_by_single_images(image_run, tmp_path, monkeypatch):
-    monkeypatch.setattr(score_check, "MIN_IMAGES", 1000)
+    monkeypatch.setattr(image_check, "MIN_IMAGES", 1000)
     cattctl("export", image_run, "--precision", "bf16", "-o", tmp_path / "m.catt")
     graph = bf16_graph(tmp_path / "m.catt")
     assert graph.doubt is None and graph.parity["logit_move"] > 0

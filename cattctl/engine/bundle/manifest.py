@@ -252,6 +252,9 @@ class Manifest:
     # For an image model.
     image: ImageRule | None = None
     backbone: str | None = None
+    pooled_width: int = 0  # how many of the graph's last values are the backbone's pooled features
+    label_calibrations: tuple[Calibration | None, ...] = ()  # each is of two classes, absent and present
+    unlearned: tuple[str, ...] = ()  # the labels that it did no better than guess on held-out images
 
     calibration: Calibration | None = None
     averages_strongest_tile: bool = False  # whether that tile's probabilities count as much as the bag's
@@ -270,7 +273,8 @@ class Manifest:
         classes = self.decision.classes if self.decision else None
         if self.calibration and (classes is None or len(self.calibration.offsets) != len(classes)):
             raise ValueError("a calibration needs an offset for each class")
-        if any(len(reference.centre) != self.width for reference in self.references):
+        features = self.pooled_width if self.image else self.width
+        if any(len(reference.centre) != features for reference in self.references):
             raise ValueError("a reference needs a value for each feature")
         if sum(rule is not None for rule in (self.decision, self.value_rule, self.risk_rule)) > 1:
             raise ValueError("a head can have only one of a decision, a value rule and a risk rule")
@@ -284,9 +288,16 @@ class Manifest:
 
     def _require_image_model(self) -> None:
         decision = self.decision
-        decides_each_label = decision and decision.rule == "each" and self.width % len(decision.classes) == 0
-        if not (self.kind == "image" and self.image and decides_each_label and self._has_fp32("encoder")):
-            raise ValueError("an image bundle needs an image rule, a threshold for each label and an fp32 graph")
+        if not (self.kind == "image" and self.image and decision and decision.rule == "each"):
+            raise ValueError("an image bundle needs an image rule and a threshold for each label")
+        labels = len(decision.classes)
+        if not 0 <= self.pooled_width < self.width or (self.width - self.pooled_width) % labels:
+            raise ValueError("an image bundle's graph must give the same number of values for each label")
+        if not self._has_fp32("encoder"):
+            raise ValueError("an image bundle needs an fp32 graph")
+        are_binary = all(len(each.offsets) == 2 for each in self.label_calibrations if each)
+        if len(self.label_calibrations) not in (0, labels) or not are_binary:
+            raise ValueError("an image bundle's calibrations must be one for each label, of absent and present")
 
     def _has_fp32(self, role: Role) -> bool:
         return any(graph.role == role and graph.precision == "fp32" for graph in self.graphs)
@@ -312,6 +323,9 @@ class Manifest:
         shown = np.array(self.decision.thresholds)
         if self.calibration:
             shown = self.calibration.apply(shown, self.decision.link)
+        for number, calibration in enumerate(self.label_calibrations):
+            if calibration:
+                _, shown[number] = calibration.apply([1 - shown[number], shown[number]], "softmax")
         return {name: float(f"{value:.7g}") for name, value in zip(self.decision.classes, shown, strict=True)}
 
     @property

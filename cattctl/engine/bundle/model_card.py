@@ -11,6 +11,7 @@ from cattctl.aliases import PathLike
 from cattctl.engine.bundle.archive import Bundle
 from cattctl.engine.bundle.calibration import Calibration
 from cattctl.engine.bundle.manifest import Graph, Manifest, TrainingSummary
+from cattctl.engine.bundle.tasks import MultiLabel, task_of
 
 Lines = list[tuple[str, str]]  # a title and a text each
 
@@ -183,14 +184,32 @@ def _describe_sites(summary: TrainingSummary) -> str:
 
 
 def _reliability_lines(manifest: Manifest) -> Lines:
-    """Say how a slide model knows when to ask for review."""
-    if not manifest.decision or manifest.kind == "image":
+    """Say how a model knows when to ask for review."""
+    if not manifest.decision:
         return []
+    if isinstance(task := task_of(manifest), MultiLabel):
+        return _label_lines(task, has_reference=bool(manifest.references))
     lines = _calibration_lines(manifest.calibration, manifest.decision.classes)
     if manifest.references:
         lines.append(("Reference", "it flags slides unlike those that it has seen"))
     else:
         lines.append(("Reference", "none, so it scores any tissue"))
+    return lines
+
+
+def _label_lines(task: MultiLabel, *, has_reference: bool) -> Lines:
+    labels = task.decision.classes
+    calibrations = {name: each for name, each in zip(labels, task.calibrations, strict=False) if each}
+    calibrated = "none"
+    if calibrations:
+        calibrated = f"on {max(each.slides for each in calibrations.values()):,} held-out images"
+        if others := [name for name in labels if name not in calibrations]:
+            calibrated += f", which were too few for {', '.join(others)}"
+    bands = ", ".join(f"{name} {low:.3f} to {high:.3f}" for name, (low, high) in task.bands.items())
+    reference = "it flags images unlike those that it has seen" if has_reference else "none, so it scores any picture"
+    lines = [("Calibration", calibrated), ("Uncertain", bands), ("Reference", reference)]
+    if task.unlearned:
+        lines.append(("Not learned", f"{', '.join(task.unlearned)}, so every result is `review`"))
     return lines
 
 

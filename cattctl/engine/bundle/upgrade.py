@@ -12,6 +12,8 @@ from cattctl.engine.bundle.margins import with_moved_margin
 from cattctl.odds import log_odds, sigmoid
 from cattctl.records import parse_record
 
+LEAST_GAIN = 0.15  # of the way from the mAP of guessing to 1
+
 
 def upgraded_manifest(stored: dict[str, Any]) -> dict[str, Any]:
     """Return a format 4 manifest's fields as format 5 has them.
@@ -64,6 +66,19 @@ def upgraded_import(manifest: Manifest, try_head: Callable[[], Mapping[str, Any]
     halved = replace(decision, thresholds=tuple(halved_thresholds(decision, len(logits))))
     graphs = tuple(_with_wider_margin(graph, decision, halved) for graph in manifest.graphs)
     return replace(manifest, decision=halved, graphs=graphs)
+
+
+def unlearned_labels(manifest: Manifest) -> tuple[str, ...]:
+    """Return the labels that an image model only guesses. One of an earlier release is judged whole, by its card."""
+    assert manifest.decision
+    card = manifest.card
+    if manifest.label_calibrations or not (card and card.cases):
+        return manifest.unlearned
+    labels = manifest.decision.classes
+    was_warned = any(warning.startswith("The model has not learned") for warning in card.warnings)
+    by_chance = sum(card.by_class.values()) / (card.cases * len(labels))
+    is_near_chance = card.metrics.get("map", {}).get("mean", 1) < by_chance + LEAST_GAIN * (1 - by_chance)
+    return labels if was_warned or is_near_chance else ()
 
 
 def halved_thresholds(decision: Decision, outputs: int) -> list[float]:

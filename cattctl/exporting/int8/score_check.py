@@ -5,10 +5,8 @@ The metrics are imported where they are used, so that this package imports on a 
 
 import logging
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,24 +16,21 @@ from numpy.typing import NDArray
 from cattctl import runs
 from cattctl.aliases import Labels, Precision, Probabilities
 from cattctl.engine.backends import Runner, on_host, open_backend
-from cattctl.engine.bundle.manifest import Fingerprint, most_moved
+from cattctl.engine.bundle.manifest import Fingerprint
 from cattctl.engine.bundle.margins import margin_for
 from cattctl.engine.encoder import Encoder
 from cattctl.engine.features.bag import Bag
 from cattctl.engine.features.hdf5 import read_current, stored_origin
 from cattctl.engine.features.origin import FORMAT, identified
-from cattctl.engine.head import Row
 from cattctl.engine.pipeline import Turn
 from cattctl.engine.tiling.tiles import Tiles, open_tiles
 from cattctl.errors import Rejected
-from cattctl.exporting import parity
-from cattctl.exporting.int8.calibration import readable_images
 from cattctl.exporting.options import Options
 from cattctl.exporting.parity import Features
 from cattctl.limits import usable_cores
 from cattctl.models.head import FoldedHead
 from cattctl.odds import log_odds
-from cattctl.runs import ImageRun, RunImage, RunSlide, SlideRun
+from cattctl.runs import RunSlide, SlideRun
 
 log = logging.getLogger(__name__)
 
@@ -45,12 +40,6 @@ MAX_TILES = 256  # of a slide
 STRONGEST_TILES = 64  # are always among them, so that a small lesion stays in
 MAX_AUC_LOSS = 0.01
 LEAST_PROBABILITY = 1e-6  # float32 knows little that is closer to 1
-
-MIN_IMAGES = 16
-MAX_IMAGES = 320
-MAX_MAP_LOSS = 0.01
-COVERED = 0.995  # of the scores. The very worst of thousands would have `auto` score half of all images twice
-VERIFY_MARGIN = 1.5  # on the worst move here, since a site may verify on more images
 
 
 @dataclass(frozen=True)
@@ -215,51 +204,3 @@ def judge(run: SlideRun, labels: Labels, final: Probabilities, held_out: Probabi
     if figures["auc_float"] - figures["auc"] > MAX_AUC_LOSS:
         doubt = f"its AUC falls from {figures['auc_float']:.3f} to {figures['auc']:.3f}"
     return ScoreCheck(figures, max(margin, figures["largest_move"]), doubt)
-
-
-class ImageChecker:
-    """Scores a run's images in float and in INT8."""
-
-    def __init__(self, run: ImageRun, images: Sequence[RunImage]) -> None:
-        self._decision = run.decision
-        pixels = readable_images([Path(image.path) for image in images], run.image)
-        readable = [image for image in images if Path(image.path) in pixels]
-        self._pixels = np.array(list(pixels.values()))
-        self._targets = np.array([np.isin(run.decision.classes, image.labels) for image in readable])
-        self._in_float: Row | None = None
-
-    def check(self, exact: Runner, quantised: Runner) -> ScoreCheck:
-        """Measure the quantised model against the exact one, which must be the same at each call."""
-        from cattctl.evaluation import metrics
-
-        if len(self._pixels) < MIN_IMAGES:
-            return ScoreCheck({}, doubt=f"its scores need {MIN_IMAGES} of the run's images to be measured on")
-        if self._in_float is None:
-            self._in_float = self._score(exact)
-        in_float = self._in_float
-        in_int8 = self._score(quantised)
-        if not np.isfinite(in_int8.logits).all():
-            return NOT_FINITE
-        shifts = np.abs(in_float.logits - in_int8.logits)
-        covered_move, worst_move = most_moved(np.quantile(shifts, (COVERED, 1), method="higher")).tolist()
-        before = metrics.mean_average_precision(self._targets, in_float.logits)
-        after = metrics.mean_average_precision(self._targets, in_int8.logits)
-        figures = {
-            "images": len(self._pixels),
-            "map_float": before,
-            "map": after,
-            "largest_move": float(np.abs(in_float.probabilities - in_int8.probabilities).max()),
-            "move_limit": worst_move * VERIFY_MARGIN,
-            "close_calls": float(
-                np.mean([self._decision.margin(row) <= covered_move for row in in_int8.probabilities])
-            ),
-        }
-        doubt = f"its mAP falls from {before:.3f} to {after:.3f}" if before - after > MAX_MAP_LOSS else None
-        return ScoreCheck(figures, covered_move, doubt)
-
-    def _score(self, runner: Runner) -> Row:
-        cores = usable_cores()
-        parts = np.array_split(self._pixels, min(cores, len(self._pixels)))
-        with ThreadPoolExecutor(cores) as threads:
-            rows = np.concatenate(list(threads.map(partial(parity.encode, runner), parts)))
-        return Row.unpacked(rows, len(self._decision.classes))

@@ -69,13 +69,29 @@ class ImageHeadModule(nn.Module):
         """Return the last level without its tokens: (batch, positions, width)."""
         return states[:, -1, self.shape.tokens :]
 
+    @property
+    def pooled_width(self) -> int:
+        """The number of pooled features with which each row ends."""
+        return self.shape.width if self.spec.pooled else 0
+
+    def pooled(self, states: Tensor) -> Tensor:
+        """Return one vector for each image, from which its novelty is measured.
+
+        It has a length of 1, so that it does not outweigh the logits where a graph's rows are compared.
+        """
+        means = self.feature_map(states).mean(1)
+        return means / (means * means).sum(-1, keepdim=True).sqrt().clamp(min=1e-6)
+
     def forward(self, states: Tensor) -> Tensor:
-        """Return a row for each image: its logits, then its uncertainties, then its maps."""
+        """Return a row for each image: its logits, its variances, its maps, and then any pooled features."""
         logits, maps, uncertainty = self.scores(states)
         if uncertainty is None:
             # This is four times the variance of a coin with that probability, so it runs from 0 to 1.
             uncertainty = 4 * logits.sigmoid() * (-logits).sigmoid()
-        return torch.cat([logits, uncertainty, maps.flatten(1)], 1)
+        parts = [logits, uncertainty, maps.flatten(1)]
+        if self.spec.pooled:
+            parts.append(self.pooled(states))
+        return torch.cat(parts, 1)
 
 
 def binary_loss(logits: Tensor, targets: Tensor) -> Tensor:

@@ -24,6 +24,7 @@ class ImageSpec:
     levels: int | None = None  # how many of the backbone's last blocks are read; None reads all
     start_depth: int = 4
     heavy: bool = False
+    pooled: bool = False  # whether its output ends with the backbone's pooled features. An old model's does not
 
     def __post_init__(self) -> None:
         if not self.sample and (self.attention or self.modulate or self.class_tokens == "single"):

@@ -5,6 +5,7 @@ from cattctl.engine.bundle.tasks.base import Numbers, Outputs, Prediction, Task,
 from cattctl.engine.bundle.tasks.classification import LEAST_ODDS, Classification
 from cattctl.engine.bundle.tasks.multilabel import MultiLabel
 from cattctl.engine.bundle.tasks.numeric import NumericTask, Regression, Survival, numeric_task
+from cattctl.engine.bundle.upgrade import unlearned_labels
 
 __all__ = [
     "LEAST_ODDS",
@@ -30,5 +31,5 @@ def task_of(manifest: Manifest) -> Task:
         return numeric_task(rule)
     assert manifest.decision
     if manifest.decision.rule == "each":
-        return MultiLabel(manifest.decision)
+        return MultiLabel(manifest.decision, manifest.label_calibrations, unlearned_labels(manifest))
     return Classification(manifest.decision, manifest.calibration)

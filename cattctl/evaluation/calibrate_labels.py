@@ -1,0 +1,42 @@
+"""Calibrating a multi-label model. Each label is treated as a classifier of two classes, absent and present."""
+
+import numpy as np
+from scipy.stats import mannwhitneyu
+
+from cattctl.aliases import Probabilities, Targets
+from cattctl.engine.bundle.calibration import Calibration
+from cattctl.engine.bundle.manifest import Decision
+from cattctl.engine.bundle.tasks import MultiLabel
+from cattctl.evaluation.calibrate import LEAST_AUC, fit_calibration, is_enough, with_bands
+
+CHANCE = 0.05  # a label is not learned if guessing would reach its AUC more often than this
+
+
+def calibrated_task(decision: Decision, targets: Targets, raw: Probabilities) -> MultiLabel:
+    """Return the task with what held-out images show of each label: its calibration, and whether it was learned.
+
+    A label with too few images on either side gets no calibration and no verdict.
+    """
+    calibrations: list[Calibration | None] = []
+    unlearned = []
+    for name, threshold, has_label, scores in zip(decision.classes, decision.thresholds, targets.T, raw.T, strict=True):
+        if not is_enough(has_label.astype(int), classes=2):
+            calibrations.append(None)
+            continue
+        calibrations.append(_calibration_of(has_label, scores, threshold))
+        if not _beats_chance(has_label, scores):
+            unlearned.append(name)
+    return MultiLabel(decision, tuple(calibrations), tuple(unlearned))
+
+
+def _calibration_of(has_label: Targets, scores: Probabilities, threshold: float) -> Calibration:
+    classes = has_label.astype(int)
+    of_both = np.stack([1 - scores, scores], 1)
+    decision = Decision(("absent", "present"), (1 - threshold, threshold))
+    return with_bands(fit_calibration(classes, of_both, decision.link), classes, of_both, decision)
+
+
+def _beats_chance(has_label: Targets, scores: Probabilities) -> bool:
+    test = mannwhitneyu(scores[has_label], scores[~has_label], alternative="greater")
+    auc = test.statistic / (has_label.sum() * (~has_label).sum())
+    return bool(auc >= LEAST_AUC and test.pvalue <= CHANCE)
