@@ -14,6 +14,8 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 from cattctl.aliases import Progress
 from cattctl.errors import EXTRAS, Cancelled, CattctlError, UsageError, is_installed, require_extra
 from cattctl.results import (
+    CaseRequest,
+    CaseSlide,
     Curve,
     Interval,
     Model,
@@ -47,6 +49,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Cancelled",
+    "CaseRequest",
+    "CaseSlide",
     "CattctlError",
     "Curve",
     "Engine",

@@ -50,6 +50,23 @@ class Request:
 
 
 @dataclass(frozen=True)
+class CaseRequest:
+    """The slides of one patient or case, which are scored together.
+
+    Attributes:
+        name: The name of the result and of its folder.
+        slides: Its slides, or else its feature files, in any order.
+        missing: The names of its slides that have no file. A case with any is never `ok`.
+        external_id: The caller's own id, which is copied to the result.
+    """
+
+    name: str
+    slides: Sequence[str | os.PathLike[str] | Request]
+    missing: Sequence[str] = field(default=(), kw_only=True)
+    external_id: str | None = field(default=None, kw_only=True)
+
+
+@dataclass(frozen=True)
 class Reason:
     """Why a result is not `ok`: a stable code for programs, and a message that tells a person what to do."""
 
@@ -96,6 +113,20 @@ class Quality:
     stated_magnification: float | None = None
     in_roi: bool = False
     unscored_share: float = 0.0  # of the section, for any cause
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaseSlide:
+    """One slide in the result of a case. It has no score of its own, and is part of the case's if it has `tiles`."""
+
+    slide: str
+    status: Status
+    reasons: list[Reason]
+    tiles: int = 0
+    top_tiles: list[TopTile] = field(default_factory=list)  # those that speak most for the case's prediction
+    mpp: float | None = None
+    quality: Quality | None = None
+    source_id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -174,6 +205,7 @@ class Result:
     mpp_source: Literal["file", "override"] | None = None
     quality: Quality | None = None
     novelty: float | None = None  # above 1, the slide or image is unlike those of training
+    slides: list[CaseSlide] | None = None  # a case's, in the order in which they were pooled. `slide` is then its name
     model: Model
     runtime: Runtime
     device: str = "cpu"
@@ -217,9 +249,6 @@ class Result:
         if fields.get("schema") != SCHEMA:
             raise ValueError(f"it is not a result of schema {SCHEMA}")
         known = _without_unknown(cls, {**fields, "arrays": None})
-        for name, kind in _NESTED_RECORDS.items():
-            if name in known:
-                known[name] = _without_unknown(kind, known[name])
         result = parse_record(cls, known)
         if "tiles_scored" not in known and result.succeeded:  # Earlier releases scored every tile.
             return replace(result, tiles_scored=result.tiles)
@@ -229,7 +258,7 @@ class Result:
 _SCORE_FIELDS = (
     *("prediction", "probabilities", "thresholds", "bands", "uncertain_labels", "uncertainty", "variance"),
     *("target", "value", "interval", "risk", "risk_group", "survival"),
-    *("tiles_scored", "top_tiles", "dictionary", "arrays"),
+    *("tiles_scored", "top_tiles", "dictionary", "slides", "arrays"),
 )
 _NESTED_RECORDS = {
     "reasons": Reason,
@@ -237,6 +266,7 @@ _NESTED_RECORDS = {
     "interval": Interval,
     "survival": Curve,
     "quality": Quality,
+    "slides": CaseSlide,
     "model": Model,
     "runtime": Runtime,
     "seconds": Seconds,
@@ -244,10 +274,13 @@ _NESTED_RECORDS = {
 
 
 def _without_unknown(kind: type, value: Any) -> Any:
-    """Return a record, or a list of them, with only the fields that the dataclass has."""
+    """Return a record, or a list of them, with only the fields that the dataclass has, at any depth."""
     if isinstance(value, list):
         return [_without_unknown(kind, item) for item in value]
     if not isinstance(value, dict):
         return value  # `parse_record` refuses it if it is wrong
     names = {known.name for known in dataclasses.fields(kind)}
-    return {name: item for name, item in value.items() if name in names}
+    kept = {name: item for name, item in value.items() if name in names}
+    for name in kept.keys() & _NESTED_RECORDS.keys():
+        kept[name] = _without_unknown(_NESTED_RECORDS[name], kept[name])
+    return kept

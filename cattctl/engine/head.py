@@ -114,6 +114,12 @@ class Head:
         """Whether the aggregator keeps only the largest value of each feature."""
         return self._manifest.architecture == "max"
 
+    def in_trained_order(self, bag: Bag) -> Bag:
+        """Return the bag with its rows in the order in which the head must see them."""
+        if self._manifest.order and self._rows_in_trained_order(bag) is not None:
+            return bag.in_order(self._manifest.order)
+        return bag
+
     def _rows_in_trained_order(self, bag: Bag) -> NDArray[np.intp] | None:
         """Return the order in which the head must see the rows, or None if they can stay as they are."""
         if not self._manifest.order:

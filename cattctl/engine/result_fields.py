@@ -49,6 +49,11 @@ def make_failure(loaded: Loaded, given: Input, turn: Turn, error: Exception, pre
     return result if loaded.manifest.image else replace(result, tiles=turn.tiles)
 
 
+def make_unscored(loaded: Loaded, given: Input, turn: Turn, status: Status, reasons: list[Reason]) -> Result:
+    """Return a `rejected` or `error` result with these reasons."""
+    return _bare_result(loaded, given, turn, status, reasons, loaded.encoder.precision)
+
+
 def _bare_result(
     loaded: Loaded, given: Input, turn: Turn, status: Status, reasons: list[Reason], precision: str
 ) -> Result:

@@ -52,7 +52,7 @@ def score_slide(works: Sequence[Work], turn: Turn, *, arrays: bool) -> list[Resu
     # 1. Open the slide, find its tissue and lay the grid.
     with (
         inputs.fetch_slide(first.given, first.loaded.manifest) as path,
-        _open_tiles(first.loaded, first.given, path, turn) as tiles,
+        open_tiles_of(first.loaded, first.given, path, turn) as tiles,
     ):
         # 2. Encode the tiles, giving a row of features for each. It is done when the first model asks for them.
         encode: Encode = partial(first.loaded.encoder.encode, tiles, turn=turn)
@@ -67,7 +67,7 @@ def score_slide(works: Sequence[Work], turn: Turn, *, arrays: bool) -> list[Resu
             try:
                 # 3. Score the bag. Steps 2 and 3 repeat until the prediction is settled.
                 bag, score = settle(loaded.head, loaded.manifest, tiles, encode, inspect, early_stop=loaded.early_stop)
-                _require_no_overflow(score)
+                require_no_overflow(score)
 
                 # 4. List the reasons for a person to look.
                 reasons = review(Findings(bag, score, loaded.manifest))
@@ -90,7 +90,7 @@ def score_features(work: Work, turn: Turn, *, arrays: bool) -> Result:
     with turn.holding_device() as device:
         bag = replace(bag, device=device)
     score = loaded.head.score(bag)
-    _require_no_overflow(score)
+    require_no_overflow(score)
     reasons = review(Findings(bag, score, loaded.manifest))
     result = make_result(loaded, work.given, turn, reasons, bag, score, arrays=arrays)
     return write_in_turn(turn, result, bag, score, None, work.folder)
@@ -144,7 +144,7 @@ def extract_slide(loaded: Loaded, given: Input, file: FeatureFile, precision: st
             origin = identified(origin, path, hdf5.stored_origin(file.path))
             bag = hdf5.read_current(file.path, origin)
         if bag is None:
-            with _open_tiles(loaded, given, path, turn) as tiles:
+            with open_tiles_of(loaded, given, path, turn) as tiles:
                 bag = loaded.encoder.encode(tiles, precision=precision, turn=turn)
 
     # A file from an earlier run is written again only if its slide has moved.
@@ -183,7 +183,8 @@ def _write_side_by_side(turn: Turn, scored: dict[Work, _Scored], tiles: Tiles, t
         return [each.result() for each in writing]
 
 
-def _open_tiles(loaded: Loaded, given: Input, path: Path, turn: Turn) -> Tiles:
+def open_tiles_of(loaded: Loaded, given: Input, path: Path, turn: Turn) -> Tiles:
+    """Take step 1, and time it."""
     with turn.clock.timing("open"):
         return inputs.open_slide_tiles(
             path,
@@ -195,6 +196,7 @@ def _open_tiles(loaded: Loaded, given: Input, path: Path, turn: Turn) -> Tiles:
         )
 
 
-def _require_no_overflow(score: Score) -> None:
+def require_no_overflow(score: Score) -> None:
+    """Refuse a score whose figures mean nothing."""
     if score.overflowed:
         raise CattctlError(OVERFLOW)

@@ -41,12 +41,12 @@ def result_folders(loaded: Loaded, output: Path | None) -> ResultFolders:
 
 def claim_work(loaded: Loaded, given: Input, folders: ResultFolders, wanted: Request) -> Work:
     """Reserve a name and a folder for the model's result: those that `wanted` asks for, if they are free."""
-    key = _work_key(loaded, given) if folders.output else None
+    key = work_key(loaded, given) if folders.output else None
     folder = folders.claim(wanted, given.identity, key)
     return Work(loaded, replace(given, name=folder.name), folder)
 
 
-def _work_key(loaded: Loaded, given: Input) -> str | None:
+def work_key(loaded: Loaded, given: Input) -> str | None:
     """Return a key that changes with the input, the bundle or any setting that could change the result."""
     if given.source is None:
         return None

@@ -82,7 +82,9 @@ def _precision_recall(answers: Answers, plotted: Sequence[int]) -> Plot:
         # As steps, the area under the curve is the average precision. Straight lines would flatter the model.
         label = f"{answers.names[number]}, AP {average_precision_score(*column):.3f}"
         lines.append(Line(label, recalls, precisions, "steps"))
-    return Plot("precision-recall", "Precision and recall", Axis("Recall (sensitivity)"), Axis("Precision (PPV)"), lines)
+    return Plot(
+        "precision-recall", "Precision and recall", Axis("Recall (sensitivity)"), Axis("Precision (PPV)"), lines
+    )
 
 
 def _calibration(answers: Answers, plotted: Sequence[int]) -> Plot:

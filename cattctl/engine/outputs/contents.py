@@ -10,6 +10,7 @@ RECEIPT = ".complete"  # the work's key, and a hash of each other file
 REPORT = "report.html"
 HEATMAP = "heatmap.png"
 TILES = "tiles.geojson"
+SLIDES = "by-slide"  # in a case's folder. It holds <slide>.heatmap.png and the like
 # A pattern for each file that cattctl may have written there.
 OWN_FILES = (
     RECEIPT,
@@ -17,6 +18,7 @@ OWN_FILES = (
     REPORT,
     HEATMAP,
     TILES,
+    *(f"{SLIDES}/*.{name}" for name in (REPORT, HEATMAP, TILES)),
     "maps/*.png",
     "dicom/report.dcm",
     "dicom/heatmap.dcm",

@@ -1,7 +1,7 @@
 """Step 5: a result's folder, which is never half of one run, and which a rerun knows again."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -56,10 +56,13 @@ class ResultFolders:
         self.places = Places(self._marks_at)
         self._model = model
 
-    def claim(self, request: Request, identity: Identity, work_key: str | None = None) -> "ResultFolder":
+    def claim(
+        self, request: Request, identity: Identity, work_key: str | None = None, slides: Sequence[Identity] = ()
+    ) -> "ResultFolder":
         """Return the folder of the input's earlier result, or else one with a free name.
 
         `work_key` is a digest of all that decides the result. Without one, a rerun cannot keep the result.
+        A case gives its `slides`, so that it still knows its folder when it has gained or lost one.
         """
         model = self._model.sha256
         marks: list[Mark] = []
@@ -70,6 +73,7 @@ class ResultFolders:
             marks.append(("moved", identity.content_id or "", identity.stamp_id, request.external_id, model))
             marks.append(("work", work_key or ""))
             marks.append(("unscored", model))
+        marks += [("slide of a case", slide.source_id, model) for slide in slides if slide.source_id]
         marks += input_marks(request, identity)
         return ResultFolder(self, self.places.claim(wanted_place(request), marks), work_key)
 
@@ -107,6 +111,10 @@ class ResultFolders:
             marks.append(("moved", stored.get("content_id"), stored.get("stamp_id"), stored["external_id"], model))
             if "source_id" not in stored and stored["probabilities"] is None:
                 marks.append(("unscored", model))  # That release's failure has no score to lose.
+            if slides := stored.get("slides"):
+                marks += [("slide of a case", slide["source_id"], model) for slide in slides]
+                if not any(slide["source_id"] for slide in slides):
+                    marks.append(("unscored", model))  # None of its slides had arrived.
         return marks
 
 
@@ -152,18 +160,26 @@ def write(
         The result, named after its folder. If a file cannot be written, it is an `error` with no score.
     """
     folders = folder.folders
+
+    def files_of(named: Result) -> Iterator[File]:
+        if folders.manifest and folders.manifest.image:
+            assert not isinstance(pixels, Tiles)
+            return _image_files(named, score, pixels, folders.manifest)
+        assert not isinstance(pixels, Image.Image)
+        return _slide_files(named, bag, score, pixels, folders)
+
+    return write_files(result, files_of, folder)
+
+
+def write_files(result: Result, files_of: Callable[[Result], Iterable[File]], folder: ResultFolder) -> Result:
+    """Write a result as `write` does, with the files that `files_of` gives once the result has its folder's name."""
+    folders = folder.folders
     assert folders.output
     with suppress(OSError, ValueError):  # Saving will say what is wrong.
         folders.remove_outdated(folder)
     with folders.places.holding(folder.place, folders.output.joinpath):
         result = replace(result, slide=folder.name)
-        if folders.manifest and folders.manifest.image:
-            assert not isinstance(pixels, Tiles)
-            files = _image_files(result, score, pixels, folders.manifest)
-        else:
-            assert not isinstance(pixels, Image.Image)
-            files = _slide_files(result, bag, score, pixels, folders)
-        return _save(result, files, folders.output / folder.name, folder.work_key)
+        return _save(result, files_of(result), folders.output / folder.name, folder.work_key)
 
 
 def _slide_files(
