@@ -25,6 +25,7 @@ Precision = Literal["fp32", "fp16", "bf16", "int8"]
 PRECISIONS_BY_EXACTNESS: tuple[Precision, ...] = get_args(Precision)  # the most exact first
 # Export measures how far these move the scores. The error of fp16 is a fixed allowance, meant to hold on any GPU.
 MEASURED_PRECISIONS: tuple[Precision, ...] = ("bf16", "int8")
+TaskName = Literal["classification", "regression", "survival"]  # what a slide model predicts
 Link = Literal["softmax", "sigmoid"]  # what turns a head's logits into probabilities
 Icc = Literal["ignore", "srgb"]  # whether a slide's colour profile is applied
 Order = Literal["yx", "xy"]  # of tiles: by y and then x, or by x and then y

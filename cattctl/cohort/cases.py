@@ -1,7 +1,7 @@
 """A table's rows as cases, and the cohort that they make once each has a file."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
 from cattctl.results import Reason, Request
@@ -19,7 +19,7 @@ class Case:
     """One slide or image, as its row describes it."""
 
     slide_id: str  # for an image, its file
-    label: str  # a slide's class. It is empty if the table gives none, and for an image
+    label: str  # a slide's class. It is empty if the table gives none, and for every other task
     patient: str | None = None
     group: str | None = None
     mpp: float | None = None
@@ -27,11 +27,24 @@ class Case:
     content: str | None = None  # copies of one slide or image share it
     split: str | None = None  # its part or fold, if the table has such a column
     answers: tuple[bool, ...] = ()  # whether an image has each of the table's labels
+    value: float | None = None  # what a regression predicts
+    time: float | None = None  # to the event, or to the end of follow-up
+    event: bool | None = None  # False if the time is censored
+    clinical: tuple[float | str | None, ...] = ()  # its cell in each clinical column: a number, a category or missing
+
+    @property
+    def target(self) -> Hashable:
+        """Its true answer, whatever the task, or None if the table gives none."""
+        if self.time is not None:
+            return self.time, self.event
+        if self.value is not None:
+            return self.value
+        return self.answers or self.label or None
 
     @property
     def has_target(self) -> bool:
         """Tell whether the table gives its true answer."""
-        return bool(self.label or self.answers)
+        return self.target is not None
 
 
 @dataclass(frozen=True)

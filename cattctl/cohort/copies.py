@@ -64,7 +64,7 @@ def _announce(sets: Sequence[list[Case]]) -> None:
     """Name the copies, and those among them whose labels differ."""
     if sets:
         log.warning("These ids are copies of one another, and stay in one fold: %s.", _names(sets))
-    at_odds = [copies for copies in sets if len({(case.label, case.answers) for case in copies}) > 1]
+    at_odds = [copies for copies in sets if len({case.target for case in copies}) > 1]
     if at_odds:
         log.warning("These copies have different labels, so check their rows: %s.", _names(at_odds))
 

@@ -7,12 +7,12 @@ from dataclasses import replace
 from numbers import Real
 from pathlib import Path
 
+from cattctl.aliases import TaskName
 from cattctl.cohort import matching
 from cattctl.cohort.cases import NO_LABEL, Case, Cohort
 from cattctl.cohort.rows import USUAL_LAYOUT, FaultyRows, Layout
 from cattctl.cohort.tables import MAX_LISTED
 from cattctl.cohort.targets import TABLE_READERS
-from cattctl.engine.bundle.tasks import Classification, MultiLabel
 from cattctl.errors import CattctlError, UsageError, listed, refuse_settings
 
 log = logging.getLogger(__name__)
@@ -28,6 +28,7 @@ def read_cohort(
     slide_mpp: float | None = None,
     group_by: str | None = None,
     classes: Sequence[str] = (),
+    task: TaskName = "classification",
 ) -> Cohort:
     """Read a label table, find each row's file, and give notice of the rows and files that are not used.
 
@@ -44,8 +45,9 @@ def read_cohort(
             slide_table=layout.slide_table,
             slide_mpp=slide_mpp,
         )
+    _refuse_other_tasks_columns(layout, task)
 
-    read_table = TABLE_READERS[MultiLabel if images else Classification]
+    read_table = TABLE_READERS["multilabel" if images else task]
     try:
         content = read_table(table, layout, group_by, classes)
     except FaultyRows as faults:
@@ -57,6 +59,19 @@ def read_cohort(
     cohort.labels = content.labels
     _announce_unused(cohort)
     return cohort
+
+
+def _refuse_other_tasks_columns(layout: Layout, task: TaskName) -> None:
+    if task == "survival":
+        refuse_settings("for survival, which reads a time and an event", label_column=layout.label_column)
+        return
+    refuse_settings(
+        "unless the task (--task) is survival",
+        time_column=layout.time_column,
+        event_column=layout.event_column,
+        event_value=layout.event_value,
+        clinical=layout.clinical,
+    )
 
 
 def _read_slide_mpp(value: object) -> float:

@@ -29,12 +29,18 @@ class Layout:
     site_column: str | None = None
     slide_table: Path | None = None
     split_column: str | None = None
+    time_column: str | None = None
+    event_column: str | None = None
+    event_value: tuple[str, ...] = ()  # what the event column holds for an event, where that is not plain
+    clinical: tuple[str, ...] = ()  # the columns that a survival model is measured against
 
     def named_columns(self, our_id_column: str) -> dict[str, str]:
         """Return the user's heading for each of our columns that they named."""
         headings = {
             our_id_column: self.id_column,
             "label": self.label_column,
+            "time": self.time_column,
+            "event": self.event_column,
             PATIENT: self.patient_column,
             "site": self.site_column,
             SPLIT: None if self.split_column == NO_COLUMN else self.split_column,

@@ -4,16 +4,17 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
-from cattctl.aliases import Targets
+from cattctl.aliases import Targets, TaskName
 from cattctl.cohort.cases import Case, Table
 from cattctl.cohort.cells import category, number_in
 from cattctl.cohort.class_table import read_class_table
 from cattctl.cohort.multilabel_table import read_multilabel_table
+from cattctl.cohort.outcome_table import read_survival_table, read_value_table
 from cattctl.cohort.rows import Layout
-from cattctl.engine.bundle.tasks import Classification, MultiLabel, Task
 from cattctl.errors import CattctlError, listed
 
 log = logging.getLogger(__name__)
@@ -21,9 +22,11 @@ log = logging.getLogger(__name__)
 # It takes the table's path, its layout, a column to group by, and the classes if they are known.
 TableReader = Callable[[Path, Layout, str | None, Sequence[str]], Table]
 
-TABLE_READERS: dict[type[Task], TableReader] = {
-    Classification: read_class_table,
-    MultiLabel: read_multilabel_table,
+TABLE_READERS: dict[TaskName | Literal["multilabel"], TableReader] = {
+    "classification": read_class_table,
+    "regression": read_value_table,
+    "survival": read_survival_table,
+    "multilabel": read_multilabel_table,
 }
 
 LOWEST_GRADE = -1

@@ -43,7 +43,7 @@ def cohort_inputs(cohort: Cohort) -> Inputs:
     return {
         CASE_COUNT: len(cases),
         "the ids or their order": digest_of(ids),
-        "the labels": by_id(case.answers or case.label for case in cases),
+        "the labels": by_id(case.target for case in cases),
         "the patients or groups": by_id((case.patient, case.group) for case in cases),
         "the sites": by_id(case.site for case in cases),
         "the stated mpp values": by_id(case.mpp for case in cases),

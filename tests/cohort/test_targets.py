@@ -7,6 +7,13 @@ from cattctl.cohort.targets import TABLE_READERS, require_classes
 from cattctl.evaluation.metrics import MEASURERS
 from tests.cohort.parts import write_table
 
+TARGET_COLUMNS = {
+    "classification": {"label": ["x", "y", ""]},
+    "regression": {"label": [0, 2.5, ""]},
+    "survival": {"time": [0, 2.5, 3], "event": [0, 1, ""]},
+    "multilabel": {"label": ["x", "y", ""], "polyp": [1, 0, ""]},
+}
+
 
 def labelled(names):
     return [Case(f"s{number}", name) for number, name in enumerate(names)]
@@ -14,7 +21,7 @@ def labelled(names):
 
 @pytest.mark.parametrize("task", TABLE_READERS)
 def test_every_task_reads_its_targets_and_has_metrics(tmp_path, task):
-    path = write_table(tmp_path, slide_id="abc", file="abc", label=["x", "y", ""], polyp=[1, 0, ""])
+    path = write_table(tmp_path, slide_id="abc", file="abc", **TARGET_COLUMNS[task])
     table = TABLE_READERS[task](path, USUAL_LAYOUT, None, ())
     assert {case.slide_id: case.has_target for case in table.cases} == {"a": True, "b": True, "c": False}
     assert task in MEASURERS
