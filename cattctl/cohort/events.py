@@ -45,7 +45,7 @@ class EventColumn:
             _require_plain_sense(path, filled)
 
     def event_in(self, row: Row) -> bool | None:
-        """Return whether the event happened, or None if the cell is missing. Raise a ValueError that names any other."""
+        """Return whether the event happened, or None if the cell is missing. Any other is a ValueError."""
         cell = row.cells[EVENT]
         if is_missing(cell):
             return None
@@ -95,7 +95,9 @@ def _check_named_values(path: Path, rows: Sequence[Row], event_values: set[str])
     if all(value.isdecimal() for value in event_values):
         for row in censored:
             if not category(row.cells[EVENT]).isdecimal():
-                raise CattctlError(f"{path}, {row.place}: {describe_cell(row, EVENT)} is not one of the column's codes.")
+                raise CattctlError(
+                    f"{path}, {row.place}: {describe_cell(row, EVENT)} is not one of the column's codes."
+                )
     if len(values - event_values) > 1:
         log.warning("In the column %s, all of these count as censored: %s.", heading, _tally(censored))
 

@@ -54,7 +54,9 @@ class NumberColumn:
         if abs(number) >= LARGEST:
             raise ValueError(f"{named} is too large")
         if MISSING_CODE.fullmatch(text) and self._stands_apart(number):
-            raise ValueError(f"{named} looks like a code for a missing value (clear it, or write {text}.0 if it is real)")
+            raise ValueError(
+                f"{named} looks like a code for a missing value (clear it, or write {text}.0 if it is real)"
+            )
         return number
 
     def _stands_apart(self, number: float) -> bool:

@@ -38,7 +38,9 @@ def read_survival_table(
         raise UsageError("The time, the event and each clinical column must all be different columns.")
 
     clinical = {f"clinical column {number}": heading for number, heading in enumerate(layout.clinical)}
-    target = TargetColumns([TIME, EVENT], lambda table, rows: _SurvivalReader(table, rows, layout, [*clinical]), clinical)
+    target = TargetColumns(
+        [TIME, EVENT], lambda table, rows: _SurvivalReader(table, rows, layout, [*clinical]), clinical
+    )
     cases = []
     for slide in read_slide_rows(path, layout, group_by, target):
         cells = tuple(slide.pop(column, None) for column in clinical)
@@ -64,7 +66,9 @@ class _SurvivalReader:
     """Reads those of the time, the event and the clinical columns that one table has."""
 
     def __init__(self, path: Path, rows: Sequence[Row], layout: Layout, clinical: Sequence[str]) -> None:
-        self._clinical = {column: _clinical_reader(path, rows, column) for column in clinical if _has_column(rows, column)}
+        self._clinical = {
+            column: _clinical_reader(path, rows, column) for column in clinical if _has_column(rows, column)
+        }
         self._outcome = None
         if _has_column(rows, TIME):
             self._outcome = NumberColumn(rows, TIME), EventColumn(path, rows, layout.event_value)
@@ -81,7 +85,9 @@ class _SurvivalReader:
                 return None
             fields = {"time": time, "event": event}
         require_readable(row, self._clinical)
-        return fields | {column: read(row) for column, read in self._clinical.items() if not is_missing(row.cells[column])}
+        return fields | {
+            column: read(row) for column, read in self._clinical.items() if not is_missing(row.cells[column])
+        }
 
 
 def _clinical_reader(path: Path, rows: Sequence[Row], column: str) -> Callable[[Row], float | str | None]:

@@ -1,4 +1,4 @@
-"""How well probabilities and predictions agree with the true answers. Every figure runs from 0 to 1."""
+"""How well predictions agree with the true answers. outcomes.py has the figures of regression and survival."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,8 @@ from sklearn.metrics import average_precision_score, precision_recall_fscore_sup
 from cattctl.aliases import Labels, Probabilities, Targets
 from cattctl.cohort.cases import Case
 from cattctl.cohort.targets import answers_of, class_numbers
-from cattctl.engine.bundle.tasks import Classification, MultiLabel, Task
+from cattctl.engine.bundle.tasks import Classification, MultiLabel, Regression, Survival, Task
+from cattctl.evaluation.outcomes import Risks, Values
 from cattctl.results import Result
 
 CALIBRATION_BINS = 10
@@ -128,6 +129,16 @@ def measure_multilabel(cases: Sequence[Case], results: Sequence[Result], classes
     return Measures(measure_labels(answers_of(cases), _probabilities_in(results), predictions, classes))
 
 
+def measure_regression(cases: Sequence[Case], results: Sequence[Result], _classes: Sequence[str]) -> Measures:
+    """Compare predicted values with the true ones."""
+    return Measures(Values.of_results(cases, results).figures())
+
+
+def measure_survival(cases: Sequence[Case], results: Sequence[Result], _classes: Sequence[str]) -> Measures:
+    """Compare risks with the times of the events."""
+    return Measures(Risks.of_results(cases, results).figures())
+
+
 def _probabilities_in(results: Sequence[Result]) -> Probabilities:
     return np.array([list((result.probabilities or {}).values()) for result in results])
 
@@ -136,5 +147,7 @@ Measurer = Callable[[Sequence[Case], Sequence[Result], Sequence[str]], Measures]
 
 MEASURERS: dict[type[Task], Measurer] = {
     Classification: measure_classification,
+    Regression: measure_regression,
+    Survival: measure_survival,
     MultiLabel: measure_multilabel,
 }

@@ -55,7 +55,9 @@ def test_a_doubtful_number_is_refused_by_its_cell(tmp_path, cells, cause):
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)
-@given(st.lists(st.integers(-(10**7), 10**7), min_size=1), st.sampled_from([".,", ",.", ", ", ".'"]), st.sampled_from("12"))
+@given(
+    st.lists(st.integers(-(10**7), 10**7), min_size=1), st.sampled_from([".,", ",.", ", ", ".'"]), st.sampled_from("12")
+)
 def test_a_column_in_any_country_s_form_reads_as_the_same_numbers(wholes, marks, places):
     numbers = [whole / 10 ** int(places) for whole in wholes]
     cells = [f"{number:,.{places}f}".translate(str.maketrans(".,", marks)) for number in numbers]
@@ -82,7 +84,10 @@ def test_events_are_read_in_their_sense(tmp_path, heading, cells, layout):
 @pytest.mark.parametrize(
     ("heading", "cells", "layout", "cause"),
     [
-        *((name, "10", {}, f"line 2: '1' in the column {name} is ambiguous") for name in ("censorship", "alive", "CNSR")),
+        *(
+            (name, "10", {}, f"line 2: '1' in the column {name} is ambiguous")
+            for name in ("censorship", "alive", "CNSR")
+        ),
         ("Censored", ["yes", "no"], {}, "line 2: 'yes' in the column Censored is ambiguous"),
         ("status", "12", {}, "line 3: '2' in the column status is ambiguous"),
         ("status", ["1", "maybe"], {}, "line 3: 'maybe' in the column status is neither"),
@@ -103,14 +108,20 @@ def test_every_faulty_time_is_named_at_once(tmp_path):
 def test_clinical_columns_come_from_either_table_as_numbers_or_categories(tmp_path):
     (tmp_path / "slides.csv").write_text("patient_id,slide_id,label\np,a,LUAD\np,b,LUAD\nq,c,LUSC\n")
     path = write_table(tmp_path, patient_id="pq", time=[0, 2], event=[0, 1], age=[0, "NA"], stage=["1", "3a"])
-    cases = read_survival_table(path, Layout(slide_table=tmp_path / "slides.csv", clinical=("Age", "stage", "label"))).cases
+    cases = read_survival_table(
+        path, Layout(slide_table=tmp_path / "slides.csv", clinical=("Age", "stage", "label"))
+    ).cases
     assert [case.target for case in cases] == [(0, False), (0, False), (2, True)]
     assert [case.clinical for case in cases[1:]] == [(0, "1", "luad"), (None, "3a", "lusc")]
 
 
 @pytest.mark.parametrize(
     ("column", "cause"),
-    [("age", "line 4: 'old' in the column age is not a number"), ("sex", "no column sex"), ("time", "different columns")],
+    [
+        ("age", "line 4: 'old' in the column age is not a number"),
+        ("sex", "no column sex"),
+        ("time", "different columns"),
+    ],
 )
 def test_a_clinical_column_that_cannot_be_used_is_refused(tmp_path, column, cause):
     with pytest.raises(CattctlError, match=cause):

@@ -24,7 +24,7 @@ def test_every_task_reads_its_targets_and_has_metrics(tmp_path, task):
     path = write_table(tmp_path, slide_id="abc", file="abc", **TARGET_COLUMNS[task])
     table = TABLE_READERS[task](path, USUAL_LAYOUT, None, ())
     assert {case.slide_id: case.has_target for case in table.cases} == {"a": True, "b": True, "c": False}
-    assert task in MEASURERS
+    assert task in {measured.__name__.lower() for measured in MEASURERS}
 
 
 @pytest.mark.parametrize("form", ["{}", "-0.{}", "{},5", "{}%", "<{}", "{} mm"])
