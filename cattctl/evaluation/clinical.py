@@ -11,7 +11,6 @@ from cattctl.cohort.folds import patients_of, stratified_folds
 from cattctl.engine.bundle.manifest import Estimate
 from cattctl.evaluation import bootstrap
 from cattctl.evaluation.exhibits import Table, with_interval
-from cattctl.evaluation.held_out import summarise
 from cattctl.evaluation.likelihoods import Cox
 from cattctl.evaluation.outcomes import Risks
 
@@ -93,7 +92,7 @@ def _estimates(risks: Risks, inputs: Floats, patients: Labels, weights: Floats) 
     """Return the C-index of the inputs, of the model and of both, and the gain. It is empty with no pairs to rank."""
     alone = _cross_validated(risks, inputs, patients)
     both = _cross_validated(risks, np.column_stack([inputs, risks.risks]), patients)
-    summaries = [summarise([fold.figures() for fold in rows.by_fold()]) for rows in (alone, risks, both)]
+    summaries = [rows.summary() for rows in (alone, risks, both)]
     if not summaries[0]:
         return []
     means = [summary["c_index"]["mean"] for summary in summaries]
@@ -116,4 +115,4 @@ def _cross_validated(risks: Risks, inputs: Floats, patients: Labels) -> Risks:
             fit = cox.rows(others).fit(inputs[others], np.full(inputs.shape[1], PENALTY))
             # A matrix product may round equal rows apart, and so break their tie.
             scores[is_tested] = (inputs[is_tested] * fit.coefficients).sum(1)
-    return replace(risks, risks=scores)
+    return risks.with_scores(scores)

@@ -27,8 +27,8 @@ class Likelihood(Protocol):
     """Some cases' targets. Each case has a weight, and an offset that is added to its score."""
 
     @property
-    def offsets(self) -> Floats:
-        """What is known of each case's score beforehand."""
+    def weights(self) -> Floats:
+        """How much each case counts."""
 
     def rows(self, chosen: Labels) -> Self:
         """Return the likelihood of some of the cases."""

@@ -3,7 +3,7 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -12,7 +12,9 @@ from scipy.stats import rankdata
 
 from cattctl.aliases import Floats, Labels
 from cattctl.cohort.cases import Case
-from cattctl.evaluation import survival
+from cattctl.engine.bundle.manifest import Estimate
+from cattctl.evaluation import bootstrap, survival
+from cattctl.evaluation.held_out import Summary, summarise
 from cattctl.results import Result
 
 Draws = dict[str, Floats]  # each figure in each draw. It is NaN where a draw cannot give it
@@ -64,6 +66,19 @@ class Outcomes(ABC):
             by_fold = [fold._weighted(weights[:, fold.cases]) for fold in self.by_fold()]
             return {name: np.nanmean([draws[name] for draws in by_fold], 0) for name in by_fold[0]}
 
+    def summary(self) -> Summary:
+        """Return each figure's mean and deviation, over the folds that have it."""
+        return summarise([fold.figures() for fold in self.by_fold()])
+
+    def estimates(self, weights: Floats) -> dict[str, Estimate]:
+        """Return each figure's mean over the folds, and its 95% interval. `weights` is as for `drawn`."""
+        draws = self.drawn(weights)
+        return {name: Estimate(found["mean"], bootstrap.interval(draws[name])) for name, found in self.summary().items()}
+
+    @abstractmethod
+    def with_scores(self, scores: Floats) -> Self:
+        """Return the rows with another predictor's scores. Only their `main` figure then has a meaning."""
+
     @abstractmethod
     def columns(self) -> dict[str, list[Any]]:
         """Return the columns that a table of predictions has for this task."""
@@ -96,6 +111,10 @@ class Values(Outcomes):
             low=np.array([result.interval.low if result.interval else None for result in results], float),
             high=np.array([result.interval.high if result.interval else None for result in results], float),
         )
+
+    def with_scores(self, scores: Floats) -> Self:
+        """Return the rows with other values."""
+        return replace(self, values=scores)
 
     def columns(self) -> dict[str, list[Any]]:
         """Return the true value, the predicted one, and the ends of its interval."""
@@ -139,6 +158,10 @@ class Risks(Outcomes):
             risks=np.array([result.risk for result in results], float),
             groups=np.array([result.risk_group for result in results], str),
         )
+
+    def with_scores(self, scores: Floats) -> Self:
+        """Return the rows with other risks."""
+        return replace(self, risks=scores)
 
     def columns(self) -> dict[str, list[Any]]:
         """Return the time, the event as 1 or 0, the risk and its group."""
