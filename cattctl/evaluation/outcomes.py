@@ -73,7 +73,9 @@ class Outcomes(ABC):
     def estimates(self, weights: Floats) -> dict[str, Estimate]:
         """Return each figure's mean over the folds, and its 95% interval. `weights` is as for `drawn`."""
         draws = self.drawn(weights)
-        return {name: Estimate(found["mean"], bootstrap.interval(draws[name])) for name, found in self.summary().items()}
+        return {
+            name: Estimate(found["mean"], bootstrap.interval(draws[name])) for name, found in self.summary().items()
+        }
 
     @abstractmethod
     def with_scores(self, scores: Floats) -> Self:
