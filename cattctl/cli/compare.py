@@ -20,7 +20,7 @@ HEADER = ["Setting", "AUC", "Difference (95% interval)", "Accuracy", "AUC, sites
 
 @click.command()
 @click.argument("labels", type=options.FILE)
-@options.inputs
+@options.slides
 @click.option(
     "--output",
     "-o",
@@ -28,17 +28,30 @@ HEADER = ["Setting", "AUC", "Difference (95% interval)", "Accuracy", "AUC, sites
     required=True,
     help="The folder for the table, and for a run of each setting and seed.",
 )
+@flag(
+    "features",
+    "A folder with a feature file for each slide, or one .npz of them all.",
+    type=options.FILE_OR_FOLDER,
+    multiple=True,
+)
+@flag("extractor", "For --slides: an encoder, named as for `train`.", "resnet18", metavar="NAME", multiple=True)
 @flag("arch", "An architecture to train.", DEFAULT_ARCHITECTURE, type=click.Choice(ARCHITECTURES), multiple=True)
 @head_options(multiple=True)
 @flag("seeds", "Train each setting with this many seeds, each with its own folds.", 1)
 @flag("preset", "Train as the CATT paper did on that data set.", type=click.Choice(PRESETS))
 @options.as_json
-@options.extractor
+@flag(
+    "weights",
+    "A file with an encoder's weights, in place of a download. With several encoders, give ENCODER=FILE for each.",
+    metavar="FILE",
+    multiple=True,
+)
+@options.tiles
 @cohort_options
 def compare(*, as_json: bool, **keywords: Any) -> None:
     """Train several settings over the same folds and seeds, and measure each against the first.
 
-    Repeat any option from --arch to --deconfound: every combination of their values is a setting.
+    Repeat any option from --features to --deconfound: every combination of their values is a setting.
     """
     require_extra("train", "A comparison")
     from cattctl.training.compare import compare as compare_settings

@@ -12,22 +12,27 @@ import numpy as np
 import torch
 
 from cattctl.aliases import PathLike, Progress
+from cattctl.cohort.cases import Cohort
 from cattctl.cohort.folds import patients_of
 from cattctl.csv_files import csv_text
 from cattctl.errors import UsageError, refuse_settings
 from cattctl.evaluation import bootstrap
 from cattctl.files import write_text
+from cattctl.models.encoders.encoder import EncoderModule
 from cattctl.results import Reason
 from cattctl.training.bags.checks import check_bag_options
+from cattctl.training.bags.dataset import Dataset
 from cattctl.training.bags.features import make_dataset
+from cattctl.training.bags.pairing import keep_shared_files, pair_datasets
 from cattctl.training.bags.recipe import DEFAULT_ARCHITECTURE, unused_options
 from cattctl.training.bags.run import Trained, run_study
 from cattctl.training.bags.study import Study, plan_studies
 from cattctl.training.checkpoints import Checkpoints
 from cattctl.training.device import choose_device, own_torch_state
+from cattctl.training.feature_sets import feature_sets
 from cattctl.training.monitor import Monitor
 from cattctl.training.options import Options, named, one_or_several, read_whole_number
-from cattctl.training.overwriting import COMPARISON, SEED_SUFFIX, require_same_comparison
+from cattctl.training.overwriting import COMPARISON, SEED_SUFFIX, digest_of, require_same_comparison
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +63,16 @@ class Comparison:
     left_out: dict[str, Reason]
 
 
+@dataclass(frozen=True)
+class _Plan:
+    """One set of features, and the settings that train on it."""
+
+    options: Options  # those of its first setting. The others differ only in the head's own
+    cohort: Cohort
+    encoder: EncoderModule | None
+    studies: dict[str, Study]  # by their settings' names
+
+
 def compare(
     labels: PathLike,
     *,
@@ -68,24 +83,30 @@ def compare(
 ) -> Comparison:
     """Train several settings over the same folds and seeds, and measure each against the first.
 
-    The keywords are those of `train`, for slides or features. `arch` and those of `VARIED` may be lists, and every
-    combination of their values is a setting. `output` gets a run for each setting and seed, and `comparison.csv`.
+    The keywords are those of `train`, for slides or features. `features`, `extractor`, `arch`, `dictionary_size`,
+    `combine`, `pool`, `parameters` and `deconfound` may be lists, and every combination of their values is a setting.
+    With several encoders, `weights` is a dictionary of their files. `output` gets a run for each setting and seed, and
+    `comparison.csv`.
+
+    Example:
+        comparison = cattctl.compare("labels.csv", features=["uni/", "virchow2/"], output="runs/")
+        print([(row.setting, row.difference, row.low, row.high) for row in comparison.rows])
     """
     seed_count = 1 if seeds is None else read_whole_number("seeds", seeds)
     refuse_settings("in a comparison, which is of slide models", images=keywords.get("images"))
-    settings = _settings({"labels": labels, **keywords})
-    options = next(iter(settings.values()))  # the settings differ only in the head's own options
-    if len(settings) < 2:
+    by_set = {name: _settings(own, name) for name, own in feature_sets({"labels": labels, **keywords}).items()}
+    options, *others = (setting for settings in by_set.values() for setting in settings.values())
+    if not others:
         raise UsageError("There is only one setting. Give an option several values, such as two architectures.")
     if options.folds == 0:
         raise UsageError(f"A comparison needs folds, so {named('folds')} cannot be 0.")
 
     device = choose_device(options.device)
     with own_torch_state(options.threads, device):
-        return _train_and_tabulate(settings, seed_count, device, Monitor(progress, cancel))
+        return _train_and_tabulate(by_set, options, seed_count, device, Monitor(progress, cancel))
 
 
-def _settings(keywords: dict[str, Any]) -> dict[str, Options]:
+def _settings(keywords: dict[str, Any], feature_set: str) -> dict[str, Options]:
     """Return each combination's options by its name. An option that means nothing to an architecture adds none."""
     architectures = one_or_several(keywords.get("arch")) or [DEFAULT_ARCHITECTURE]
     values = {name: one_or_several(keywords.get(name)) for name in VARIED}
@@ -99,26 +120,27 @@ def _settings(keywords: dict[str, Any]) -> dict[str, Options]:
         options = Options.from_keywords(**(keywords | chosen | {"arch": architecture}))
         check_bag_options(options)
         words = [f"{VARIED[name]}{chosen[name]}" for name in repeated if chosen[name]]
-        settings["_".join([architecture, *words]).replace(",", "-")] = options
+        settings["_".join(filter(None, [feature_set, architecture, *words])).replace(",", "-")] = options
     return settings
 
 
 def _train_and_tabulate(
-    settings: dict[str, Options], seed_count: int, device: torch.device, monitor: Monitor
+    by_set: dict[str, dict[str, Options]], options: Options, seed_count: int, device: torch.device, monitor: Monitor
 ) -> Comparison:
-    """Train a run for each setting and seed, and write the table beside them."""
-    options = next(iter(settings.values()))
-    cohort, encoder, studies = plan_studies(list(settings.values()))
-    planned = _plan_runs(dict(zip(settings, studies, strict=True)), seed_count, options.output)
+    """Train a run for each setting and seed, and write the table beside them. `options` are the first setting's."""
+    plans = _plan_sets(by_set)
+    studies = {name: study for plan in plans.values() for name, study in plan.studies.items()}
+    planned = _plan_runs(studies, seed_count, options.output)
     if not options.overwrite:
         require_same_comparison(options.output, {folder: study.inputs() for folder, (_, study) in planned.items()})
-    data = make_dataset(cohort, encoder, studies, options, monitor)
-    if not options.weights:  # export fetches a published encoder by name, so each run need not hold a copy
-        data = replace(data, encoder=None)
+    made = {name: _make_dataset(plans.pop(name), monitor) for name in by_set}  # popping frees each encoder in turn
+    paired = pair_datasets(made, next(iter(studies.values())).splits)
+    datasets = {setting: paired[name] for name, settings in by_set.items() for setting in settings}
+    data = next(iter(paired.values()))  # they all have the same cases
 
-    by_setting: dict[str, list[Trained]] = {name: [] for name in settings}
+    by_setting: dict[str, list[Trained]] = {name: [] for name in studies}
     for folder, (name, study) in planned.items():
-        by_setting[name].append(run_study(study, data, folder, device, monitor.renamed(folder.name)))
+        by_setting[name].append(run_study(study, datasets[name], folder, device, monitor.renamed(folder.name)))
     rows = _tabulate(by_setting, bootstrap.draw_weights(patients_of(data.cases)))
     header = [field.name for field in fields(Row)]
     write_text(options.output / COMPARISON, csv_text([header, *map(astuple, rows)]))
@@ -127,6 +149,29 @@ def _train_and_tabulate(
     for warning in by_setting[rows[0].setting][0].audit.warnings:
         log.warning("%s", warning)
     return Comparison(rows, data.left_out)
+
+
+def _plan_sets(by_set: dict[str, dict[str, Options]]) -> dict[str, _Plan]:
+    """Plan each set of features. Every encoder is loaded now, so that none fails after hours of another's work."""
+    planned = {name: plan_studies(list(settings.values())) for name, settings in by_set.items()}
+    lacking = keep_shared_files({name: cohort for name, (cohort, _, _) in planned.items()})
+    unpaired = {"the cases that other features lack": digest_of(lacking)} if lacking else {}
+    _, _, first_studies = next(iter(planned.values()))
+    plans = {}
+    for name, (cohort, encoder, own_studies) in planned.items():
+        # Some defaults follow from the cases that have files, so all sets take the first one's.
+        inputs = own_studies[0].data_inputs | unpaired
+        studies = [replace(study, data_inputs=inputs) for study in first_studies]
+        options = next(iter(by_set[name].values()))
+        plans[name] = _Plan(options, cohort, encoder, dict(zip(by_set[name], studies, strict=True)))
+    return plans
+
+
+def _make_dataset(plan: _Plan, monitor: Monitor) -> Dataset:
+    data = make_dataset(plan.cohort, plan.encoder, list(plan.studies.values()), plan.options, monitor)
+    if plan.options.weights:
+        return data
+    return replace(data, encoder=None)  # export fetches a published encoder by name, so each run need not hold a copy
 
 
 def _plan_runs(studies: dict[str, Study], seed_count: int, output: Path) -> dict[Path, tuple[str, Study]]:
