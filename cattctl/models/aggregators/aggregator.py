@@ -16,6 +16,7 @@ class Bags(NamedTuple):
 
     tiles: Tensor
     sizes: list[int]
+    counts: Tensor | None = None  # how many tiles each one stands for, in a sample that favours some tiles
 
     def outside(self) -> Tensor:
         """Return what to add to scores so that each bag sees only its own tiles: (bags, 1, tiles)."""

@@ -43,11 +43,12 @@ class Dsmil(Aggregator):
         strongest, critical = (self.instance(bags.tiles).T + outside).max(-1)
         queries = self.query(embedded)
         critical_queries = nn.functional.embedding(critical, queries)
-        attention = (SCALE * critical_queries @ queries.T + outside).softmax(-1)
+        prior = outside if bags.counts is None else outside + bags.counts.log()
+        attention = (SCALE * critical_queries @ queries.T + prior).softmax(-1)
         causal = None
         if self.branch and self.catt:
             keys, entries = self.keys_and_values(self.branch, self.catt)
-            weights = self.branch.tile_weights(attention, outside, critical)
+            weights = self.branch.tile_weights(attention, prior, critical)
             attending = queries if self.branch.shared else bags.tiles
             causal = weights @ (attending @ keys).softmax(-1) @ entries
         return self.classify(attention @ self.value(embedded), causal, strongest)

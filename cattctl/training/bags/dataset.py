@@ -3,9 +3,10 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,24 +14,26 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cattctl.aliases import Labels, Progress
-from cattctl.cohort.bag_copies import copies_among, outline_of
+from cattctl.cohort.bag_copies import Outline, copies_among, outline_of
 from cattctl.cohort.cases import Case, Cohort
 from cattctl.cohort.copies import link_equals, mark_copies
 from cattctl.cohort.folds import Split
 from cattctl.cohort.recognition import sketch_of
 from cattctl.engine.bundle.manifest import Claim
-from cattctl.engine.features.bag import Bag
 from cattctl.engine.features.origin import Origin
-from cattctl.engine.features.other_tools import read_bag
 from cattctl.engine.review import Findings, review
 from cattctl.engine.tiling.tiles import Tiles, open_tiles
 from cattctl.errors import CattctlError, Rejected, listed
 from cattctl.models.encoders.encoder import EncoderModule
 from cattctl.results import Reason, Request
+from cattctl.training.bags.memory import usable_memory
+from cattctl.training.bags.read_ahead import read_ahead, reader_count
+from cattctl.training.bags.stored import Features, Held, Stored, read_and_locate, read_in_order
 
 log = logging.getLogger(__name__)
 
-MEMORY_BUDGET = 2 << 30  # bytes. Bags beyond it are read again at each use
+HELD_SHARE = 1 / 3  # of the usable memory. Bags beyond it stay in their files
+ROWS_AT_ONCE = 128  # so that their float64 copy stays in the processor's cache
 SHA256_DIGITS = 64
 NEW_TISSUE_FORMAT = 3  # feature files before it had their tiles chosen and read by other rules
 
@@ -50,22 +53,17 @@ class TrainingBag:
     has_positions: bool
     sketch: tuple[float, ...]
     reasons: tuple[Reason, ...]  # why its slide's quality would send it to review
-    in_memory: Tensor | None  # the features, if they are within the budget
+    stored: Stored
     stain_shifts: NDArray[np.float32] | None = None
 
     def features(self) -> Tensor:
         """Return a row of features for each tile."""
-        if self.in_memory is not None:
-            return self.in_memory
-        bag = _read(self.source)
-        if bag.origin != self.origin or sketch_of(bag.features) != self.sketch:
-            raise CattctlError(f"{self.source.path} changed during training. Train again.")
-        return torch.from_numpy(bag.features)
+        return torch.from_numpy(self.stored.read())
 
     @contextmanager
     def open_tiles(self) -> Iterator[Tiles]:
         """Open its slide, with a tile for each row of its features."""
-        positions = _read(self.source).positions
+        positions = read_in_order(self.source).positions
         assert positions and self.slide and self.origin
         path = Path(self.slide.path)
         tiling = self.origin.fingerprint.tiling
@@ -106,56 +104,89 @@ class Dataset:
         ]
 
 
+class _Checked(NamedTuple):
+    """A bag that has just been read."""
+
+    bag: TrainingBag  # with its features left in their file
+    outline: Outline
+    features: Features
+
+
 def load_dataset(features: Cohort, progress: Progress, slides: Cohort | None = None) -> Dataset:
     """Read each bag once, refuse bags that were not made alike, and mark the copies.
 
     `slides` has the same cases as `features`, if the run made the features itself.
     """
+
+    def check(case: Case) -> _Checked | Reason:
+        try:
+            return _check(case, sources[case], slides.sources[case] if slides else None)
+        except Rejected as error:
+            return Reason(error.code, error.message)
+
+    sources = dict(features.sources)
     bags: list[TrainingBag] = []
     outlines = []
-    bytes_read = 0
-    sources = list(features.sources.items())
-    for done, (case, source) in enumerate(sources):
-        progress("Reading features", done, len(sources))
-        try:
-            read = _read(source)
-        except Rejected as error:
-            features.leave_out(case, Reason(error.code, error.message))
-            continue
-        bytes_read += read.features.nbytes
-        slide = slides.sources[case] if slides else None
-        bag = _training_bag(case, source, slide, read, keep=bytes_read <= MEMORY_BUDGET)
-        bags.append(bag)
-        outlines.append(outline_of(read))
-        _require_made_alike(bag, bags[0])
-        for reason in bag.reasons:
-            log.warning("Check %s (%s): %s", case.slide_id, reason.code, reason.message)
+    room = usable_memory() * HELD_SHARE
+    progress("Reading features", 0, len(sources))
+    with closing(read_ahead(check, sources, _readers_for(list(sources.values())))) as results:
+        for done, (case, checked) in enumerate(zip(sources, results, strict=True), 1):
+            progress("Reading features", done, len(sources))
+            if isinstance(checked, Reason):
+                features.leave_out(case, checked)
+                continue
+            room -= checked.features.nbytes
+            bag = replace(checked.bag, stored=Held(checked.features)) if room >= 0 else checked.bag
+            bags.append(bag)
+            outlines.append(checked.outline)
+            _require_made_alike(bag, bags[0])
+            for reason in bag.reasons:
+                log.warning("Check %s (%s): %s", case.slide_id, reason.code, reason.message)
 
     cases = mark_copies([bag.case for bag in bags], copies_among(outlines) + _of_one_slide(bags))
     marked = [replace(bag, case=case) for bag, case in zip(bags, cases, strict=True)]
     return Dataset(marked, features.left_out, features.unnamed)
 
 
-def _read(source: Request) -> Bag:
-    return read_bag(Path(source.path), source.key).in_order("yx")
+def _readers_for(sources: Sequence[Request]) -> int:
+    """Return how many threads read the cohort. The arrays of an .npz file can only be read one at a time."""
+    if any(source.key is not None for source in sources):
+        return 0
+    largest = 0
+    for source in sources:
+        with suppress(OSError):  # reading the bag will say what is wrong
+            largest = max(largest, Path(source.path).stat().st_size)
+    return reader_count(2 * largest)  # float16 is widened
 
 
-def _training_bag(case: Case, source: Request, slide: Request | None, bag: Bag, *, keep: bool) -> TrainingBag:
+def _check(case: Case, source: Request, slide: Request | None) -> _Checked:
+    bag, stored = read_and_locate(source)
     features = bag.features
-    return TrainingBag(
+    mean = features.mean(0, dtype=float)
+    training_bag = TrainingBag(
         case=case,
         source=source,
         slide=slide,
         tiles=len(features),
-        mean=features.mean(0, dtype=float),
-        variance=features.var(0, dtype=float),
+        mean=mean,
+        variance=_variance(features, mean),
         origin=bag.origin,
         claim=bag.claim,
         has_positions=bag.coordinates is not None,
         sketch=sketch_of(features),
         reasons=tuple(review(Findings(bag))) if bag.origin else (),
-        in_memory=torch.from_numpy(features) if keep else None,
+        stored=stored,
     )
+    return _Checked(training_bag, outline_of(bag), features)
+
+
+def _variance(features: Features, mean: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return each feature's variance, without a float64 copy of the whole bag."""
+    total = np.zeros_like(mean)
+    for start in range(0, len(features), ROWS_AT_ONCE):
+        deviations = features[start : start + ROWS_AT_ONCE] - mean
+        total += np.einsum("ij,ij->j", deviations, deviations)
+    return total / len(features)
 
 
 def _of_one_slide(bags: Sequence[TrainingBag]) -> list[tuple[int, int]]:

@@ -1,18 +1,21 @@
-"""The epoch loop of one member. Each epoch has its own random numbers, so a resumed run ends with the same weights."""
+"""The epoch loop of a head. Each epoch has its own random numbers, so a resumed run ends with the same weights."""
 
 import copy
 import math
 import time
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from cattctl.aliases import Labels
 from cattctl.cohort.folds import Fold
 from cattctl.errors import CattctlError
 from cattctl.models.aggregators.aggregator import Aggregator
+from cattctl.training.bags.feed import Feed, Part
 from cattctl.training.bags.objective import Objective
 from cattctl.training.bags.recipe import Recipe
 from cattctl.training.checkpoints import Checkpoints
@@ -24,26 +27,39 @@ LOOKAHEAD_SHARE = 0.5  # of their way to the fast weights
 
 @dataclass
 class _State:
-    """What a checkpoint holds, beside the member's weights and the optimiser's state."""
+    """What a checkpoint holds, beside the members' weights and the optimiser's state."""
 
     epoch: int = 0
     steps: int = 0
     seconds: float = 0.0
-    best_loss: float = math.inf  # on the validation slides
-    best: dict[str, Tensor] | None = None  # the weights that gave it
+    # By the number of each member:
+    best_losses: dict[int, float] = field(default_factory=dict)  # on the validation slides
+    best: dict[int, dict[str, Tensor]] = field(default_factory=dict)  # the weights that gave it
     slow: list[Tensor] = field(default_factory=list)  # Lookahead's
 
 
 class EpochLoop:
-    """Trains one member in place. If the fold has validation slides, it is left with its best epoch's weights."""
+    """Trains a head's members in place and side by side, so that each bag is read once an epoch.
 
-    def __init__(self, member: Aggregator, objective: Objective, checkpoints: Checkpoints, monitor: Monitor) -> None:
-        self._member = member.to(objective.device)
+    If the fold has validation slides, each member is left with the weights of its own best epoch.
+    """
+
+    def __init__(
+        self,
+        members: Sequence[Aggregator],
+        feed: Feed,
+        objective: Objective,
+        checkpoints: Checkpoints,
+        monitor: Monitor,
+    ) -> None:
+        self._members = members
+        self._together = nn.ModuleList(members).to(feed.device)
+        self._feed = feed
         self._objective = objective
-        self._recipe = objective.recipe
+        self._recipe = feed.recipe
         self._checkpoints = checkpoints
         self._monitor = monitor
-        self._optimiser = _new_optimiser(member, objective.recipe)
+        self._optimiser = _new_optimiser(self._together, feed.recipe)
         self._state = _State()
 
     def run(self, fold: Fold, seed: list[int], name: str) -> float:
@@ -63,71 +79,90 @@ class EpochLoop:
             if state.epoch == epochs:
                 self._finish(name)
             elif self._checkpoints.is_due():
-                tensors = {"weights": self._member.state_dict(), "optimiser": self._optimiser.state_dict()}
+                tensors = {"weights": self._together.state_dict(), "optimiser": self._optimiser.state_dict()}
                 self._checkpoints.save(name, vars(state) | tensors)
             self._monitor.count_epochs(1)
-        self._member.eval().zero_grad()
+        self._together.eval()
         return resumed_seconds
 
     def _resume(self, name: str) -> None:
         saved = self._checkpoints.load(name)
         if not saved:
             return
-        self._member.load_state_dict(saved.pop("weights"))
+        self._together.load_state_dict(saved.pop("weights"))
         if "optimiser" in saved:
             self._optimiser.load_state_dict(saved.pop("optimiser"))
         self._state = _State(**saved)
         self._monitor.count_epochs(self._state.epoch)
 
     def _finish(self, name: str) -> None:
-        """Take the best epoch's weights, and save them. A finished member needs no optimiser."""
+        """Take each member's best weights, and save them. A finished fit needs no optimiser."""
         state = self._state
-        if state.best:
-            self._member.load_state_dict(state.best)
-        finished = {"epoch": state.epoch, "seconds": state.seconds, "weights": self._member.state_dict()}
+        for number, weights in state.best.items():
+            self._members[number].load_state_dict(weights)
+        finished = {"epoch": state.epoch, "seconds": state.seconds, "weights": self._together.state_dict()}
         self._checkpoints.save(name, finished)
 
     def _run_epoch(self, training: Labels, rng: np.random.Generator) -> None:
-        self._member.train()
+        self._together.train()
         seed = int(rng.integers(2**31))
-        if self._objective.device.type == "cpu":
+        if self._feed.device.type == "cpu":
             torch.default_generator.manual_seed(seed)  # seeding every kind of device takes as long as a small step
         else:
             torch.manual_seed(seed)
         if self._recipe.optimiser == "lookahead" and not self._state.slow:
-            self._state.slow = [weight.detach().clone() for weight in self._member.parameters()]
-        total = torch.zeros((), device=self._objective.device)
-        for batch in np.array_split(rng.permutation(training), self._recipe.steps_an_epoch(len(training))):
-            self._monitor.check_cancelled()
-            self._optimiser.zero_grad()
-            for loss in self._objective.losses(self._member, batch, rng):
-                loss.backward()
-                total += loss.detach()
-            self._optimiser.step()
-            self._state.steps += 1
-            if self._state.slow and self._state.steps % LOOKAHEAD_STEPS == 0:
-                self._look_ahead()
+            self._state.slow = [weight.detach().clone() for weight in self._together.parameters()]
+        total = torch.zeros((), device=self._feed.device)
+        with closing(self._feed.epoch(training, self._members, rng)) as parts:
+            for part in parts:
+                self._monitor.check_cancelled()
+                for member in self._members:
+                    total += self._add_gradients(member, part, rng)
+                if part.ends_batch:
+                    self._step()
         if not total.isfinite():
-            raise CattctlError("Training diverged: the loss is not finite. Check the scale of the features.")
+            raise CattctlError(
+                "Training diverged: the loss is not finite. "
+                "Check the scale of the features, or lower learning_rate (--learning-rate)."
+            )
+
+    def _add_gradients(self, member: Aggregator, part: Part, rng: np.random.Generator) -> Tensor:
+        """Add a part's share of its batch's gradients to one member, and return its share of the loss."""
+        logits = member(self._feed.with_dropout(part.bags, rng))
+        loss = self._objective.loss(logits, part.numbers) * part.share
+        loss.backward()  # type: ignore[no-untyped-call]
+        return loss.detach()
+
+    def _step(self) -> None:
+        self._optimiser.step()
+        self._optimiser.zero_grad()
+        self._state.steps += 1
+        if self._state.slow and self._state.steps % LOOKAHEAD_STEPS == 0:
+            self._look_ahead()
 
     def _look_ahead(self) -> None:
-        """Move the slow weights towards the member's own, and go on from there."""
+        """Move the slow weights towards the members' own, and go on from there."""
         slow = self._state.slow
-        for index, fast in enumerate(self._member.parameters()):
+        for index, fast in enumerate(self._together.parameters()):
             slow[index] = slow[index].to(fast.device).lerp(fast.detach(), LOOKAHEAD_SHARE)
             fast.detach().copy_(slow[index])
 
     @torch.no_grad()
     def _validate(self, validation: Labels) -> None:
-        """Keep a copy of the weights, if their loss on the validation slides is the lowest so far."""
-        loss = float(sum(self._objective.losses(self._member.eval(), validation)))
-        if loss < self._state.best_loss:
-            self._state.best_loss = loss
-            self._state.best = copy.deepcopy(self._member.state_dict())
+        """Keep a copy of each member's weights, if its loss on the validation slides is its lowest so far."""
+        self._together.eval()
+        losses = [0.0] * len(self._members)
+        for part in self._feed.whole(validation):
+            for number, member in enumerate(self._members):
+                losses[number] += float(self._objective.loss(member(part.bags), part.numbers)) * part.share
+        for number, loss in enumerate(losses):
+            if loss < self._state.best_losses.get(number, math.inf):
+                self._state.best_losses[number] = loss
+                self._state.best[number] = copy.deepcopy(self._members[number].state_dict())
 
 
-def _new_optimiser(member: Aggregator, recipe: Recipe) -> torch.optim.Optimizer:
-    settings = (member.parameters(), recipe.rate, recipe.betas, recipe.epsilon, recipe.decay)
+def _new_optimiser(members: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
+    settings = (members.parameters(), recipe.rate, recipe.betas, recipe.epsilon, recipe.decay)
     if recipe.optimiser == "lookahead":
         return torch.optim.RAdam(*settings, decoupled_weight_decay=True)
     if recipe.optimiser == "adamw":

@@ -3,24 +3,21 @@
 import copy
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from sklearn.metrics import roc_curve
-from torch import nn
 
 from cattctl.aliases import Labels, Probabilities
 from cattctl.cohort.folds import Fold, assign_folds, groups_of
 from cattctl.engine.bundle.manifest import Decision
 from cattctl.errors import CattctlError
 from cattctl.evaluation import metrics
-from cattctl.models.aggregators.aggregator import Aggregator
 from cattctl.models.head import HeadModule, HeadSpec
 from cattctl.training.bags.dataset import TrainingBag
-from cattctl.training.bags.dictionary import Vectors, catt_dictionary, ibmil_dictionary
-from cattctl.training.bags.epochs import EpochLoop
-from cattctl.training.bags.objective import Objective
+from cattctl.training.bags.members import MemberTrainer, epochs_a_fit
+from cattctl.training.bags.objective import ClassObjective
 from cattctl.training.bags.recipe import Recipe
 from cattctl.training.bags.standardise import fit_standardiser
 from cattctl.training.checkpoints import Checkpoints, digest
@@ -28,9 +25,6 @@ from cattctl.training.losses import class_shares
 from cattctl.training.monitor import Monitor
 
 VALIDATION_FOLDS = 5  # one of which is set aside
-# IBMIL first trains a plain aggregator, whose pooled vectors make its dictionary. Every head has the last stage.
-PLAIN_STAGE = 0
-LAST_STAGE = 1
 
 
 @dataclass(frozen=True)
@@ -67,17 +61,26 @@ class Fitter:
 
     @property
     def epochs_a_fit(self) -> int:
-        """The epochs of all members and stages of one fit."""
-        stages = 2 if self.spec.graft and self.spec.graft.method == "ibmil" else 1
-        return stages * self.spec.members * self.recipe.epochs_for(len(self.bags))
+        """The epochs of all stages of one fit."""
+        return epochs_a_fit(self.spec, self.recipe, len(self.bags))
 
     def fit(self, fold: Fold) -> Fit:
         """Fit a head to the fold's training slides."""
         started = time.perf_counter()
         fold = self._with_validation(fold)
-        objective = self._objective(fold.training)
-        members, resumed_seconds = self._train_members(objective, fold)
-        head = HeadModule(self.spec, members, objective.standardiser).cpu()
+        standardiser = fit_standardiser(self._chosen(fold.training), self.spec, self.recipe.standardise)
+        trainer = MemberTrainer(
+            bags=self.bags,
+            spec=self.spec,
+            recipe=self.recipe,
+            standardiser=standardiser.to(self.device),
+            objective=self._objective(fold.training),
+            seed=self.seed,
+            checkpoints=self.checkpoints,
+            monitor=self.monitor,
+        )
+        members, resumed_seconds = trainer.train(fold, self._checkpoint_name(fold))
+        head = HeadModule(self.spec, members, standardiser).cpu()
         if len(fold.validation):
             thresholds = _best_thresholds(self.labels[fold.validation], self._score(head, fold.validation))
         else:
@@ -127,39 +130,13 @@ class Fitter:
     def _has_every_class(self, numbers: Labels) -> bool:
         return len(set(self.labels[numbers])) == len(self.classes)
 
-    def _objective(self, training: Labels) -> Objective:
-        standardiser = fit_standardiser(self._chosen(training), self.spec, self.recipe.standardise)
+    def _objective(self, training: Labels) -> ClassObjective:
         shares = None
         if self.site_offset or self.recipe.balance:
             sites = [bag.case.site if self.site_offset else None for bag in self.bags]
             training_sites = [sites[number] for number in training]
             shares = class_shares(self.labels[training], training_sites, len(self.classes), sites)
-        return Objective(self.bags, self.labels, shares, self.spec, self.recipe, standardiser.to(self.device))
-
-    def _train_members(self, objective: Objective, fold: Fold) -> tuple[list[Aggregator], float]:
-        """Return the trained members, and the seconds that an interrupted run had already spent on them."""
-        name = self._checkpoint_name(fold)
-        resumed_seconds = []
-
-        def trained(spec: HeadSpec, dictionary: Vectors | None, number: int, stage: int) -> Aggregator:
-            seed = [self.seed, number, stage]
-            member = _new_member(spec, self.recipe, dictionary, seed)
-            loop = EpochLoop(member, objective, self.checkpoints, self.monitor)
-            resumed_seconds.append(loop.run(fold, seed, f"{name}-{number}-{stage}"))
-            return member
-
-        branch = self.spec.graft
-        dictionary = None
-        if branch and branch.method == "catt":
-            means = torch.tensor(np.stack([bag.mean for bag in self._chosen(fold.training)]), device=self.device)
-            dictionary = catt_dictionary(objective.standardiser(means.float()).cpu().numpy(), branch.size, self.seed)
-        members = []
-        for number in range(self.spec.members):
-            if branch and branch.method == "ibmil":
-                plain = trained(replace(self.spec, graft=None), None, number, PLAIN_STAGE)
-                dictionary = ibmil_dictionary(_pooled(plain, objective, fold.training), branch.size, self.seed)
-            members.append(trained(self.spec, dictionary, number, LAST_STAGE))
-        return members, sum(resumed_seconds)
+        return ClassObjective(self.labels, shares, self.spec.link)
 
     def _checkpoint_name(self, fold: Fold) -> str:
         """Return a digest of all that decides the fit."""
@@ -167,27 +144,6 @@ class Fitter:
         for bag in self._chosen(fold.training) + self._chosen(fold.validation):
             inputs += [bag.case, bag.tiles, bag.mean, bag.variance, bag.stain_shifts]
         return digest(*inputs)
-
-
-@torch.no_grad()
-def _new_member(spec: HeadSpec, recipe: Recipe, dictionary: Vectors | None, seed: list[int]) -> Aggregator:
-    torch.manual_seed(np.random.default_rng(seed).integers(2**31))
-    member = spec.new_member()
-    branch = member.catt or member.ibmil
-    if branch and dictionary is not None:
-        branch.dictionary.copy_(torch.from_numpy(dictionary))
-    for module in member.modules():
-        if recipe.orthogonal and isinstance(module, nn.Linear):
-            nn.init.orthogonal_(module.weight)
-            nn.init.zeros_(module.bias)
-    return member
-
-
-@torch.no_grad()
-def _pooled(aggregator: Aggregator, objective: Objective, numbers: Labels) -> Vectors:
-    """Return each vector that the aggregator pools from each of these bags."""
-    pooled = [logits.pooled for _, logits in objective.logits(aggregator, numbers)]
-    return torch.cat([vectors.flatten(0, 1) for vectors in pooled if vectors is not None]).cpu().numpy()
 
 
 def _best_thresholds(labels: Labels, probabilities: Probabilities) -> tuple[float, ...]:

@@ -40,6 +40,7 @@ class Recipe:
     batch: int = 16
     tile_dropout: float = 0.25
     feature_dropout: float = 0.5
+    sample_tiles: int = 0  # the most that a step takes of one bag. 0 takes them all
     optimiser: Literal["adamw", "adam", "lookahead"] = "adamw"
     rate: float = 1e-3
     final_rate: float = 0.0

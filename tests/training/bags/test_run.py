@@ -14,8 +14,10 @@ from cattctl.models.aggregators.causal_branches import CausalBranch
 from cattctl.models.head import FoldedHead, HeadModule, HeadSpec
 from cattctl.training.bags import dataset
 from cattctl.training.bags.epochs import EpochLoop
-from cattctl.training.bags.objective import Objective
+from cattctl.training.bags.feed import Feed
+from cattctl.training.bags.objective import ClassObjective
 from cattctl.training.bags.recipe import ARCHITECTURES, Recipe, parts_of
+from cattctl.training.bags.stored import Held
 from cattctl.training.checkpoints import Checkpoints
 from tests.helpers import alike_by_patient, cattctl, figures, json_lines, predictions
 from tests.training.helpers import EpochCounter, bags
@@ -63,7 +65,7 @@ def test_a_killed_run_resumes_to_the_very_same_model(tmp_path, monkeypatch, sett
     needed = epochs.count
     shutil.rmtree(tmp_path / "run")
 
-    epochs.allowed = needed + 5
+    epochs.allowed = 2 * needed - 1
     with pytest.raises(KeyboardInterrupt):
         train(**given)
     assert not (tmp_path / "run/run.json").exists()
@@ -91,11 +93,13 @@ def test_a_training_step_keeps_every_tensor_on_its_device(arch):
     """The meta device refuses to mix with the CPU, as a GPU does."""
     aggregator, method = parts_of(arch)
     spec = HeadSpec(aggregator, 8, 2, CausalBranch(3, method=method) if method else None, erased=1)
-    two_bags = [SimpleNamespace(tiles=tiles, features=torch.ones(tiles, 8).clone) for tiles in (3, 400)]
+    two_bags = [SimpleNamespace(tiles=tiles, stored=Held(np.ones((tiles, 8), "f"))) for tiles in (3, 400)]
     head = HeadModule(spec).to("meta").requires_grad_()
-    objective = Objective(two_bags, np.arange(2), np.full((2, 2), 0.5), spec, Recipe(), head.standardiser)
-    (loss,) = objective.losses(head.members[0].train(), np.arange(2), np.random.default_rng(0))
-    loss.backward()
+    feed = Feed(two_bags, Recipe(), head.standardiser)
+    (part,) = feed.whole(np.arange(2))
+    sampled = part.bags._replace(counts=torch.ones(403, device="meta"))
+    logits = head.members[0].train()(feed.with_dropout(sampled, np.random.default_rng(0)))
+    ClassObjective(np.arange(2), np.full((2, 2), 0.5), spec.link).loss(logits, part.numbers).backward()
     assert head.members[0].classifier.weight.grad.is_meta
 
 
@@ -137,8 +141,8 @@ def test_a_fold_s_head_owes_nothing_to_the_slides_that_it_holds_out(tmp_path, se
 def test_bags_left_on_disk_train_the_same_model(tmp_path, monkeypatch):
     given = bags(tmp_path, ["a", "b"] * 6)
     heads = []
-    for budget, seed in ((1 << 30, 0), (0, 0), (0, 1)):
-        monkeypatch.setattr(dataset, "MEMORY_BUDGET", budget)
+    for share, seed in ((0.3, 0), (0, 0), (0, 1)):
+        monkeypatch.setattr(dataset, "HELD_SHARE", share)
         run = train(**given, folds=0, epochs=2, seed=seed, overwrite=True)
         heads.append(runs.head_path(run.path).read_bytes())
     assert heads[0] == heads[1] != heads[2]
