@@ -92,7 +92,9 @@ def main():
     parser.add_argument("--whole", action="store_true", help="give this checkout --sample-tiles 0")
     options = parser.parse_args()
 
-    paths = write_bags(options.work.resolve() / ("chunked" if options.chunked else "plain"), max(options.bags), options.chunked)
+    paths = write_bags(
+        options.work.resolve() / ("chunked" if options.chunked else "plain"), max(options.bags), options.chunked
+    )
     size = sum(path.stat().st_size for path in paths)
     print(f"{size / 1e9:.1f} GB of features, {usable_memory() / 1e9:.1f} GB of memory, {usable_cores()} cores")
     print(f"{'':10}{'bags':>6}" + "".join(f"{heading:>17}" for heading in COLUMNS.values()))

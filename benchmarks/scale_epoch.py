@@ -7,9 +7,9 @@ import json
 import os
 import re
 import time
-from importlib.util import find_spec
 from pathlib import Path
 
+import cattctl
 from cattctl.cli import main
 
 MEMBERS = 5
@@ -75,7 +75,8 @@ def watch_the_release(meter):
     meter.count(dataset.Sample, "features", "uses")
     meter.count(dataset, "_read", "reads")
     run_epoch = optimise._run_epoch
-    recipe.FEWEST_STEPS = 1  # so that a part of an epoch has batches of the usual size
+    # A part of an epoch would otherwise be taken for a small cohort, and get smaller batches.
+    recipe.Recipe.steps_an_epoch = lambda settings, slides: slides // settings.batch
 
     def timed(member, objective, optimiser, training, rng, state):
         assert objective.spec.members == MEMBERS
@@ -88,6 +89,7 @@ def watch_the_release(meter):
 
 
 if __name__ == "__main__":
-    watch = watch_this_checkout if find_spec("cattctl.training") else watch_the_release
+    is_the_release = Path(cattctl.__file__).with_name("train").is_dir()
+    watch = watch_the_release if is_the_release else watch_this_checkout
     watch(Meter())
     main()

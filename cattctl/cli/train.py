@@ -26,7 +26,6 @@ image_options = options.together(
     flag("fine_tune_epochs", "For --fine-tune: its number of epochs.", image_recipe.FINE_TUNING.epochs),
     flag("fine_tune_rate", "For --fine-tune: its learning rate.", image_recipe.FINE_TUNING.rate, type=float),
     flag("image_size", "For --images: the side to resize them to, in pixels.", image_recipe.DEFAULT_IMAGE_SIZE),
-    flag("learning_rate", "For --images: the learning rate, above 0 and at most 1.", "by --arch", type=float),
     flag("mode", "For --arch multilevel: build the head as in its paper, or as in its authors' code.", "paper"),
     click.option(
         "--sample/--no-sample",

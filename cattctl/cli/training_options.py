@@ -9,6 +9,7 @@ from cattctl.cli import options
 from cattctl.cli.table_options import table_options
 from cattctl.cohort.cases import failures
 from cattctl.results import Reason
+from cattctl.training.bags.recipe import DSMIL_SAMPLE_TILES, Recipe
 from cattctl.training.options import CHOICES, DEFAULT_FOLDS, RANGES, Options
 
 Decorator = Callable[[options.Command], options.Command]
@@ -80,6 +81,19 @@ cohort_options = options.together(
     ),
     flag("classes", "The classes in order, with the positive one last.", "sorted by name", metavar="A,B"),
     flag("epochs", "The number of passes over the training cases.", "for slides, 15 to 30 by the cohort's size"),
+    flag("learning_rate", "The optimiser's learning rate, above 0 and at most 1.", "by --arch", type=float),
+    flag("weight_decay", "For slides: the optimiser's weight decay.", Recipe.decay, type=float),
+    flag(
+        "dropout",
+        "For slides: the share of a bag's features that each training step hides, from 0 to below 1.",
+        Recipe.feature_dropout,
+        type=float,
+    ),
+    flag(
+        "sample_tiles",
+        "For slides: the most tiles of one bag that a training step takes. 0 takes them all. Scoring takes every tile.",
+        f"{DSMIL_SAMPLE_TILES} for DSMIL, or else 0",
+    ),
     flag("members", "The number of models that a slide model's head averages.", "5, or 1 for TransMIL"),
     click.option(
         "--seed",

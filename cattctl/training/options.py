@@ -37,6 +37,7 @@ RANGES: dict[str, tuple[int, int | None]] = {
     "epochs": (1, None),
     "members": (1, None),
     "dictionary_size": (1, None),
+    "sample_tiles": (0, None),
     "seed": (0, 2**31),
     "seeds": (1, None),
     "fine_tune_epochs": (1, None),
@@ -47,6 +48,7 @@ RANGES: dict[str, tuple[int, int | None]] = {
     "threads": (1, None),
 }
 RATES = ("learning_rate", "fine_tune_rate")
+LESS_THAN = {"dropout": 1, "weight_decay": 1000}  # Each may also be 0.
 TRUE_OR_FALSE = ("overwrite", "freeze_backbone", "fine_tune", "sample", "attention", "modulate", "heavy")
 INPUT_FILES = ("labels", "slide_table", "weights")
 INPUT_FOLDERS = ("slides", "images")
@@ -60,13 +62,14 @@ SWITCHES = {
 }
 # The options that only one kind of model has.
 FOR_IMAGES = (
-    *("backbone", "image_size", "learning_rate"),
+    *("backbone", "image_size"),
     *("freeze_backbone", "fine_tune", "fine_tune_epochs", "fine_tune_rate"),
     *chain.from_iterable(SWITCHES.values()),
 )
 FOR_BAGS = (
     *("label_column", "site_column", "slide_table", "site_folds"),
     *("members", "dictionary_size", "combine", "pool", "parameters", "deconfound"),
+    *("weight_decay", "dropout", "sample_tiles"),
     *("extractor", "tile_size", "mpp", "icc", "slide_mpp", "backend", "precision"),
 )
 
@@ -102,6 +105,7 @@ class Options:
     arch: str | None = None
     preset: str | None = None
     epochs: int | None = None
+    learning_rate: float | None = None
     seed: int = 0
     weights: Path | None = None
 
@@ -112,6 +116,9 @@ class Options:
     pool: str | None = None
     parameters: str | None = None
     deconfound: str | None = None
+    weight_decay: float | None = None
+    dropout: float | None = None
+    sample_tiles: int | None = None
 
     # A slide model's encoder
     extractor: str | None = None
@@ -123,7 +130,6 @@ class Options:
     # An image model
     backbone: str | None = None
     image_size: int | None = None
-    learning_rate: float | None = None
     freeze_backbone: bool = False
     fine_tune: bool = False
     fine_tune_epochs: int | None = None
@@ -275,8 +281,8 @@ def _read(name: str, value: Any) -> Any:
         return read_choice(name, value, CHOICES[name])
     if name in RANGES:
         return read_whole_number(name, value)
-    if name in RATES:
-        return _read_rate(name, value)
+    if name in RATES or name in LESS_THAN:
+        return _read_rate(name, value) if name in RATES else _read_from_zero(name, value)
     if name in TRUE_OR_FALSE:
         return read_true_or_false(name, value)
     if name == "classes":
@@ -302,6 +308,12 @@ def _read_path(name: str, value: Any) -> object:
 def _read_rate(name: str, value: object) -> float:
     if not isinstance(value, Real) or not 0 < float(value) <= 1:
         raise UsageError(f"{named(name)} must be above 0 and at most 1, not {value!r}.")
+    return float(value)
+
+
+def _read_from_zero(name: str, value: object) -> float:
+    if not isinstance(value, Real) or not 0 <= float(value) < LESS_THAN[name]:
+        raise UsageError(f"{named(name)} must be 0 or more, and less than {LESS_THAN[name]}, not {value!r}.")
     return float(value)
 
 

@@ -173,4 +173,5 @@ def _new_optimiser(members: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
 def _cosine_rate(recipe: Recipe, epoch: int, epochs: int) -> float:
     """Return an epoch's learning rate, which falls along half a cosine."""
     share_left = (1 + math.cos(math.pi * epoch / epochs)) / 2
-    return recipe.final_rate + (recipe.rate - recipe.final_rate) * share_left
+    final_rate = min(recipe.final_rate, recipe.rate)
+    return final_rate + (recipe.rate - final_rate) * share_left

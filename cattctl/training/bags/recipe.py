@@ -13,6 +13,7 @@ ARCHITECTURES = (
 DEFAULT_ARCHITECTURE = "dsmil-catt"
 PRESETS = ("tcga", "camelyon16")
 IBMIL_ENTRIES = 8
+DSMIL_SAMPLE_TILES = 2048  # Only DSMIL scores single tiles, so only its samples can keep a small lesion.
 
 # By default a member is shown about this many slides in all, within these numbers of epochs.
 SLIDES_SHOWN = 6000
@@ -58,7 +59,7 @@ class Recipe:
         return min(slides, max(FEWEST_STEPS, math.ceil(slides / self.batch)))
 
 
-_DEFAULT_BY_AGGREGATOR = {"transmil": Recipe(members=1, rate=2e-4)}
+_DEFAULT_BY_AGGREGATOR = {"dsmil": Recipe(sample_tiles=DSMIL_SAMPLE_TILES), "transmil": Recipe(members=1, rate=2e-4)}
 _PAPER = Recipe(
     members=1,
     epochs=50,
