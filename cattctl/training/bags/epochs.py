@@ -48,14 +48,14 @@ class EpochLoop:
         self,
         members: Sequence[Aggregator],
         feed: Feed,
-        objective: Objective,
+        objectives: Sequence[Objective],
         checkpoints: Checkpoints,
         monitor: Monitor,
     ) -> None:
         self._members = members
         self._together = nn.ModuleList(members).to(feed.device)
         self._feed = feed
-        self._objective = objective
+        self._learners = list(zip(members, objectives, strict=True))
         self._recipe = feed.recipe
         self._checkpoints = checkpoints
         self._monitor = monitor
@@ -116,8 +116,8 @@ class EpochLoop:
         with closing(self._feed.epoch(training, self._members, rng)) as parts:
             for part in parts:
                 self._monitor.check_cancelled()
-                for member in self._members:
-                    total += self._add_gradients(member, part, rng)
+                for member, objective in self._learners:
+                    total += self._add_gradients(member, objective, part, rng)
                 if part.ends_batch:
                     self._step()
         if not total.isfinite():
@@ -126,10 +126,10 @@ class EpochLoop:
                 "Check the scale of the features, or lower learning_rate (--learning-rate)."
             )
 
-    def _add_gradients(self, member: Aggregator, part: Part, rng: np.random.Generator) -> Tensor:
+    def _add_gradients(self, member: Aggregator, objective: Objective, part: Part, rng: np.random.Generator) -> Tensor:
         """Add a part's share of its batch's gradients to one member, and return its share of the loss."""
         logits = member(self._feed.with_dropout(part.bags, rng))
-        loss = self._objective.loss(logits, part.numbers) * part.share
+        loss = objective.loss(logits, part.numbers) * part.share
         loss.backward()  # type: ignore[no-untyped-call]
         return loss.detach()
 
@@ -153,8 +153,8 @@ class EpochLoop:
         self._together.eval()
         losses = [0.0] * len(self._members)
         for part in self._feed.whole(validation):
-            for number, member in enumerate(self._members):
-                losses[number] += float(self._objective.loss(member(part.bags), part.numbers)) * part.share
+            for number, (member, objective) in enumerate(self._learners):
+                losses[number] += float(objective.loss(member(part.bags), part.numbers)) * part.share
         for number, loss in enumerate(losses):
             if loss < self._state.best_losses.get(number, math.inf):
                 self._state.best_losses[number] = loss

@@ -74,7 +74,7 @@ class Fitter:
             spec=self.spec,
             recipe=self.recipe,
             standardiser=standardiser.to(self.device),
-            objective=self._objective(fold.training),
+            objectives=[self._objective(fold.training)] * self.spec.members,
             seed=self.seed,
             checkpoints=self.checkpoints,
             monitor=self.monitor,

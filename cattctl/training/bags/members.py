@@ -40,7 +40,7 @@ class MemberTrainer:
     spec: HeadSpec
     recipe: Recipe
     standardiser: Standardiser  # on the device that trains
-    objective: Objective
+    objectives: Sequence[Objective]  # one for each member
     seed: int
     checkpoints: Checkpoints
     monitor: Monitor
@@ -58,7 +58,7 @@ class MemberTrainer:
                 _new_member(spec, self.recipe, dictionary, [self.seed, number, stage])
                 for number, dictionary in enumerate(dictionaries)
             ]
-            loop = EpochLoop(members, feed, self.objective, self.checkpoints, self.monitor)
+            loop = EpochLoop(members, feed, self.objectives, self.checkpoints, self.monitor)
             resumed_seconds.append(loop.run(fold, [self.seed, stage], f"{name}-{stage}"))
             return members
 
