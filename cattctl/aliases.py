@@ -26,6 +26,7 @@ PRECISIONS_BY_EXACTNESS: tuple[Precision, ...] = get_args(Precision)  # the most
 # Export measures how far these move the scores. The error of fp16 is a fixed allowance, meant to hold on any GPU.
 MEASURED_PRECISIONS: tuple[Precision, ...] = ("bf16", "int8")
 TaskName = Literal["classification", "regression", "survival"]  # what a slide model predicts
+Unit = Literal["slide", "patient"]  # whose tiles make one bag
 Link = Literal["softmax", "sigmoid"]  # what turns a head's logits into probabilities
 Icc = Literal["ignore", "srgb"]  # whether a slide's colour profile is applied
 Order = Literal["yx", "xy"]  # of tiles: by y and then x, or by x and then y

@@ -31,6 +31,8 @@ class Case:
     time: float | None = None  # to the event, or to the end of follow-up
     event: bool | None = None  # False if the time is censored
     clinical: tuple[float | str | None, ...] = ()  # its cell in each clinical column: a number, a category or missing
+    # As the table spells it. `patient` has no capitals, so that it can be compared.
+    patient_name: str | None = field(default=None, compare=False, repr=False)
 
     @property
     def target(self) -> Hashable:

@@ -15,16 +15,16 @@ def _with_endings(*words: str) -> list[str]:
     return [f"{word}_{ending}" for word in words for ending in _ENDINGS]
 
 
-_PEOPLE = (
+PEOPLE = (
     *_with_endings("patient"),
     *_with_endings(MRN, "medical_record", "med_rec", "nhs"),
     *_with_endings("subject", "participant", "person", "donor"),
     *("bcr_patient_barcode", "case_submitter_id", "cases_submitter_id", "usubjid", "subjid", "pid", "pt_id", "pat_id"),
     *("hospital_number", "hospital_no", "patient_name"),
 )
-_CASES = (*_with_endings("case"), "submitter_id", "accession", "accession_number", "accession_no")
+CASES = (*_with_endings("case"), "submitter_id", "accession", "accession_number", "accession_no")
 # The first that a table has counts. A patient may have several cases, so those come last.
-HEADINGS = dict.fromkeys((*_PEOPLE, *_CASES), PATIENT)
+HEADINGS = dict.fromkeys((*PEOPLE, *CASES), PATIENT)
 JOIN_HEADINGS = {"case_id": PATIENT} | HEADINGS  # a table of slides may know only their cases
 
 # The patient's part of a name from TCGA, CPTAC, GTEx or CAMELYON17. R turns the hyphens into dots.
@@ -40,6 +40,14 @@ def barcode_in(name: str) -> str | None:
     if not found:
         return None
     return re.sub(r"[._]", "-", found[1])
+
+
+def barcode_as_written(name: str) -> str | None:
+    """Return the patient's barcode that the name holds, in capitals if the name has it so."""
+    barcode = barcode_in(name)
+    if barcode and barcode[:3].upper() in name:
+        return barcode.upper()
+    return barcode
 
 
 def patient_of(cell: str | None, file_id: str) -> str | None:

@@ -26,7 +26,8 @@ from cattctl.errors import CattctlError, listed
 log = logging.getLogger(__name__)
 
 ID = "slide_id"
-ALIASES = {"0": ID, "filename": ID} | split_column.HEADINGS  # DSMIL's and STAMP's
+ID_HEADINGS = {"0": ID, "filename": ID}  # DSMIL's and STAMP's
+ALIASES = ID_HEADINGS | split_column.HEADINGS
 ADVICE = (
     "Name other columns with id_column, {0}, patient_column or site_column "
     "(--id-column, {1}, --patient-column or --site-column)."
@@ -88,7 +89,7 @@ class _RowReader:
         require_readable(row, [PATIENT, MRN, "mpp", "site", self._group_by, self._split])
         fields = shared_fields(row, ID, self._group_by, self._split)
         site = cells.get("site", "")
-        fields["mpp"] = _mpp_in(plain(cells.get("mpp", "")))
+        fields["mpp"] = mpp_in(plain(cells.get("mpp", "")))
         fields["site"] = None if is_nameless(site) else plain(site)
         return {name: value for name, value in fields.items() if value} | target
 
@@ -114,7 +115,7 @@ def _read_one_table(path: Path, layout: Layout, group_by: str | None, target: Ta
     with_target = {name: fields for name, fields in by_slide.items() if fields.keys() != {"slide_id"}}
     without_patient = [name for name, fields in with_target.items() if "patient" not in fields]
     announce_patients(rows, layout, without_patient)
-    return list(by_slide.values())
+    return _with_patient_names(by_slide.values(), rows)
 
 
 def _read_two_tables(
@@ -155,7 +156,20 @@ def _read_two_tables(
             joined.append(slide)
         elif key in shared:
             joined.append(by_patient.get(key, {}) | slide | {"patient": record_numbers.get(key, key)})
-    return joined
+    return _with_patient_names(joined, [*patient_rows, *slide_rows])
+
+
+def _with_patient_names(slides: Iterable[Fields], rows: Sequence[Row]) -> list[Fields]:
+    """Give each slide its patient's name as the table first spells it, so that what we write can be joined to it."""
+    written = [plain(row.cells.get(column, "")) for row in rows for column in (PATIENT, MRN)]
+    names = {name.casefold(): name for name in reversed(written)}
+    named = []
+    for slide in slides:
+        name = None
+        if patient := slide.get("patient"):
+            name = names.get(patient) or patients.barcode_as_written(slide[ID])
+        named.append(slide | {"patient_name": name})
+    return named
 
 
 def _patients_in_both(path: Path, patient_rows: list[Row], slide_table: Path, slide_rows: list[Row]) -> set[str]:
@@ -203,7 +217,8 @@ def _name_in(row: Row, column: str) -> str:
     return plain(cell).casefold()
 
 
-def _mpp_in(cell: str) -> float | None:
+def mpp_in(cell: str) -> float | None:
+    """Return the cell's microns per pixel, if it gives any. Raise a ValueError if it holds anything else."""
     if is_nameless(cell):
         return None
     try:
