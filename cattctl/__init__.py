@@ -17,6 +17,7 @@ from cattctl.results import (
     CaseRequest,
     CaseSlide,
     Curve,
+    Episode,
     Interval,
     Model,
     Quality,
@@ -28,6 +29,7 @@ from cattctl.results import (
     Status,
     TileArrays,
     TopTile,
+    Video,
 )
 from cattctl.version import VERSION as __version__
 
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
     from cattctl.engine.bundle.model_card import ModelCard
     from cattctl.engine.engine import Engine, abandon
     from cattctl.engine.inputs import named
+    from cattctl.engine.live import Moment, Stream
     from cattctl.engine.outputs.index import Index, write_index
     from cattctl.engine.panel import Panel
     from cattctl.engine.pipeline import Stage
@@ -54,11 +57,13 @@ __all__ = [
     "CattctlError",
     "Curve",
     "Engine",
+    "Episode",
     "Evaluation",
     "Index",
     "Interval",
     "Model",
     "ModelCard",
+    "Moment",
     "Panel",
     "Progress",
     "Quality",
@@ -70,9 +75,11 @@ __all__ = [
     "Seconds",
     "Stage",
     "Status",
+    "Stream",
     "TileArrays",
     "TopTile",
     "UsageError",
+    "Video",
     "__version__",
     "abandon",
     "evaluate",
@@ -92,9 +99,11 @@ _ON_FIRST_USE = {
     "Evaluation": "cattctl.evaluation.figures",
     "Index": "cattctl.engine.outputs.index",
     "ModelCard": "cattctl.engine.bundle.model_card",
+    "Moment": "cattctl.engine.live",
     "Panel": "cattctl.engine.panel",
     "Run": "cattctl.runs",
     "Stage": "cattctl.engine.pipeline",
+    "Stream": "cattctl.engine.live",
     "abandon": "cattctl.engine.engine",
     "evaluate": "cattctl.evaluation.evaluate",
     "export": "cattctl.exporting.export",

@@ -10,6 +10,7 @@ EXTRAS = {
     "serve": ("fastapi", "uvicorn", "prometheus_client"),
     "dicom": ("highdicom",),
     "ray": ("ray",),
+    "video": ("av",),
 }
 
 

@@ -18,7 +18,7 @@ Status = Literal["ok", "review", "rejected", "error"]
 
 @dataclass(frozen=True)
 class Request:
-    """A slide, feature file or image, with what only the caller knows about it.
+    """A slide, feature file, image or video, with what only the caller knows about it.
 
     Attributes:
         path: Where it is.
@@ -129,6 +129,34 @@ class CaseSlide:
     source_id: str | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class Episode:
+    """A stretch of a video in which a label is present. Its times are in seconds from the video's start."""
+
+    label: str
+    start: float
+    end: float
+    best_time: float  # of the frame in which the label is likeliest
+    probability: float  # in that frame
+    frames: int  # how many of those that were scored show the label
+    uncertain: bool  # whether the model is unsure of it in over half of them
+
+
+@dataclass(frozen=True, kw_only=True)
+class Video:
+    """How much of a video or a live stream could be judged. docs/hospital/video.md defines each figure."""
+
+    seconds: float
+    frames: int  # those that were taken for scoring
+    judged_frames: int
+    dropped_frames: int  # by a live stream, to keep up
+    unjudged_share: float  # of `seconds`
+    unjudged_seconds: dict[str, float]  # by the code of the fault
+    longest_unjudged: float  # seconds in a row
+    doubtful_seconds: dict[str, float]  # by label: in frames that predict it, or are uncertain of it
+    is_cut: bool
+
+
 @dataclass(frozen=True)
 class Model:
     """The bundle that gave a result."""
@@ -206,6 +234,8 @@ class Result:
     quality: Quality | None = None
     novelty: float | None = None  # above 1, the slide or image is unlike those of training
     slides: list[CaseSlide] | None = None  # a case's, in the order in which they were pooled. `slide` is then its name
+    episodes: list[Episode] | None = None  # a video's, in the order of their starts
+    video: Video | None = None
     model: Model
     runtime: Runtime
     device: str = "cpu"
@@ -258,7 +288,7 @@ class Result:
 _SCORE_FIELDS = (
     *("prediction", "probabilities", "thresholds", "bands", "uncertain_labels", "uncertainty", "variance"),
     *("target", "value", "interval", "risk", "risk_group", "survival"),
-    *("tiles_scored", "top_tiles", "dictionary", "slides", "arrays"),
+    *("tiles_scored", "top_tiles", "dictionary", "slides", "episodes", "video", "arrays"),
 )
 _NESTED_RECORDS = {
     "reasons": Reason,
@@ -267,6 +297,8 @@ _NESTED_RECORDS = {
     "survival": Curve,
     "quality": Quality,
     "slides": CaseSlide,
+    "episodes": Episode,
+    "video": Video,
     "model": Model,
     "runtime": Runtime,
     "seconds": Seconds,

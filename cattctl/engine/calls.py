@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,6 +19,7 @@ from cattctl.engine.image_head import ImageHead
 from cattctl.engine.loaded import Loaded
 from cattctl.engine.pipeline import Turn
 from cattctl.engine.result_fields import make_failure
+from cattctl.engine.video_scoring import score_video
 from cattctl.engine.work import Work
 from cattctl.errors import CattctlError
 from cattctl.results import Request, Result
@@ -61,17 +62,19 @@ def require_head(loaded: Loaded, *, arrays: bool = False) -> None:
         raise CattctlError(f"{loaded.model.name} scores images, which have no tiles to give as arrays.")
 
 
-def in_groups(claimed: Iterator[T], models: Sequence[Loaded]) -> Iterator[list[T]]:
-    """Yield each slide alone, and images in groups that fill the encoder."""
+def in_groups(claimed: Iterator[T], models: Sequence[Loaded], work_of: Callable[[T], Work]) -> Iterator[list[T]]:
+    """Yield each slide or video alone, and images in groups that fill the encoder."""
     size = min(map(_group_size, models))
-    while group := list(islice(claimed, size)):
-        yield group
+    for are_videos, alike in groupby(claimed, lambda each: inputs.is_video(work_of(each).given.request)):
+        while group := list(islice(alike, 1 if are_videos else size)):  # each takes the next few
+            yield group
 
 
 def keep_or_score(works: Sequence[Work], turn: Turn, *, resume: bool, arrays: bool) -> list[Result]:
     """Return each work's kept result, or else its new score, or else its failure.
 
-    The works are a slide's, for models that share a pass; or one feature file's; or one model's, for a group of images.
+    The works are a slide's, for models that share a pass; or one model's, for a feature file, a video or a group
+    of images.
     """
     results: dict[Work, Result] = {}
     for work in works:
@@ -126,6 +129,9 @@ def _group_size(loaded: Loaded) -> int:
 
 
 def _score(works: Sequence[Work], turn: Turn, *, arrays: bool) -> list[Result]:
+    if works[0].loaded.manifest.image and inputs.is_video(works[0].given.request):
+        (work,) = works
+        return [score_video(work, turn)]
     if works[0].loaded.manifest.image:
         return scoring.score_images(works, turn)
     if inputs.is_stored(works[0].given.request):

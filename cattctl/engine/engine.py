@@ -24,6 +24,7 @@ from cattctl.engine.encoder import Encoder
 from cattctl.engine.head import Head
 from cattctl.engine.image_head import ImageHead
 from cattctl.engine.inputs import Input
+from cattctl.engine.live import LiveFrame, Stream
 from cattctl.engine.loaded import Loaded
 from cattctl.engine.outputs.dicom import DicomOutputs
 from cattctl.engine.outputs.feature_folder import FeatureFile, FeatureFiles
@@ -33,8 +34,9 @@ from cattctl.engine.pipeline import Clock, Pipeline, Stage, Turn
 from cattctl.engine.result_fields import make_failure
 from cattctl.engine.rounds import require_stop_rule
 from cattctl.engine.slides.isolation import TIME_LIMIT, Decoders
+from cattctl.engine.video.sampling import require_fps
 from cattctl.engine.work import Work, claim_work, note_input_for, result_folders
-from cattctl.errors import CattctlError, UsageError
+from cattctl.errors import CattctlError, UsageError, check_cancelled
 from cattctl.limits import usable_cores
 from cattctl.results import Model, Reason, Request, Result, Runtime, Seconds
 
@@ -53,6 +55,7 @@ class Engine:
         precision: What the encoder computes in: "fp32", "fp16", "bf16" or "int8". "auto" takes the fastest that passed
             its checks, and scores an input again in fp32 if rounding may have changed its prediction or its status.
         early_stop: Whether to encode a slide's tiles in rounds, and stop once its prediction is settled.
+        fps: How many frames a second of a video are scored. The default is 5, and for `stream`, as many as can be.
         batch_size: How many tiles are encoded at a time. The default suits the device.
         threads: How many cores to use. The default is all.
         cuda_context: The caller's own context, to lend to the tensorrt backend: an integer or pycuda's object.
@@ -76,6 +79,7 @@ class Engine:
         device: str = "auto",
         precision: str = "auto",
         early_stop: bool = False,
+        fps: float | None = None,
         batch_size: int | None = None,
         threads: int | None = None,
         cuda_context: object = None,
@@ -99,6 +103,8 @@ class Engine:
             self._manifest = bundle.manifest
             if early_stop:
                 require_stop_rule(bundle)
+            if fps is not None:
+                require_fps(fps, self._manifest)
             dicom = DicomOutputs(self.classes, class_codes or {})
             self._selection = cleanup.enter_context(closing(select(bundle, options)))
             decoders = cleanup.enter_context(closing(Decoders(time_limit))) if isolate else None
@@ -115,6 +121,7 @@ class Engine:
                 threads=self._threads,
                 is_auto=precision == "auto",
                 early_stop=early_stop,
+                fps=fps,
             )
             self._pipeline = cleanup.enter_context(closing(Pipeline(len(encoder.backends), self._clock)))
             self._cleanup: ExitStack | None = cleanup.pop_all()
@@ -154,7 +161,7 @@ class Engine:
         progress: Progress | None = None,
         cancel: threading.Event | None = None,
     ) -> Result:
-        """Score one slide, feature file or image, and return its result.
+        """Score one slide, feature file, image or video, and return its result.
 
         `external_id` is the caller's own id, which is copied to the result. `infer_many` explains the other arguments.
 
@@ -193,6 +200,7 @@ class Engine:
             arrays: Whether each scored slide's result has `arrays`: its tiles' positions, evidence and features.
                 They can take hundreds of megabytes for one slide, so keep only what you need of each.
             progress: Called on the caller's thread with a slide's name, its tiles done and its tiles in all.
+                A video counts its seconds.
             cancel: An event to set in order to stop the work, which then raises `Cancelled`.
         """
         loaded = self._loaded
@@ -206,9 +214,33 @@ class Engine:
             return claim_work(loaded, given, folders, given.request)
 
         score = partial(calls.keep_or_score, resume=resume, arrays=arrays)
-        groups = calls.in_groups(map(claim, requests), [loaded])
+        groups = calls.in_groups(map(claim, requests), [loaded], lambda work: work)
         scoring_calls = ((works[0].given.name, partial(score, works)) for works in groups)
         return self._unstarted.watch(self._run(scoring_calls, progress, cancel), output)
+
+    def stream(self, frames: Iterable[LiveFrame], *, cancel: threading.Event | None = None) -> Stream:
+        """Score a camera's frames as they come, and smooth them as a video's are. Frames are dropped to keep up.
+
+        Args:
+            frames: RGB arrays, or pairs of a time in seconds and such an array. Another thread takes them, from now
+                on and as fast as they are given. So give a recording to `infer`, and not to this.
+            cancel: An event to set in order to stop the work, which then raises `Cancelled`.
+
+        Example:
+            with Engine("model.catt", batch_size=1) as engine, engine.stream(camera) as stream:
+                for moment in stream:
+                    print(moment.time, moment.fault or moment.labels)
+                print(stream.result().episodes)
+        """
+        self._require_open()
+        if not self._manifest.image:
+            raise CattctlError(f"{self.model.name} was not trained on images, so it cannot score a live stream.")
+
+        def check() -> None:
+            self._require_open()
+            check_cancelled(cancel)
+
+        return Stream(self._loaded, frames, Turn(check, self._clock))
 
     def extract_many(
         self,

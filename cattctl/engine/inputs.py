@@ -33,6 +33,9 @@ from cattctl.files import Names, as_file_name, sha256_of
 from cattctl.results import Request
 
 ARCHIVE = ".npz"
+VIDEO_SUFFIXES = frozenset(
+    {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".wmv", ".mxf"}
+)
 IMAGE_ADVICE = "An endoscopy image needs a bundle that was trained on images (images, or --images)."
 
 # What looking at a bad path can raise. These are ignored, because opening the input will say what is wrong.
@@ -146,6 +149,13 @@ def is_stored(request: Request) -> bool:
     return not is_array(request) and Path(request.path).suffix.lower() in {*other_tools.SUFFIXES, ARCHIVE}
 
 
+def is_video(request: Request) -> bool:
+    """Tell whether the request is for a video."""
+    if is_array(request) or request.key is not None:
+        return False
+    return Path(request.path).suffix.lower() in VIDEO_SUFFIXES
+
+
 def keys_in(archive: Path) -> list[str]:
     """Return the names of the arrays of an .npz."""
     require_file(archive)
@@ -212,6 +222,8 @@ def fetch_slide(given: Input, manifest: Manifest) -> AbstractContextManager[Path
     """Give the slide's path for the length of a `with` block. Raises `Rejected` if it is no slide for this bundle."""
     if given.source is None:
         raise Rejected("wrong_input", f"It is a single image, and this bundle scores whole slides. {IMAGE_ADVICE}")
+    if is_video(given.request):
+        raise Rejected("wrong_input", "It is a video, which needs a bundle that was trained on images (--images).")
     if is_stored(given.request):
         raise Rejected("wrong_input", "It holds features already. Score it with `infer`, or train on it.")
     if manifest.kind == "features" or not manifest.fingerprint:

@@ -29,6 +29,7 @@ class Loaded:
     threads: int
     is_auto: bool  # whether the caller left the precision open
     early_stop: bool
+    fps: float | None  # None if the caller left it open
 
     @property
     def pass_key(self) -> Hashable:

@@ -189,7 +189,7 @@ class Panel:
         results: dict[Work, Result] = {}
 
         def pipeline_calls() -> Iterator[calls.Call]:
-            for group in calls.in_groups(claimed, list(self._models.values())):
+            for group in calls.in_groups(claimed, list(self._models.values()), _first_work):
                 unfinished.extend(works for _, works in group)
                 for works in self._passes_over(group):
                     started.append(works)
@@ -211,6 +211,11 @@ class Panel:
                 continue
             for name in names:  # nothing is encoded that they could share
                 yield [of_input[name] for _, of_input in group]
+
+
+def _first_work(claimed: Claimed) -> Work:
+    _, works = claimed
+    return next(iter(works.values()))
 
 
 def _by_name(models: Iterable[PathLike] | Mapping[str, PathLike | Engine]) -> dict[str, PathLike | Engine]:

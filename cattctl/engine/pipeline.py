@@ -161,6 +161,13 @@ class Turn:
         finally:
             self.devices.give_back(self.device)
 
+    def part(self) -> "Turn":
+        """Return a turn for a part of this call's work, which shares its device and whose progress goes nowhere."""
+        part = Turn(self.check_cancelled, self.clock, self.devices)
+        part.device = self.device
+        part._served.set()
+        return part
+
     def report(self, done: int, total: int) -> None:
         """Pass the count of encoded tiles to the caller's thread."""
         self._progress.put((done, total))

@@ -99,8 +99,7 @@ def score_features(work: Work, turn: Turn, *, arrays: bool) -> Result:
 def score_images(works: Sequence[Work], turn: Turn) -> list[Result]:
     """Take the five steps for a batch of images, and return a result for each. A bad image fails alone."""
     loaded = works[0].loaded
-    head = loaded.head
-    assert loaded.manifest.image and isinstance(head, ImageHead)
+    assert loaded.manifest.image
     given = [work.given for work in works]
     folders = [work.folder for work in works]
 
@@ -108,14 +107,8 @@ def score_images(works: Sequence[Work], turn: Turn) -> list[Result]:
     readers = [partial(inputs.read_image, each, loaded.decoders, turn.check_cancelled) for each in given]
     batch = ImageBatch(readers, loaded.manifest.image, keep_pictures=folders[0].path is not None)
 
-    # 2. Encode them. The graph holds the whole model.
-    bag = loaded.encoder.encode(batch, turn=turn)
-
-    # 3. Split each row into a score. Where rounding may have mattered, repeat steps 2 and 3 in fp32.
-    scores = head.score(bag)
-    if close := head.images_to_encode_again(scores):
-        bag = join([bag, loaded.encoder.encode(batch, close, "fp32", turn)])
-        scores = head.score(bag)
+    # 2 and 3. Encode and score them.
+    bag, scores = score_batch(loaded, batch, range(len(batch)), turn)
 
     # 4. List each image's reasons for a person to look.
     results = []
@@ -132,6 +125,22 @@ def score_images(works: Sequence[Work], turn: Turn) -> list[Result]:
         to_draw = scores[number] if result.succeeded else None
         results[number] = write_in_turn(turn, result, None, to_draw, batch.pictures.get(number), folders[number])
     return results
+
+
+def score_batch(loaded: Loaded, batch: ImageBatch, numbers: Sequence[int], turn: Turn) -> tuple[Bag, list[Score]]:
+    """Take steps 2 and 3 for those images of a batch. The numbers must be in rising order, as the scores will be."""
+    head = loaded.head
+    assert isinstance(head, ImageHead)
+
+    # 2. Encode them. The graph holds the whole model.
+    bag = loaded.encoder.encode(batch, numbers, turn=turn)
+
+    # 3. Split each row into a score. Where rounding may have mattered, repeat steps 2 and 3 in fp32.
+    scores = head.score(bag)
+    if close := [numbers[place] for place in head.images_to_encode_again(scores)]:
+        bag = join([bag, loaded.encoder.encode(batch, close, "fp32", turn)])
+        scores = head.score(bag)
+    return bag, scores
 
 
 def extract_slide(loaded: Loaded, given: Input, file: FeatureFile, precision: str, turn: Turn) -> Result:

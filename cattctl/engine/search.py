@@ -15,7 +15,7 @@ from cattctl.aliases import PathLike
 from cattctl.engine.features.other_tools import SUFFIXES as FEATURE_SUFFIXES
 from cattctl.engine.features.other_tools import bags_among
 from cattctl.engine.images import SUFFIXES as IMAGE_SUFFIXES
-from cattctl.engine.inputs import ARCHIVE, keys_in, roi_file
+from cattctl.engine.inputs import ARCHIVE, VIDEO_SUFFIXES, keys_in, roi_file
 from cattctl.engine.outputs.contents import is_output
 from cattctl.engine.slides import clam_files, files_of, slide_suffixes
 from cattctl.engine.slides.dicom.series import is_dicom, series_in
@@ -26,7 +26,8 @@ from cattctl.tree import Listing, Notify
 
 COMPRESSED = frozenset({".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z", ".rar"})
 PICTURES = IMAGE_SUFFIXES | {".webp"}
-OTHER_MEDIA = frozenset({".webp", ".gif", ".heic", ".heif", ".avif", ".jxl", ".mp4", ".avi", ".mov", ".mkv"})
+IMAGES_AND_VIDEOS = IMAGE_SUFFIXES | VIDEO_SUFFIXES
+OTHER_MEDIA = frozenset({".webp", ".gif", ".heic", ".heif", ".avif", ".jxl", ".flv", ".ogv", ".3gp", ".vob"})
 
 
 def requests_for(
@@ -40,8 +41,8 @@ def requests_for(
     """Return a request for each file that is named, for all that is in each folder, and for each array of an .npz.
 
     A folder gives its slides. With `features` it also gives its feature files, and with `images` it gives its images
-    instead. If it holds only inputs of the wrong kind, it gives those, and if it holds none, it gives its own path.
-    They are then rejected with a reason, so the user learns what is wrong.
+    and videos instead. If it holds only inputs of the wrong kind, it gives those, and if it holds none, it gives its
+    own path. They are then rejected with a reason, so the user learns what is wrong.
 
     Raises `UsageError` if `roi` cannot give each slide a region of its own.
     """
@@ -153,7 +154,7 @@ def _slides_and_bags(listings: list[Listing], root: Path, *, features: bool) -> 
     slides = [_as_named(slide, root) for slide in _slides_among(listings, root, tree.warn)]
     bags = _bags_among(listings, root) if features else []
     if not slides and not bags:
-        return _without_outputs(tree.files_among(listings, root, IMAGE_SUFFIXES, tree.ignore))
+        return _without_outputs(tree.files_among(listings, root, IMAGES_AND_VIDEOS, tree.ignore))
     if slides:
         # These are most often the same slides' features, as `extract` or `train` left them.
         deeper = [bag for bag in bags if bag.parent != root]
@@ -164,12 +165,12 @@ def _slides_and_bags(listings: list[Listing], root: Path, *, features: bool) -> 
 
 
 def _images_among(listings: list[Listing], root: Path) -> list[Path]:
-    media = _without_outputs(tree.files_among(listings, root, IMAGE_SUFFIXES | OTHER_MEDIA))
-    images = [path for path in media if path.suffix.lower() in IMAGE_SUFFIXES]
+    media = _without_outputs(tree.files_among(listings, root, IMAGES_AND_VIDEOS | OTHER_MEDIA))
+    images = [path for path in media if path.suffix.lower() in IMAGES_AND_VIDEOS]
     others = {*media, *_slides_among(listings, root, tree.ignore)} - set(images)
     if not images:
         return sorted(others) or _bags_among(listings, root)
-    tree.pass_over("what is not a JPEG, PNG, BMP or TIFF image", list(others), root)
+    tree.pass_over("what is not a JPEG, PNG, BMP or TIFF image, or a video of a known kind", list(others), root)
     return images
 
 

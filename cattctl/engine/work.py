@@ -10,6 +10,7 @@ from cattctl.engine import inputs
 from cattctl.engine.inputs import Input
 from cattctl.engine.loaded import Loaded
 from cattctl.engine.outputs.result_folder import ResultFolder, ResultFolders
+from cattctl.engine.video.sampling import DEFAULT_FPS
 from cattctl.errors import CattctlError
 from cattctl.results import Request
 from cattctl.version import VERSION
@@ -30,7 +31,7 @@ def note_input_for(models: Sequence[Loaded], request: Request, *, is_saved: bool
     if any(are_for_images) and request.roi is not None:
         raise CattctlError("A region of interest applies to slides, and this bundle scores images.")
     # Images and features score in milliseconds, so they are hashed only if a saved result needs it.
-    is_quick = all(are_for_images) or inputs.is_stored(request)
+    is_quick = (all(are_for_images) and not inputs.is_video(request)) or inputs.is_stored(request)
     return inputs.note_input(request, read_content=is_saved or not is_quick)
 
 
@@ -66,6 +67,8 @@ def work_key(loaded: Loaded, given: Input) -> str | None:
         ]
         if loaded.early_stop:
             settings.append("early_stop")
+        if inputs.is_video(request):
+            settings.append(float(loaded.fps or DEFAULT_FPS))
         # Result folders store the key, so its text must stay as it is.
         text = f"[{given.source.version()}, {json.dumps(settings, default=str)}]"
     except inputs.BAD_PATH:

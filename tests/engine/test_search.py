@@ -17,7 +17,7 @@ def touch(root, *names):
     [
         (["a.svs", "b.npy", "sub/c.svs", "sub/c.npy"], False, ["a.svs", "b.npy", "c.svs"]),
         (["a.png", "sub/b.png"], False, ["a.png", "b.png"]),
-        (["a.png", "b.svs", "c.mp4"], True, ["a.png"]),
+        (["a.png", "b.svs", "c.mp4", "d.gif"], True, ["a.png", "c.mp4"]),
         (["sub/a.npy"], True, ["a.npy"]),
     ],
 )

@@ -10,6 +10,8 @@ RECEIPT = ".complete"  # the work's key, and a hash of each other file
 REPORT = "report.html"
 HEATMAP = "heatmap.png"
 TILES = "tiles.geojson"
+EPISODES = "episodes.csv"
+TIMELINE = "timeline.csv"
 SLIDES = "by-slide"  # in a case's folder. It holds <slide>.heatmap.png and the like
 # A pattern for each file that cattctl may have written there.
 OWN_FILES = (
@@ -18,6 +20,8 @@ OWN_FILES = (
     REPORT,
     HEATMAP,
     TILES,
+    EPISODES,
+    TIMELINE,
     *(f"{SLIDES}/*.{name}" for name in (REPORT, HEATMAP, TILES)),
     "maps/*.png",
     "dicom/report.dcm",

@@ -14,6 +14,7 @@ from cattctl.engine.features.bag import Bag
 from cattctl.engine.head import Score
 from cattctl.engine.inputs import Identity, wanted_place
 from cattctl.engine.outputs.contents import (
+    EPISODES,
     HEATMAP,
     OWN_FILES,
     RECEIPT,
@@ -21,6 +22,7 @@ from cattctl.engine.outputs.contents import (
     RESULT,
     SOURCE,
     TILES,
+    TIMELINE,
     UNREADABLE,
     File,
     png,
@@ -35,6 +37,7 @@ from cattctl.engine.outputs.index import remove_indexes_of
 from cattctl.engine.outputs.label_maps import draw_label_maps
 from cattctl.engine.outputs.places import Mark, Place, Places
 from cattctl.engine.outputs.slide_folder import input_marks, stored_input_marks
+from cattctl.engine.outputs.video_files import is_foreign_table
 from cattctl.engine.review import explain_failure
 from cattctl.engine.tiling.tiles import Tiles
 from cattctl.files import locked, sha256_of, whole_file, write_text
@@ -268,9 +271,11 @@ def _stored_key(folder: Path) -> str | None:
 
 
 def _is_free(folder: Path) -> bool:
-    """Tell whether saving here would replace neither a result nor someone else's report."""
+    """Tell whether saving here would replace neither a result nor someone else's report or table."""
     with suppress(OSError, ValueError):  # Saving will say what is wrong.
         if (folder / RESULT).exists():
+            return False
+        if any(is_foreign_table(folder / name) for name in (EPISODES, TIMELINE)):
             return False
         return not (folder / REPORT).exists() or is_our_page(folder / REPORT)
     return True

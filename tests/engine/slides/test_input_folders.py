@@ -70,11 +70,11 @@ def test_what_is_not_scored_is_rejected_or_named(command, small, tmp_path):
 
 def test_images_in_subfolders_are_scored_and_other_media_named(tmp_path):
     root = tmp_path / "frames"
-    for name in ("a.png", "case 1/a.png", "case 1/clip.mp4"):
+    for name in ("a.png", "case 1/a.png", "case 1/clip.gif"):
         put(STORED / "inputs/frame.png", root / name)
     for _ in range(2):
         done = cattctl("infer", root, "-m", IMAGE_MODEL, *QUICK, "-o", root / "out")
-        assert statuses(done).keys() == {"a", "case 1/a"} and "clip.mp4" in done.stderr
+        assert statuses(done).keys() == {"a", "case 1/a"} and "clip.gif" in done.stderr
 
 
 def test_feature_files_in_subfolders_are_scored_unless_they_are_twins(tmp_path):

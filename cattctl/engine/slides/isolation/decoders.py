@@ -1,4 +1,4 @@
-"""The engine's side of the processes that decode its slides, feature files and images."""
+"""The engine's side of the processes that decode its slides, feature files, images and videos."""
 
 import math
 import os
@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -146,13 +146,25 @@ class Decoders:
         decoder = self._take()
         try:
             request = ["run", f"{function.__module__}:{function.__name__}", arguments]
-            answer = decoder.ask(request, check_cancelled)
-            arrays = {name: _make_room(dtype, shape) for name, (dtype, shape) in answer["arrays"].items()}
-            for name, array in arrays.items():
-                if array.size:
-                    decoder.ask(["fetch", name], check_cancelled, array)
-            return answer["facts"], arrays
+            return _with_arrays(decoder, decoder.ask(request, check_cancelled), check_cancelled)
         finally:
+            self._give_back(decoder)
+
+    def stream(
+        self,
+        function: Callable[..., Generator[tuple[Any, Arrays]]],
+        arguments: Sequence[Any],
+        check_cancelled: CheckCancelled,
+    ) -> Generator[tuple[Any, Arrays]]:
+        """Do as `run` does for a generator, and yield all that it yields. The process is free again once this ends."""
+        decoder = self._take()
+        try:
+            decoder.ask(["start", f"{function.__module__}:{function.__name__}", arguments], check_cancelled)
+            while answer := decoder.ask(["advance"], check_cancelled):
+                yield _with_arrays(decoder, answer, check_cancelled)
+        finally:
+            with suppress(CattctlError):
+                decoder.ask(["stop"], check_cancelled)
             self._give_back(decoder)
 
     def close(self) -> None:
@@ -214,6 +226,15 @@ class _IsolatedSlide(Slide):
                 self._decoder.ask(["close"], self._check_cancelled)
         finally:
             self._give_back(self._decoder)
+
+
+def _with_arrays(decoder: Decoder, answer: Any, check_cancelled: CheckCancelled) -> tuple[Any, Arrays]:
+    """Return an answer's facts, and fetch the arrays that it describes."""
+    arrays = {name: _make_room(dtype, shape) for name, (dtype, shape) in answer["arrays"].items()}
+    for name, array in arrays.items():
+        if array.size:
+            decoder.ask(["fetch", name], check_cancelled, array)
+    return answer["facts"], arrays
 
 
 def _copy_of(failure: CattctlError) -> CattctlError:

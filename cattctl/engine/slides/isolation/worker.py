@@ -5,6 +5,7 @@ import pkgutil
 import socket
 import sys
 import threading
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import astuple
 from functools import lru_cache
@@ -21,11 +22,12 @@ from cattctl.errors import Rejected
 
 
 class Worker:
-    """Answers requests. A request names `open`, `fill`, `close`, `run` or `fetch`, and gives its arguments."""
+    """Answers requests. A request names a method, from `open` to `fetch`, and gives its arguments."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._unfetched: dict[str, NDArray[Any]] = {}
+        self._generator: Iterator[tuple[Any, dict[str, NDArray[Any]]]] = iter(())
 
     def open(self, path: str) -> dict[str, Any]:
         """Open a slide, and return its attributes."""
@@ -57,12 +59,23 @@ class Worker:
 
     def run(self, function: str, arguments: list[Any]) -> dict[str, Any]:
         """Call the function named "module:name". Return its facts, and describe its arrays for `fetch`."""
-        facts, self._unfetched = pkgutil.resolve_name(function)(*arguments)
-        arrays = {name: [array.dtype.str, array.shape] for name, array in self._unfetched.items()}
-        return {"facts": facts, "arrays": arrays}
+        return self._described(*pkgutil.resolve_name(function)(*arguments))
+
+    def start(self, function: str, arguments: list[Any]) -> None:
+        """Call the generator named "module:name", for `advance` and `stop`."""
+        self._generator = pkgutil.resolve_name(function)(*arguments)
+
+    def advance(self) -> dict[str, Any] | None:
+        """Answer as `run` does with what the generator yields next, or with None if it has ended."""
+        piece = next(self._generator, None)
+        return self._described(*piece) if piece else None
+
+    def stop(self) -> None:
+        """Let go of the generator, which closes it."""
+        self._generator = iter(())
 
     def fetch(self, name: str) -> NDArray[Any]:
-        """Hand over one array of the last `run`."""
+        """Hand over one array of the last `run` or `advance`."""
         return np.ascontiguousarray(self._unfetched.pop(name))
 
     def serve(self, channel: socket.socket) -> None:
@@ -70,6 +83,10 @@ class Worker:
         with channel, suppress(EOFError, OSError):
             while True:
                 self._answer(channel, *receive(channel))
+
+    def _described(self, facts: object, arrays: dict[str, NDArray[Any]]) -> dict[str, Any]:
+        self._unfetched = arrays
+        return {"facts": facts, "arrays": {name: [array.dtype.str, array.shape] for name, array in arrays.items()}}
 
     def _answer(self, channel: socket.socket, method: str, *arguments: object) -> None:
         try:

@@ -1,0 +1,36 @@
+"""Which of a video's frames are taken for scoring."""
+
+import math
+from typing import NamedTuple
+
+from cattctl.aliases import Pixels
+from cattctl.engine.bundle.manifest import Manifest
+from cattctl.errors import UsageError, refuse_settings
+
+DEFAULT_FPS = 5.0
+LEAST_FPS = 0.5  # With fewer, a frame would stand for longer than a timeline lets it.
+MOST_FPS = 1000.0
+ROUNDING = 0.001  # seconds. Matroska keeps its times no finer.
+
+
+class Sample(NamedTuple):
+    """A frame that was taken for scoring, and its time in seconds. A damaged one has no pixels."""
+
+    time: float
+    pixels: Pixels | None
+
+
+def slot_of(time: float, fps: float) -> int:
+    """Return the number of the 1/fps seconds that a time lies in.
+
+    Each slot gives its first frame, if it has one. So no frame is taken twice, however long it is shown.
+    """
+    return math.floor((time + ROUNDING) * fps)
+
+
+def require_fps(fps: float, manifest: Manifest) -> None:
+    """Refuse a rate that is out of range, or that this bundle has no use for."""
+    if not manifest.image:
+        refuse_settings("with a bundle that was not trained on images", fps=fps)
+    if not LEAST_FPS <= fps <= MOST_FPS:
+        raise UsageError(f"fps (--fps) must be from {LEAST_FPS:g} to {MOST_FPS:g} frames a second, not {fps}.")
