@@ -20,7 +20,7 @@ from cattctl.errors import Rejected
 
 # FFmpeg goes by a file's content, and also reads playlists, which name other files and URLs. These formats hold their
 # own frames. As a second guard, no protocol is allowed, so nothing can be opened but the file that we hand over.
-OPEN_OPTIONS = {"format_whitelist": "mov,matroska,avi,mpegts,mpeg,asf,mxf", "protocol_whitelist": "none"}
+OPEN_OPTIONS = {"format_whitelist": "mov,matroska,avi,mpegts,mpeg,asf", "protocol_whitelist": "none"}
 MOST_THREADS = 8  # each holds a few frames at full size
 STREAM_FORMATS = ("mpegts", "mpeg")  # They state no length, and their clocks may start again part of the way through.
 TRANSPORT_PACKETS = (188, 192, 204)  # the sizes, in bytes, that the packets of an MPEG transport stream come in
@@ -76,7 +76,8 @@ class _Track:
         self._restarts = 0.0  # the seconds that passed before the file's clock last started again
         self._time = 0.0  # of the last frame
         self.end = 0.0  # of the last frame
-        self._packets_end = {"video": 0.0, "audio": 0.0}
+        self._packets_end = 0.0  # of the video's and the sound's
+        self._last_video_packet = 0.0  # its time
         self._ended_badly = False
 
     @property
@@ -106,16 +107,19 @@ class _Track:
         """Tell, once all its frames are read, whether the file ends before the recording did."""
         if self._ended_badly:
             return True
+        size = self._container.size or 0
         if self._format in STREAM_FORMATS:
-            size = self._container.size or 0
             return self._format == "mpegts" and all(size % packet for packet in TRANSPORT_PACKETS)
+        if self._time < self._last_video_packet - LENGTH_TOLERANCE:  # The last packets gave no frames.
+            return True
+        if self._format.startswith("mov"):
+            # Its index is exact. With a variable frame rate, its stated length is not.
+            return any(entry.pos + entry.size > size for entry in self.stream.index_entries)
         if self.stated_seconds is None:  # A recorder writes the length when it closes the file.
             return True
         # Matroska counts its length from time 0, and the others from their first frame.
         stated_end = self.stated_seconds - (self._start if self._format.startswith("matroska") else 0)
-        lacks_packets = max(self._packets_end.values()) < stated_end - LENGTH_TOLERANCE
-        lacks_frames = self.end < self._packets_end["video"] - LENGTH_TOLERANCE
-        return lacks_packets or lacks_frames
+        return self._packets_end < stated_end - LENGTH_TOLERANCE
 
     def _decoded(self) -> Iterator[av.VideoFrame | None]:
         """Yield the frames in the order in which they are shown, and None wherever something could not be decoded."""
@@ -147,16 +151,21 @@ class _Track:
             for packet in self._container.demux(self.stream, *self._container.streams.audio):
                 if not packet.size:
                     continue
-                stamp = packet.dts if packet.pts is None else packet.pts
-                if stamp is not None and packet.time_base and not packet.is_discard:
-                    end = float((stamp + (packet.duration or 0)) * packet.time_base) - self._start
-                    kind = packet.stream.type
-                    self._packets_end[kind] = max(self._packets_end[kind], end)
+                self._note_time(packet)
                 if packet.stream.type == "video":
                     yield packet
         except av.FFmpegError as error:
             _raise_if_the_machine_failed(error)
             yield None
+
+    def _note_time(self, packet: "av.Packet[Any]") -> None:
+        stamp = packet.dts if packet.pts is None else packet.pts
+        if stamp is None or packet.time_base is None or packet.is_discard:
+            return
+        time = float(stamp * packet.time_base) - self._start
+        self._packets_end = max(self._packets_end, time + float((packet.duration or 0) * packet.time_base))
+        if packet.stream.type == "video":
+            self._last_video_packet = max(self._last_video_packet, time)
 
     def _advance(self, frame: av.VideoFrame) -> None:
         """Move the clock to this frame. It never goes back."""
@@ -184,7 +193,7 @@ def _open(file: BinaryIO, start: bytes) -> InputContainer:
                 "A recorder writes the index last. Copy the file again, or have the recorder repair it."
             )
             raise Rejected("unreadable", message) from error
-        raise unreadable("it is not an MP4, MOV, MKV, WebM, AVI, MPEG, WMV or MXF video") from error
+        raise unreadable("it is not an MP4, MOV, MKV, WebM, AVI, MPEG or WMV video") from error
 
 
 def _video_stream(container: InputContainer) -> av.VideoStream:
