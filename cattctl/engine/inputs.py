@@ -34,7 +34,7 @@ from cattctl.results import Request
 
 ARCHIVE = ".npz"
 VIDEO_SUFFIXES = frozenset(
-    {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".wmv", ".mxf"}
+    {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".wmv"}
 )
 IMAGE_ADVICE = "An endoscopy image needs a bundle that was trained on images (images, or --images)."
 
