@@ -43,7 +43,7 @@ from cattctl.training.options import CHOICES
 @options.extractor
 @click.option("--overwrite", is_flag=True, help="Replace a finished run that has other settings or weights.")
 def import_(**keywords: Any) -> None:
-    """Turn a DSMIL, CLAM-SB, CLAM-MB or TransMIL checkpoint into a run folder, ready to export."""
+    """Turn a DSMIL, CLAM, MIL-Lab ABMIL or TransMIL checkpoint into a run folder, ready to export."""
     require_extra("train", "Importing a checkpoint")
     from cattctl.runs import SlideRun
     from cattctl.training.importing import import_checkpoint

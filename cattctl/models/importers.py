@@ -1,4 +1,4 @@
-"""DSMIL, CLAM and TransMIL checkpoints as heads. Sizes and variants follow from the tensors' names and shapes."""
+"""Other tools' checkpoints as heads. Sizes and variants follow from the tensors' names and shapes."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,7 +41,7 @@ class Unstated:
 
 
 def import_head(path: Path, unstated: Unstated) -> HeadModule:
-    """Read a DSMIL, CLAM or TransMIL checkpoint as a head with one member.
+    """Read a DSMIL, CLAM, MIL-Lab ABMIL or TransMIL checkpoint as a head with one member.
 
     Raises:
         CattctlError: The file is none of those, or a setting is missing or does not apply to it.
@@ -54,12 +54,14 @@ def import_head(path: Path, unstated: Unstated) -> HeadModule:
             return _import_dsmil(state, unstated)
         if "attention_net" in roots:
             return _import_clam(state, unstated)
+        if roots >= {"patch_embed", "global_attn"}:
+            return _import_mil_lab(state, unstated)
         if roots & {"pos_layer", "_fc1"}:
             return _import_transmil(state, unstated)
     except ValueError as error:
         raise CattctlError(f"{path} is {error}.") from error
     held = listed(sorted(roots)) or "no weights"
-    raise CattctlError(f"{path} is not a DSMIL, CLAM or TransMIL checkpoint: it holds {held}.")
+    raise CattctlError(f"{path} is not a DSMIL, CLAM, MIL-Lab ABMIL or TransMIL checkpoint: it holds {held}.")
 
 
 def _import_dsmil(state: State, unstated: Unstated) -> HeadModule:
@@ -132,6 +134,34 @@ def _merge_clam_classifiers(state: State, rows: int) -> None:
     biases = [state.pop(f"{layer}.bias", torch.zeros(0)) for layer in layers]
     state["classifiers.weight"] = torch.block_diag(*weights)
     state["classifiers.bias"] = torch.cat(biases)
+
+
+def _import_mil_lab(state: State, unstated: Unstated) -> HeadModule:
+    model = "MIL-Lab ABMIL"
+    _refuse(model, keep=unstated.keep, value_relu=unstated.value_relu, average=unstated.average)
+    if not _has_part(state, "classifier"):
+        raise ValueError(f"a {model} model with no classifier, as FEATHER is published. Fine-tune it in MIL-Lab first")
+
+    # Each of the embedding's linear layers is followed by a ReLU and a dropout, as ours are.
+    depth = sum(key.startswith("patch_embed.") and key.endswith(".weight") for key in state)
+    names = {f"patch_embed.{3 * layer}": f"embed.{3 * layer}" for layer in range(depth)}
+    names["classifier"] = "classifier"
+    gated = not _has_part(state, "global_attn.0")
+    if gated:
+        score = "global_attn.attention_c"
+        names["global_attn.attention_a.0"] = "attention.content.0"
+        names["global_attn.attention_b.0"] = "attention.gate.0"
+    else:
+        score = "global_attn.3"
+        names["global_attn.0"] = "attention.content.0"
+    names[score] = "attention.score"
+
+    _require_layers(state, model, "patch_embed.0", score, "classifier")
+    embedding, width = _sizes(state, "patch_embed.0")
+    rows, hidden = _sizes(state, score)
+    outputs, _ = _sizes(state, "classifier")
+    variant = {"embedding": embedding, "hidden": hidden, "gated": gated, "rows": rows, "depth": depth}
+    return _load(HeadSpec("abmil", width, outputs, variant=variant), model, state, names)
 
 
 def _import_transmil(state: State, unstated: Unstated) -> HeadModule:

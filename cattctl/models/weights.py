@@ -2,6 +2,7 @@
 
 import pickle
 import re
+from collections import OrderedDict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -17,18 +18,41 @@ State = dict[str, Tensor]
 
 WRAPPERS = ("state_dict", "model_state_dict", "model")  # the keys under which training scripts put the weights
 UNREADABLE = (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, AttributeError, LookupError, TypeError)
+# The classes in which training scripts save their settings beside the weights. Each is read as `_Ignored`.
+SETTINGS_CLASSES = (
+    "addict.addict.Dict",
+    "argparse.Namespace",
+    *(f"{module}.{name}" for module in ("pathlib", "pathlib._local") for name in ("PosixPath", "WindowsPath")),
+    "pytorch_lightning.utilities.parsing.AttributeDict",
+    "lightning_fabric.utilities.data.AttributeDict",
+    "lightning.fabric.utilities.data.AttributeDict",
+    "pytorch_lightning.callbacks.early_stopping.EarlyStopping",
+    "pytorch_lightning.callbacks.model_checkpoint.ModelCheckpoint",
+)
+
+
+class _Ignored:
+    """Stands in for a class that a checkpoint names, which is then neither imported nor run."""
+
+    def __new__(cls, *_: object) -> Any:
+        return OrderedDict()  # the one type to which `weights_only` lets a file give both items and attributes
 
 
 def read_weights(path: Path) -> State:
     """Return the tensors of a safetensors or PyTorch file, without the wrappers that training scripts add."""
     try:
-        content = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+        content = load_file(path) if path.suffix == ".safetensors" else _load_checkpoint(path)
         state = _unwrapped(content)
         return {_without_prefixes(key): value for key, value in state.items() if isinstance(value, Tensor)}
     except UNREADABLE as error:
         raise CattctlError(
             f"{path} is not a safetensors or PyTorch file of plain weights. Save the model's state_dict() alone."
         ) from error
+
+
+def _load_checkpoint(path: Path) -> Any:
+    with torch.serialization.safe_globals([(_Ignored, name) for name in SETTINGS_CLASSES]):
+        return torch.load(path, "cpu", weights_only=True)
 
 
 def _unwrapped(content: Any) -> Any:

@@ -50,7 +50,7 @@ def import_checkpoint(
     progress: Progress | None = None,
     cancel: threading.Event | None = None,
 ) -> Run:
-    """Make a run of a DSMIL, CLAM-SB, CLAM-MB or TransMIL checkpoint, ready to export.
+    """Make a run of a DSMIL, CLAM, MIL-Lab ABMIL or TransMIL checkpoint, ready to export.
 
     Its results are `review` until `export` has checked it against predictions from the code that trained it.
 

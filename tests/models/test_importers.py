@@ -1,7 +1,11 @@
 """Imported heads against the figures that their authors' code gives."""
 
 import json
+import pickle
+import sys
 from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -149,7 +153,10 @@ def test_a_big_ungated_clam_inside_a_training_script_s_wrappers(tmp_path, net, l
             r"classifiers.weight is \(2, 9\), not \(2, 512\)",
         ),
         (lambda state: state | {"classifiers.bias": torch.full((2,), torch.nan)}, "NaN or infinity in: classifiers"),
-        (lambda state: {"fc.weight": torch.ones(1)}, "not a DSMIL, CLAM or TransMIL checkpoint: it holds fc"),
+        (
+            lambda state: {"fc.weight": torch.ones(1)},
+            "not a DSMIL, CLAM, MIL-Lab ABMIL or TransMIL checkpoint: it holds fc",
+        ),
         (lambda state: torch.nn.Linear(1, 1), "plain weights"),
         (lambda state: [1, 2], "plain weights"),
     ],
@@ -158,6 +165,60 @@ def test_a_checkpoint_that_does_not_fit_is_refused_by_name(tmp_path, change, cau
     torch.save(change(torch.load(checkpoints.clam(path := tmp_path / "c.pt", 20))), path)
     with pytest.raises(CattctlError, match=cause):
         import_head(path, Unstated())
+
+
+@pytest.mark.parametrize(("gated", "depth", "heads"), [(True, 1, 1), (False, 2, 3)])
+def test_mil_lab_s_abmil_gives_the_logits_of_its_formula(tmp_path, gated, depth, heads):
+    embedding = {f"patch_embed.{3 * layer}": (16, 16 if layer else 20) for layer in range(depth)}
+    content, score = ("attention_a.0", "attention_c") if gated else ("module.0", "module.3")
+    attention = {content: (8, 16), score: (heads, 8)} | ({"attention_b.0": (8, 16)} if gated else {})
+    shapes = embedding | {f"global_attn.{name}": shape for name, shape in attention.items()}
+    shapes = {f"model.{name}": shape for name, shape in (shapes | {"classifier": (3, 16 * heads)}).items()}
+    state = torch.load(checkpoints.seeded(tmp_path / "m.pt", shapes))
+
+    def through(name, rows):
+        return linear(rows, state[f"model.{name}.weight"], state[f"model.{name}.bias"])
+
+    bag = values = torch.tensor(random_bag(9, 20))
+    for name in embedding:
+        values = through(name, values).relu()
+    hidden = through(f"global_attn.{content}", values).tanh()
+    if gated:
+        hidden *= through("global_attn.attention_b.0", values).sigmoid()
+    expected = through("classifier", (through(f"global_attn.{score}", hidden).T.softmax(1) @ values).flatten())
+    head = import_head(tmp_path / "m.pt", Unstated())
+    torch.testing.assert_close(head(bag), expected.softmax(0))
+    torch.testing.assert_close(FoldedHead(head)(bag)["logits"][0], expected)
+
+    torch.save({key: value for key, value in state.items() if "classifier" not in key}, tmp_path / "feather.pt")
+    with pytest.raises(CattctlError, match="no classifier, as FEATHER"):
+        import_head(tmp_path / "feather.pt", Unstated())
+
+
+class Dict(dict):
+    """It is pickled as addict's is: with its items as arguments, as items, and as its own state."""
+
+    __module__ = "addict.addict"
+
+    def __getnewargs__(self):
+        return tuple(self.items())
+
+    def __getstate__(self):
+        return self
+
+
+def test_transmil_s_own_checkpoint_is_read_without_the_classes_of_its_settings(tmp_path):
+    plain = checkpoints.transmil(tmp_path / "plain.pt", 20)
+    settings = {"model": Dict(name="TransMIL", n_classes=2), "data": Dict(train=Dict(batch=1)), "log": Path("logs/0")}
+    state = {f"model.{key}": tensor for key, tensor in torch.load(plain).items()}
+    with pytest.MonkeyPatch.context() as patch:
+        for module in ("addict", "addict.addict"):
+            patch.setitem(sys.modules, module, SimpleNamespace(Dict=Dict))
+        torch.save({"epoch": 3, "state_dict": state, "hyper_parameters": settings}, tmp_path / "last.ckpt")
+    found, expected = (import_head(path, Unstated(keep="first")) for path in (tmp_path / "last.ckpt", plain))
+    torch.testing.assert_close(found.state_dict(), expected.state_dict(), atol=0, rtol=0)
+    with pytest.raises(pickle.UnpicklingError, match="addict"):  # the stand-ins are gone again
+        torch.load(tmp_path / "last.ckpt", weights_only=True)
 
 
 def test_import_asks_for_what_a_checkpoint_does_not_say(tmp_path, tiny):

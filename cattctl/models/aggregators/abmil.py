@@ -12,7 +12,10 @@ DROPOUT = 0.25
 
 
 class Abmil(Aggregator):
-    """Attention pooling with `rows` attention maps. CLAM-MB has one for each class."""
+    """Attention pooling with `rows` attention maps. CLAM-MB has one for each class.
+
+    `depth` is the number of layers that embed a tile.
+    """
 
     def __init__(
         self,
@@ -23,9 +26,12 @@ class Abmil(Aggregator):
         hidden: int = 256,
         gated: bool = True,
         rows: int = 1,
+        depth: int = 1,
     ) -> None:
         super().__init__(width, outputs, branch, embedding, rows)
         self.embed = nn.Sequential(nn.Linear(width, embedding), nn.ReLU(), nn.Dropout(DROPOUT))
+        for _ in range(depth - 1):
+            self.embed.extend([nn.Linear(embedding, embedding), nn.ReLU(), nn.Dropout(DROPOUT)])
         self.attention = _AttentionScores(embedding, hidden, rows, gated)
 
     def forward(self, bags: Bags) -> Logits:
