@@ -3,23 +3,34 @@
 import math
 import re
 
-from cattctl.engine.bundle.manifest import Claim, Fingerprint, Manifest
+from cattctl.engine.bundle.manifest import Claim, Fingerprint, Manifest, Tiling
 from cattctl.engine.features.bag import Bag
 from cattctl.engine.features.origin import Origin
+from cattctl.engine.tiling.grid import MICRONS_AT_1X
 from cattctl.errors import Rejected
 
-# A tool's "20x" is a scanner's own mpp, which is anything from about 0.45 to 0.55.
+# Two tiles' widths agree if they are this close. A scanner's "20x" is rarely exactly 0.5 mpp.
 SIZE_TOLERANCE = 0.12
+# The magnification that TRIDENT gives a slide whose mpp is below each limit.
+MAGNIFICATIONS = {0.16: 80, 0.2: 60, 0.3: 40, 0.6: 20, 1.2: 10, 2.4: 5}
 
 # What tools add to an encoder's name, or spell differently, and what takes its place. They apply in order.
 SPELLINGS = {
-    r"^timm:|\.\w+$|-[0-9a-f]{8}$": "",
+    r"^stamp-extract-[\d._-]+": "",  # STAMP 1's version
+    r"(-[0-9a-f]{8})+$": "",  # STAMP's hashes, of the weights and of its own code
+    r"^timm:([^.]+).*": r"\1",
     r"[\W_]": "",
-    r"^(clam|prov|mahmood|xiyuewang)|(cls|clsmean|full|unresized|12k)$": "",
-    "^univ1$": "uni",
+    r"^(prov|mahmood|xiyuewang)|12k$": "",
+    "^(uni|conch|phikon)v1$": r"\1",
     "^(univ2|uni2h)$": "uni2",
+    "^conchv15$": "conch15",
 }
+# What marks one form of an encoder. A tool that has only one form calls it by the bare name.
+FORMS = r"^(clam|chief)|(cls|clsmean|full|unresized)$"
+# A user's own file or repository may be called anything.
+FREE_NAMES = re.compile(r"^timm:hf-hub:|\.onnx$", re.IGNORECASE)
 
+OTHER_VERSION = "Another version of {tool} made the model's features, which may have read or encoded tiles otherwise."
 OTHER_TOOL = "Another tool made the model's features, and a name does not show that two encoders are the same."
 UNKNOWN_ENCODER = "The model does not know which encoder made its training features, so these could not be checked."
 
@@ -49,6 +60,24 @@ def find_problem(bag: Bag, manifest: Manifest) -> str | None:
     return f"{problem} Confirm that these features were made as the training features were."
 
 
+def nominal_mpp(mpp: float) -> float:
+    """Return the mpp that other tools take a slide to have, since they go by its magnification: 0.5 for 0.44."""
+    for limit, magnification in MAGNIFICATIONS.items():
+        if mpp < limit:
+            return MICRONS_AT_1X / magnification
+    return mpp
+
+
+def fits_tiles(claim: Claim, tiling: Tiling) -> bool:
+    """Tell whether the claimed features may be of these tiles. TRIDENT states only a nominal width."""
+    if not claim.microns:
+        return True
+    widths = [tiling.size * tiling.mpp]
+    if claim.tool == "TRIDENT":
+        widths.append(tiling.size * nominal_mpp(tiling.mpp))
+    return any(math.isclose(claim.microns, width, rel_tol=SIZE_TOLERANCE) for width in widths)
+
+
 def _problem_of_own_file(origin: Origin, manifest: Manifest) -> str | None:
     if origin.precision != "fp32":
         return f"These are {origin.precision} features, and how far they move this model's score is unknown."
@@ -68,6 +97,8 @@ def _problem_of_foreign_file(claim: Claim | None, manifest: Manifest) -> str | N
         )
     if not claim:
         return "The file does not say which encoder made it, so it could not be checked against the model."
+    if manifest.claim and manifest.claim.tool == claim.tool:
+        return OTHER_VERSION.format(tool=claim.tool)
     if manifest.knows_its_encoder or manifest.claim:
         return OTHER_TOOL
     return UNKNOWN_ENCODER
@@ -85,28 +116,39 @@ def _describe_difference(bag: Bag, manifest: Manifest) -> str:
     """Say how the features' encoder or tiles differ from the model's, as far as both are known. It is "" if not."""
     if bag.origin and manifest.fingerprint:
         return bag.origin.fingerprint.differences(manifest.fingerprint)
-    given = _claim_of(bag.origin.fingerprint) if bag.origin else bag.claim
-    expected = manifest.claim
-    if not expected and manifest.fingerprint:
-        expected = _claim_of(manifest.fingerprint)
-    if given and expected and _conflict(given, expected):
-        return f"they are {given}, not {expected}"
+    given = bag.origin.fingerprint if bag.origin else bag.claim
+    expected = manifest.claim or manifest.fingerprint
+    if not (given and expected):
+        return ""
+    if _tiles_conflict(given, expected) or _names_conflict(_as_claim(given), _as_claim(expected)):
+        return f"they are {_as_claim(given)}, not {_as_claim(expected)}"
     return ""
 
 
-def _claim_of(fingerprint: Fingerprint) -> Claim:
-    return Claim("cattctl", fingerprint.extractor, fingerprint.tiling.size * fingerprint.tiling.mpp)
+def _as_claim(known: Claim | Fingerprint) -> Claim:
+    if isinstance(known, Claim):
+        return known
+    return Claim("cattctl", known.extractor, known.tiling.size * known.tiling.mpp)
 
 
-def _conflict(one: Claim, other: Claim) -> bool:
-    """Tell whether the two claims cannot be of the same features."""
-    if one.microns and other.microns and not math.isclose(one.microns, other.microns, rel_tol=SIZE_TOLERANCE):
-        return True
-    if not (one.encoder and other.encoder):
+def _tiles_conflict(one: Claim | Fingerprint, other: Claim | Fingerprint) -> bool:
+    if isinstance(one, Fingerprint):
+        return not fits_tiles(_as_claim(other), one.tiling)
+    if isinstance(other, Fingerprint):
+        return not fits_tiles(one, other.tiling)
+    if not (one.microns and other.microns):
         return False
-    if one.tool == other.tool:
-        return one.encoder != other.encoder
-    return _plain_name(one.encoder) != _plain_name(other.encoder)
+    return not math.isclose(one.microns, other.microns, rel_tol=SIZE_TOLERANCE)
+
+
+def _names_conflict(one: Claim, other: Claim) -> bool:
+    """Tell whether the two names cannot be of the same encoder."""
+    if not all(claim.encoder and not FREE_NAMES.search(claim.encoder) for claim in (one, other)):
+        return False
+    names = {_plain_name(one.encoder), _plain_name(other.encoder)}
+    if one.tool != other.tool:
+        names = {re.sub(FORMS, "", name) for name in names}
+    return len(names) > 1
 
 
 def _plain_name(encoder: str) -> str:

@@ -141,14 +141,27 @@ def _read_positions(file: Any, path: Path) -> TilePositions:
     downsample = _attribute(coords, "downsample")
     if downsample is not None:  # It is CLAM's patch file.
         span = float(_attribute(coords, "patch_size")) * downsample[0]
-        if "imgs" in file:  # CLAM's old pipeline divided the corners by the downsample.
-            corners = corners * downsample
+    elif _attribute(file.get("imgs"), "downsample") is not None:
+        corners, span = _from_old_clam(corners, file["imgs"])
     elif span is None:
         beside = _read_clam_positions(path)
         if beside and len(beside.coords) == len(corners):
             return beside
     span = span or _commonest_step(corners)
     return TilePositions(np.rint(corners).astype(np.int64), round(float(span)))
+
+
+def _from_old_clam(corners: Floats, pictures: Any) -> tuple[Floats, float]:
+    """Return the corners and the span in level-0 pixels, for a patch file that holds the tiles' own pixels.
+
+    CLAM divided the corners by the whole part of the level's downsample, and again if it shrank the tiles itself.
+    """
+    downsample = np.asarray(_attribute(pictures, "downsample"), float)
+    shrunk_level = _attribute(pictures, "downsampled_level_dim")
+    shrinking = 1
+    if shrunk_level is not None:
+        shrinking = round(_attribute(pictures, "level_dim")[0] / max(1, shrunk_level[0]))
+    return corners * np.floor(downsample) * shrinking, pictures.shape[1] * downsample[0] * shrinking
 
 
 def _read_clam_positions(features: Path) -> TilePositions | None:
@@ -170,19 +183,34 @@ def _read_stamp(file: Any, slide_mpp: float | None) -> Bag:
     size = _attribute(file, "tile_size_um")
     if not size and _attribute(file, "unit") == "um":
         size = _attribute(file, "tile_size")
+    has_known_axes = True
     if not size:
         if _commonest_step(corners) not in (0, STAMP_OLD_STRIDE):
             raise ValueError("its coords state no unit")
-        corners = corners * STAMP_OLD_MICRONS / STAMP_OLD_STRIDE
+        corners, has_known_axes = _with_x_first(corners * STAMP_OLD_MICRONS / STAMP_OLD_STRIDE)
         size = STAMP_OLD_MICRONS
     if len(corners) != len(features):
         raise ValueError("its coords do not match its features")
 
     claim = Claim("STAMP", str(_attribute(file, "extractor") or ""), float(size))
+    if not has_known_axes:
+        return Bag(features, claim=claim)
     if not slide_mpp:
         return Bag(features, claim=claim, microns=corners)
     coords = np.rint(corners / slide_mpp).astype(np.int64)
     return Bag(features, TilePositions(coords, round(float(size) / slide_mpp), slide_mpp), claim=claim)
+
+
+def _with_x_first(corners: Floats) -> tuple[Floats, bool]:
+    """Return STAMP 1's corners as x and y, and whether their order shows which is which.
+
+    It wrote y first if it had the slide's picture in its cache, and did not note that. Either way it went row by row,
+    so y never falls. If x never falls either, as in a single row, they cannot be told apart.
+    """
+    first_never_falls, second_never_falls = (np.diff(corners, axis=0) >= 0).all(0).tolist()
+    if first_never_falls == second_never_falls:
+        return corners, False
+    return (corners[:, ::-1] if first_never_falls else corners), True
 
 
 def _read_dsmil(path: Path) -> NDArray[np.float32]:

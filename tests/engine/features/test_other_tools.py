@@ -42,10 +42,35 @@ def test_microns_are_never_passed_off_as_pixels(tmp_path):
 
 def test_stamp_s_older_files(tmp_path):
     older = other_tools.stamp(tmp_path, "a", FEATURES, COORDS, 512, tile_size_um=None, tile_size=256)
-    oldest = other_tools.write_h5(tmp_path / "b.h5", feats=FEATURES, coords=COORDS * 224 / 512)
-    for path in (older, oldest):
-        positions = read_bag(path, slide_mpp=0.5).positions
-        assert (positions.coords.tolist(), positions.span) == (COORDS.tolist(), 512)
+    positions = read_bag(older, slide_mpp=0.5).positions
+    assert (positions.coords.tolist(), positions.span) == (COORDS.tolist(), 512)
+
+
+@given(st.sets(st.tuples(st.integers(0, 2), st.integers(0, 2)), min_size=6), st.booleans())
+def test_stamp_1_s_axes_follow_from_its_going_row_by_row(tmp_path_factory, cells, was_cached):
+    y_and_x = np.array(sorted(cells))
+    stored = 224 * (y_and_x if was_cached else y_and_x[:, ::-1])
+    path = tmp_path_factory.getbasetemp() / "stamp.h5"
+    other_tools.write_h5(path, feats=np.ones((len(cells), 2)), coords=stored)
+    positions = read_bag(path, slide_mpp=0.5).positions
+    assert (positions.coords.tolist(), positions.span) == ((512 * y_and_x[:, ::-1]).tolist(), 512)
+
+
+@pytest.mark.parametrize("cells", [[(0, 1), (0, 2), (0, 3)], [(1, 0), (0, 0), (0, 1), (0, 0)]])
+def test_stamp_1_s_tiles_have_no_place_if_their_order_does_not_show_the_axes(tmp_path, cells):
+    path = other_tools.write_h5(tmp_path / "s.h5", feats=FEATURES[: len(cells)], coords=224 * np.array(cells))
+    assert read_bag(path, slide_mpp=0.5).coordinates is None
+
+
+@pytest.mark.parametrize(("downsample", "shrinking", "span"), [(1.0, 1, 8), (4.0003, 1, 32), (1.0, 2, 16)])
+def test_clam_s_old_patch_files_have_their_corners_divided(tmp_path, downsample, shrinking, span):
+    divided = COORDS // (int(downsample) * shrinking)
+    level = np.array([9001, 7001])
+    notes = {"downsample": (downsample, downsample), "level_dim": level, "downsampled_level_dim": level // shrinking}
+    other_tools.write_h5(tmp_path / "patches/s.h5", coords=divided, imgs=(np.zeros((6, 8, 8, 3), np.uint8), notes))
+    path = other_tools.write_h5(tmp_path / "h5_files/s.h5", features=FEATURES, coords=divided)
+    positions = read_bag(path).positions
+    assert (positions.coords.tolist(), positions.span) == (COORDS.tolist(), span)
 
 
 def test_clam_s_files_find_what_they_lack_beside_them(tmp_path):
@@ -57,9 +82,6 @@ def test_clam_s_files_find_what_they_lack_beside_them(tmp_path):
             600,
             FEATURES.tolist(),
         )
-    old = COORDS // 2, {"patch_size": 256, "downsample": (2.0, 2.0)}
-    other_tools.write_h5(tmp_path / "patches/s.h5", coords=old, imgs=np.zeros(1))
-    assert read_bag(path).positions.coords.tolist() == COORDS.tolist()
     (tmp_path / "patches/s.h5").unlink()
     assert read_bag(path).positions.span == 512
 
