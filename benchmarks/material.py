@@ -85,7 +85,7 @@ def write_vit_base(path):
     """Write Google's ViT-B weights under timm's names."""
     from safetensors.torch import save_file
 
-    from cattctl.models.encoders.encoder import download_weights
+    from cattctl.models.encoders.hub import download_weights
     from cattctl.models.multilabel.backbone import VIT_BASE, find_backbone
     from cattctl.models.weights import read_weights
 

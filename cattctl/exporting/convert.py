@@ -72,6 +72,10 @@ class Onnx:
         if self.weights is None:
             graph.initializer.extend(tensors)
             return self.rebuilt(graph, None)
+        return self.with_tensors_apart(graph, tensors)
+
+    def with_tensors_apart(self, graph: onnx.GraphProto, tensors: Iterable[onnx.TensorProto]) -> "Onnx":
+        """Return a model of another graph with these constants, of which the large ones are kept apart."""
         with tempfile.TemporaryFile() as file:
             for tensor in tensors:
                 size = len(tensor.raw_data)
@@ -129,7 +133,7 @@ def to_onnx(module: nn.Module, example: Tensor, input_name: str, axis_name: str,
         program.optimize()
     size = sum(tensor.nbytes for tensor in module.state_dict().values())
     exported = _with_weights_apart(program) if size > MAX_INLINE_BYTES else Onnx(program.model_proto)
-    _remove_notes(exported.model)
+    remove_notes(exported.model)
     return exported
 
 
@@ -184,7 +188,7 @@ def _trace(
             weight.const_value = None
             graph.inputs.append(weight)
     trace = program.model_proto
-    _remove_notes(trace)
+    remove_notes(trace)
     return trace
 
 
@@ -213,7 +217,7 @@ def _filled(trace: onnx.ModelProto, module: nn.Module) -> torch.onnx.ONNXProgram
     return torch.onnx.ONNXProgram(model, None)
 
 
-def _remove_notes(model: onnx.ModelProto) -> None:
+def remove_notes(model: onnx.ModelProto) -> None:
     """Remove what the exporter notes on each node: its stack trace, with the paths of the machine that it ran on."""
     graph = model.graph
     parts: list[Any] = [model, graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer]

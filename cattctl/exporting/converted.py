@@ -1,4 +1,4 @@
-"""An encoder's graphs, made from its PyTorch model."""
+"""An encoder's graphs, made from its PyTorch model or from the user's own graph."""
 
 from cattctl.aliases import Pixels
 from cattctl.engine.backends import Runner
@@ -9,6 +9,7 @@ from cattctl.exporting.candidates import Candidate, for_cpu, for_tensorrt, for_t
 from cattctl.exporting.convert import Onnx
 from cattctl.exporting.int8.convolutions import with_int8_convolutions
 from cattctl.exporting.int8.linears import is_transformer, with_int8_linears
+from cattctl.exporting.own_encoder import OnnxEncoder
 from cattctl.exporting.winograd import with_winograd
 from cattctl.models import portable
 from cattctl.models.encoders.encoder import EncoderModule
@@ -33,7 +34,10 @@ class ConvertedEncoder:
         else:
             self._network = model
         self.tile_size = self._network.tile_size
-        self._plain = convert.encoder_graph(vit.lean(self._network))
+        if isinstance(model, OnnxEncoder):
+            self._plain = model.whole_graph()
+        else:
+            self._plain = convert.encoder_graph(vit.lean(self._network))
         self._is_tuned_for_cpu = False
         self._torch_weights = b""
 
@@ -82,9 +86,9 @@ class ConvertedEncoder:
         """
         return self._whole(self._plain).model.SerializeToString() if self._is_tuned_for_cpu else None
 
-    def imitate_bf16(self) -> Runner:
-        """Return a runner that rounds as bfloat16 does, on any CPU."""
-        return bf16.simulated(self._model)
+    def imitate_bf16(self) -> Runner | None:
+        """Return a runner that rounds as bfloat16 does, on any CPU, or None if there are no layers to round."""
+        return None if isinstance(self._model, OnnxEncoder) else bf16.simulated(self._model)
 
     def _whole(self, exported: Onnx) -> Onnx:
         """Return the network's graph, followed by the head if it is an image model's."""

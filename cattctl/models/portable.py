@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from safetensors import SafetensorError
@@ -10,7 +10,9 @@ from safetensors.torch import load, save
 from torch import Tensor, nn
 
 from cattctl.errors import CattctlError
+from cattctl.models.encoders.catalogue import EncoderEntry, find_encoder
 from cattctl.models.encoders.encoder import EncoderModule, restore_encoder
+from cattctl.models.encoders.names import recorded_entry
 from cattctl.models.head import HeadModule, HeadSpec
 from cattctl.models.multilabel.model import ImageModel, restore_model
 from cattctl.models.multilabel.spec import ImageSpec
@@ -25,6 +27,24 @@ class _EncoderDescription:
     tile_size: int
     mpp: float
     half: bool
+    # What its name may not say. A bundle of format 4 has none of these.
+    identity: str = ""
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+    input_size: int = 0
+    resize: str = ""
+
+    @classmethod
+    def of(cls, encoder: EncoderModule, half: bool) -> Self:
+        entry = encoder.entry
+        named = (encoder.name, encoder.tile_size, encoder.mpp, half)
+        return cls(*named, entry.identity, *entry.norm, encoder.input_size, entry.resize)
+
+    def entry(self) -> EncoderEntry:
+        if not self.identity:
+            _, entry = find_encoder(self.extractor)
+            return entry
+        return recorded_entry(self.extractor, self.identity, (self.mean, self.std), self.input_size, self.resize)
 
 
 class HalfEncoder(nn.Module):
@@ -51,7 +71,7 @@ def describe(model: HeadModule | EncoderModule | ImageModel, half: bool = False)
     elif isinstance(model, HeadModule):
         description = {"head": asdict(model.spec)}
     else:
-        description = {"encoder": asdict(_EncoderDescription(model.name, model.tile_size, model.mpp, half))}
+        description = {"encoder": asdict(_EncoderDescription.of(model, half))}
     return json.dumps(description).encode()
 
 
@@ -79,5 +99,5 @@ def _rebuild(description: dict[str, Any], weights: bytes) -> nn.Module:
         backbone = HalfEncoder(model.backbone) if description["half"] else model.backbone
         return nn.Sequential(backbone, model.head)
     described = parse_record(_EncoderDescription, description["encoder"])
-    encoder = restore_encoder(described.extractor, load(weights), described.tile_size, described.mpp)
+    encoder = restore_encoder(described.extractor, described.entry(), load(weights), described.tile_size, described.mpp)
     return HalfEncoder(encoder) if described.half else encoder

@@ -1,6 +1,7 @@
-"""Named encoders in their authors' layouts. Only DINOv2's real weights are downloaded."""
+"""Named encoders in their authors' layouts. Only DINOv2's and ResNet-18's real weights are downloaded."""
 
 import copy
+import json
 import re
 from dataclasses import replace
 
@@ -9,12 +10,17 @@ import pytest
 import timm
 import torch
 from PIL import Image
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
+from timm.layers import resample_abs_pos_embed
 
 from cattctl import CattctlError
+from cattctl.models import portable
 from cattctl.models.encoders import encoder as extractors
+from cattctl.models.encoders import hub
 from cattctl.models.encoders.catalogue import ENCODERS, IMAGENET, find_encoder
 from cattctl.models.encoders.encoder import EncoderModule, build_network, load_encoder
+from cattctl.models.encoders.names import choose_entry
+from cattctl.models.multilabel.backbone import find_backbone
 from tests.helpers import tissue
 
 # Features, and millions of parameters as their makers count them.
@@ -31,6 +37,15 @@ SIZES = {
     "virchow2-cls": (1280, 631),
     "h-optimus-0": (1536, 1135),
     "h-optimus-1": (1536, 1135),
+    "h0-mini": (768, 86),
+    "h0-mini-cls-mean": (1536, 86),
+    "conch": (512, 88),  # of the 90 in its image model, the rest serve only its text model
+    "conch-1.5": (768, 307),
+    "hibou-b": (768, 86),
+    "hibou-l": (1024, 304),
+    "gpfm": (1024, 303),
+    "phikon": (768, 86),
+    "openmidnight": (1536, 1135),
     "prov-gigapath": (1536, 1135),
     "phikon-v2": (1024, 303),
     "midnight": (1536, 1135),
@@ -114,6 +129,147 @@ def test_midnight_s_gated_layers_and_pooling_match_the_transformers_library(tmp_
     torch.testing.assert_close(found, torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1), atol=5e-4, rtol=0)
 
 
+def as_dinov2_names_them(state):
+    """Return the weights of a transformers model with registers under the names of DINOv2's own code."""
+    renamed = {name: state[f"embeddings.{name}"] for name in ("cls_token", "mask_token", "register_tokens")}
+    renamed["pos_embed"] = state["embeddings.position_embeddings"]
+    in_block = {"norm1": "norm1", "norm2": "norm2", "attn.proj": "attention.output.dense"}
+    in_block |= {"mlp.w12": "mlp.weights_in", "mlp.w3": "mlp.weights_out"}
+    for kind in ("weight", "bias"):
+        renamed[f"patch_embed.proj.{kind}"] = state[f"embeddings.patch_embeddings.projection.{kind}"]
+        renamed[f"norm.{kind}"] = state[f"layernorm.{kind}"]
+        for block in (0, 1):
+            layer = f"encoder.layer.{block}"
+            renamed |= {f"blocks.{block}.{new}.{kind}": state[f"{layer}.{old}.{kind}"] for new, old in in_block.items()}
+            parts = [state[f"{layer}.attention.attention.{part}.{kind}"] for part in ("query", "key", "value")]
+            renamed[f"blocks.{block}.attn.qkv.{kind}"] = torch.cat(parts)
+            renamed |= {f"blocks.{block}.ls{n}.gamma": state[f"{layer}.layer_scale{n}.lambda1"] for n in (1, 2)}
+    return renamed
+
+
+@pytest.mark.parametrize(("name", "rename"), [("hibou-b", dict), ("openmidnight", as_dinov2_names_them)])
+def test_a_dinov2_with_registers_matches_the_transformers_library(tmp_path, monkeypatch, name, rename):
+    from transformers import Dinov2WithRegistersConfig, Dinov2WithRegistersModel
+
+    config = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 3, "initializer_range": 0.2}
+    theirs = Dinov2WithRegistersModel(Dinov2WithRegistersConfig(**config, use_swiglu_ffn=True, patch_size=14)).eval()
+    theirs.embeddings.register_tokens.data.normal_()
+    theirs.save_pretrained(tmp_path)
+    torch.save(rename(load_file(tmp_path / "model.safetensors")), tmp_path / "w.pt")
+    expected = theirs(normalised(tiles(), shrunk(monkeypatch, name).norm)).pooler_output
+    torch.testing.assert_close(load_encoder(name, weights=tmp_path / "w.pt")(tiles()), expected, atol=5e-4, rtol=0)
+
+
+def test_phikon_matches_the_transformers_library(tmp_path, monkeypatch):
+    from transformers import ViTConfig, ViTModel
+
+    config = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 3, "initializer_range": 0.2}
+    theirs = ViTModel(ViTConfig(**config, intermediate_size=192)).eval()
+    theirs.save_pretrained(tmp_path)
+    shrunk(monkeypatch, "phikon")
+    found = load_encoder("phikon", weights=tmp_path / "model.safetensors")(tiles())
+    torch.testing.assert_close(found, theirs(normalised(tiles())).last_hidden_state[:, 0], atol=5e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["conch", "conch-1.5"])
+def test_conch_pools_as_pytorch_s_attention_does(tmp_path, monkeypatch, name):
+    entry = shrunk(monkeypatch, name, depth=1)
+    width, has_bias = entry.attention_pool.values()
+    trunk = timm.create_model(entry.architecture, num_classes=0, img_size=448, **entry.arguments)
+    attention = torch.nn.MultiheadAttention(width, 8, bias=has_bias, kdim=48, vdim=48, batch_first=True)
+    norms = {"ln_q": torch.nn.LayerNorm(width), "ln_k": torch.nn.LayerNorm(48)}
+    pool = torch.nn.ModuleDict({"attn": attention, **norms})
+    pool.query = torch.nn.Parameter(torch.empty(1, width))
+    tower = torch.nn.ModuleDict({"trunk": trunk, "attn_pool_contrast": pool, "ln_contrast": torch.nn.LayerNorm(width)})
+    for weight in tower.eval().requires_grad_(False).parameters():
+        weight.add_(0.1 * torch.randn_like(weight)) if weight is not pool.query else weight.normal_()
+    small_table = torch.randn(1, 197, 48)  # as if it was stored for 224 px
+    trunk.pos_embed.copy_(resample_abs_pos_embed(small_table, (28, 28), interpolation="bilinear", antialias=False))
+    state = tower.state_dict() | {"trunk.pos_embed": small_table}
+    if name == "conch":
+        state = {f"visual.{key}": tensor for key, tensor in state.items()}
+        unused = "logit_scale", "text.cls_emb", "text_decoder.ln_final.bias", "visual.proj_contrast"
+        state |= dict.fromkeys([*unused, "visual.attn_pool_caption.query", "visual.ln_caption.bias"], torch.ones(1))
+    else:
+        parts = "q_proj_weight", "k_proj_weight", "v_proj_weight", "out_proj.weight"
+        query, key, value, out = (state.pop(f"attn_pool_contrast.attn.{part}") for part in parts)
+        layers = {"to_q": query, "to_kv": torch.cat([key, value]), "to_out": out}
+        state |= {f"attn_pool_contrast.{layer}.weight": weight for layer, weight in layers.items()}
+    torch.save(state, tmp_path / "w.bin")
+
+    tokens = pool.ln_k(trunk.forward_features(normalised(tiles(448), entry.norm)))
+    pooled, _ = attention(pool.ln_q(pool.query).expand(2, 1, -1), tokens, tokens)
+    encoder = load_encoder(name, 448, tmp_path / "w.bin")
+    torch.testing.assert_close(encoder(tiles(448)), tower.ln_contrast(pooled[:, 0]), atol=5e-4, rtol=0)
+    save_file(encoder.network.state_dict(), tmp_path / "kept.safetensors")
+    assert load_encoder(name, 448, tmp_path / "kept.safetensors").weights_sha256() == encoder.weights_sha256()
+
+
+def test_the_names_that_other_tools_use_are_known():
+    known = {
+        "uni_v1": "uni", "uni_v2": "uni2-h", "uni2": "uni2-h", "gigapath": "prov-gigapath", "hibou_l": "hibou-l",
+        "hoptimus0": "h-optimus-0", "resnet50": "clam-resnet50", "conch_v1": "conch", "conch_v15": "conch-1.5",
+        "conch1_5": "conch-1.5", "phikon_v2": "phikon-v2", "midnight12k": "midnight", "H0_mini": "h0-mini",
+        "timm:hf-hub:paige-ai/Virchow2": "virchow2", "hf_hub:MahmoodLab/uni": "uni",
+    }
+    assert {name: choose_entry(name)[0] for name in known} == known
+    assert find_backbone("resnet50")[0] == "timm:resnet50"
+
+
+def hub_copy(folder, **changes):
+    """Write a small timm repository, with a setting that the weights' shapes do not show, and return its model."""
+    arguments = {"embed_dim": 48, "depth": 1, "num_heads": 4}
+    pixels = {"mean": [0.6, 0.5, 0.7], "std": [0.2] * 3, "input_size": [3, 32, 32], "fixed_input_size": True}
+    config = {"architecture": "vit_small_patch16_224", "model_args": arguments, "pretrained_cfg": pixels}
+    (folder / "config.json").write_text(json.dumps(config | changes))
+    network = timm.create_model(config["architecture"], num_classes=5, img_size=32, **arguments).eval()
+    network.blocks[0].attn.qkv.weight.data.normal_()
+    save_file(network.state_dict(), folder / "model.safetensors")
+    return network
+
+
+def test_a_hub_model_is_built_from_its_settings_and_again_without_them(tmp_path, monkeypatch):
+    network = hub_copy(tmp_path)
+    asked = []
+
+    def download(repository, file, revision):
+        asked.append((repository, file, revision))
+        return tmp_path / file
+
+    monkeypatch.setattr(hub, "hf_hub_download", download)
+    encoder = load_encoder("timm:hf-hub:lab/vit@v2", 32)
+    images = normalised(tiles(32), ([0.6, 0.5, 0.7], [0.2] * 3))
+    expected = network.forward_head(network.forward_features(images), pre_logits=True)
+    torch.testing.assert_close(encoder(tiles(32)), expected, atol=1e-4, rtol=0)
+
+    rebuilt = portable.unpack(portable.describe(encoder), portable.pack_weights(encoder))
+    beside = load_encoder("timm:hf-hub:lab/vit", 32, tmp_path / "model.safetensors")
+    assert torch.equal(rebuilt(tiles(32)), encoder(tiles(32))) and torch.equal(beside(tiles(32)), encoder(tiles(32)))
+    assert asked == [("lab/vit", "config.json", "v2"), ("lab/vit", "model.safetensors", "v2")]
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"architecture": "hf-hub:other/model"}, "no architecture.*runs no code"),
+        ({"pretrained_cfg": {}}, "has no 'mean'"),
+        ({"model_args": {"checkpoint_path": "other.pth"}}, "it sets checkpoint_path"),
+        ({"model_args": {"wings": 2}}, "cannot build"),
+    ],
+)
+def test_a_hub_model_that_is_not_plain_timm_is_refused(tmp_path, changes, cause):
+    hub_copy(tmp_path, **changes)
+    with pytest.raises(CattctlError, match=cause):
+        load_encoder("timm:hf-hub:lab/vit", weights=tmp_path / "model.safetensors")
+
+
+def test_a_real_hub_model_gives_what_timm_does():
+    theirs = timm.create_model("hf-hub:timm/resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
+    ours = load_encoder("timm:hf-hub:timm/resnet18.a1_in1k@main", 64)
+    assert ours.entry.is_described
+    torch.testing.assert_close(ours(tiles(64)), theirs(normalised(tiles(64))), atol=1e-4, rtol=0)
+
+
 def test_virchow2_leaves_its_registers_out_of_the_mean(tmp_path, monkeypatch):
     encoder = shrunk(monkeypatch, "virchow2", mlp_ratio=4)
     theirs = timm.create_model(encoder.architecture, num_classes=0, global_pool="", **encoder.arguments).eval()
@@ -176,10 +332,10 @@ def test_a_timm_model_is_normalised_as_it_expects(weights):
 
 
 def test_what_cannot_be_loaded_says_what_to_do(weights, tmp_path, monkeypatch):
-    def refused(*_):
+    def refused(*_, **__):
         raise OSError("403")
 
-    monkeypatch.setattr(extractors, "hf_hub_download", refused)
+    monkeypatch.setattr(hub, "hf_hub_download", refused)
     torch.save({"weight": print}, tmp_path / "code.pth")
     for name, file, cause in (
         ("resnet19", None, "no encoder.*uni2-h"),
@@ -187,6 +343,7 @@ def test_what_cannot_be_loaded_says_what_to_do(weights, tmp_path, monkeypatch):
         ("resnet18", weights, "does not fit resnet18 .missing: "),
         ("resnet18", tmp_path / "code.pth", "plain weights"),
         ("UNI", None, "gated: ask for access at https://huggingface.co/MahmoodLab/UNI.*HF_TOKEN.*--weights"),
+        ("timm:hf-hub:owner/name", None, "Check the name.*huggingface.co/owner/name,.*config.json"),
         ("ctranspath", None, "TransPath.*non-commercial.*--weights"),
     ):
         with pytest.raises(CattctlError, match=cause):

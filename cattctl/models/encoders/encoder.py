@@ -2,20 +2,22 @@
 
 import hashlib
 import math
+from dataclasses import replace
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Literal
 
 import timm
 import torch
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import RemoteEntryNotFoundError
 from torch import Tensor, nn
 
 from cattctl.errors import CattctlError, UsageError
 from cattctl.limits import MAX_SPAN
 from cattctl.models.encoders import layouts
-from cattctl.models.encoders.catalogue import EncoderEntry, Norm, find_encoder
+from cattctl.models.encoders.attention_pool import AttentionPool
+from cattctl.models.encoders.catalogue import EncoderEntry, Norm
+from cattctl.models.encoders.hub import download_weights
+from cattctl.models.encoders.names import choose_entry
 from cattctl.models.weights import State, misfit, read_weights
 
 MIN_TILE_SIZE = 16
@@ -64,7 +66,11 @@ class EncoderModule(nn.Module):
             class_token = tokens[:, 0]
             patch_mean = tokens[:, self.network.num_prefix_tokens :].mean(1)
             return torch.cat([class_token, patch_mean], 1)
-        features: Tensor = self.network(images)
+        features: Tensor
+        if self.pooling == "attention":
+            features = self.network.pool_by_attention(self.network.forward_features(images))
+        else:
+            features = self.network(images)
         return features
 
     def weights_sha256(self) -> str:
@@ -75,7 +81,7 @@ class EncoderModule(nn.Module):
         blank = self.scale.new_zeros(1, self.tile_size, self.tile_size, 3)
         try:
             _, width = self(blank).shape
-        except (RuntimeError, AssertionError, ValueError) as error:
+        except (RuntimeError, AssertionError, ValueError, AttributeError) as error:
             raise CattctlError(f"{self.name} cannot make one vector of a {self.tile_size} px tile: {error}") from error
         return int(width)
 
@@ -127,23 +133,32 @@ def load_encoder(
     weights: Path | None = None,
     mpp: float | None = None,
     icc: str | None = None,
+    norm: Norm | None = None,
 ) -> EncoderModule:
     """Return an encoder with its published weights or those of a file, and never with random ones.
 
     Args:
-        name: A name or hub id from the catalogue, or `timm:NAME`.
+        name: A name or hub id from the catalogue, another tool's name for one, `timm:NAME` or `timm:hf-hub:OWNER/NAME`.
         tile_size: A tile's side in pixels. The default is the encoder's own.
         weights: A safetensors or PyTorch file, in place of a download.
         mpp: A tile's microns per pixel. The default is the encoder's own.
         icc: "srgb" to apply the slides' colour profiles, or "ignore", which is the default.
+        norm: The mean and the deviation of each colour, in place of the encoder's own.
 
     Raises:
         UsageError: A setting is out of its range.
         CattctlError: There is no such encoder, or its weights cannot be had or do not fit.
     """
     check_encoder_settings(tile_size, weights, mpp, icc)
-    name, entry = find_encoder(name)
-    if name.startswith("timm:") and not weights:
+    name, entry = choose_entry(name, weights)
+    return load_entry(name, replace(entry, norm=norm or entry.norm), tile_size, weights, mpp, icc)
+
+
+def load_entry(
+    name: str, entry: EncoderEntry, tile_size: int | None, weights: Path | None, mpp: float | None, icc: str | None
+) -> EncoderModule:
+    """Return the encoder of an entry. `load_encoder` explains the arguments."""
+    if _is_timm_s_own(name, entry) and not weights:
         network = _download_timm_network(name)
     else:
         weights = weights or download_weights(name, entry)
@@ -166,12 +181,16 @@ def check_encoder_settings(tile_size: object, weights: Path | None, mpp: object,
         raise UsageError(f"weights (--weights) must be a file, and {weights} is not one.")
 
 
-def restore_encoder(name: str, state: State, tile_size: int, mpp: float) -> EncoderModule:
+def restore_encoder(name: str, entry: EncoderEntry, state: State, tile_size: int, mpp: float) -> EncoderModule:
     """Rebuild an encoder from its network's own state. Nothing is downloaded."""
-    name, entry = find_encoder(name)
     network = _empty_network(name, entry)
     network.load_state_dict(state, assign=True)
     return EncoderModule(name, entry, network, tile_size, mpp)
+
+
+def _is_timm_s_own(name: str, entry: EncoderEntry) -> bool:
+    """Return whether timm builds it, and fetches its weights, by its name alone."""
+    return name.startswith("timm:") and not entry.is_described
 
 
 def _download_timm_network(name: str) -> Any:
@@ -185,11 +204,20 @@ def _download_timm_network(name: str) -> Any:
 
 def _empty_network(name: str, entry: EncoderEntry) -> Any:
     """Return a network that is ready to be given its weights."""
-    if name.startswith("timm:"):
+    if _is_timm_s_own(name, entry):
         return timm.create_model(name.removeprefix("timm:"), num_classes=0)
+    if entry.is_described:
+        return _described_network(name, entry)
     # A large ViT takes a minute and gigabytes to fill with random numbers. Other networks have buffers to set up.
     with torch.device("meta" if entry.is_vit else "cpu"):
         return build_network(entry)
+
+
+def _described_network(name: str, entry: EncoderEntry) -> Any:
+    try:
+        return timm.create_model(entry.architecture, num_classes=0, **entry.arguments)
+    except (TypeError, ValueError, LookupError, RuntimeError, AssertionError) as error:
+        raise CattctlError(f"timm {timm.__version__} cannot build {name} from its settings: {error}") from error
 
 
 def build_network(entry: EncoderEntry) -> Any:
@@ -198,31 +226,9 @@ def build_network(entry: EncoderEntry) -> Any:
     network = timm.create_model(entry.architecture, num_classes=0, **size, **entry.arguments)
     if entry.pooling == "layer3":
         network.layer4 = nn.Identity()
+    if entry.attention_pool:
+        network.pool_by_attention = AttentionPool(network.embed_dim, **entry.attention_pool)
     return network
-
-
-def download_weights(name: str, entry: EncoderEntry) -> Path:
-    """Fetch an encoder's published weights into the hub's cache, and return the file."""
-    if not entry.hub:
-        raise CattctlError(
-            f"{name} is on no model hub. Get its checkpoint from its authors, at "
-            f"https://github.com/Xiyue-Wang/TransPath ({entry.licence}), and give that file as weights (--weights)."
-        )
-    try:
-        return _download_from_hub(entry.hub)
-    except Exception as error:  # the hub's client and the network each have their own errors
-        access = "It is gated: ask for access at" if entry.gated else "Check the network and any terms at"
-        raise CattctlError(
-            f"Cannot download {name} ({type(error).__name__}). {access} https://huggingface.co/{entry.hub}, then run "
-            "`hf auth login` or set HF_TOKEN. Or fetch the file on another machine, and give it as weights (--weights)."
-        ) from error
-
-
-def _download_from_hub(repository: str) -> Path:
-    try:
-        return Path(hf_hub_download(repository, "model.safetensors"))
-    except RemoteEntryNotFoundError:
-        return Path(hf_hub_download(repository, "pytorch_model.bin"))
 
 
 def load_weights(network: Any, entry: EncoderEntry, path: Path, name: str) -> None:
@@ -232,8 +238,7 @@ def load_weights(network: Any, entry: EncoderEntry, path: Path, name: str) -> No
     state = entry.layout(read_weights(path))
     state = {key: tensor for key, tensor in state.items() if key in wanted or not key.startswith(classifier)}
     if _has_other_image_size(state, wanted):
-        antialias = entry.layout is not layouts.dinov2  # as the library that published the weights would
-        state["pos_embed"] = layouts.resample_positions(state["pos_embed"], wanted["pos_embed"], antialias)
+        state["pos_embed"] = layouts.resample_positions(state["pos_embed"], wanted["pos_embed"], entry.layout)
     if problem := misfit(state, wanted):
         raise CattctlError(f"{path} does not fit {name} ({problem}).")
     for key, tensor in state.items():  # in place, so that memory never holds all of them in two types

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from cattctl.errors import CattctlError
 from cattctl.models.encoders import layouts
 from cattctl.models.encoders.catalogue import HALF, EncoderEntry, Norm, find_encoder
-from cattctl.models.encoders.encoder import build_network, download_weights, load_weights, pixel_scale_and_shift
+from cattctl.models.encoders.encoder import build_network, load_weights, pixel_scale_and_shift
+from cattctl.models.encoders.hub import download_weights
 from cattctl.models.multilabel.multilevel import TOKEN_NOISE
 from cattctl.models.multilabel.parts import DROPOUT, Shape
 
