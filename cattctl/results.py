@@ -195,6 +195,9 @@ class TileArrays:
         features: (tiles, width): the encoder's features, in float32.
         raw_probabilities: (classes,): the slide's probabilities before calibration. For regression and survival, it
             holds the head's one output.
+        attention: (tiles,): each tile's weight in the head's pooling. They sum to 1.
+        embedding: (width,): the slide as one vector, which is the mean of `features` weighted by `attention`.
+            Both are None if release 0.1.0 exported the bundle.
     """
 
     positions: NDArray[np.int64] | None
@@ -202,6 +205,8 @@ class TileArrays:
     evidence: NDArray[np.float32]
     features: NDArray[np.float32]
     raw_probabilities: NDArray[np.float32]
+    attention: NDArray[np.float32] | None = None
+    embedding: NDArray[np.float32] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

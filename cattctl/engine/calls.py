@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 IMAGE_BATCHES_PER_LANE = 4
 MOST_IMAGES_AT_ONCE = 128
 
-Given = PathLike | Request | NDArray[np.uint8]
+Given = PathLike | Request | NDArray[Any]
 Call = tuple[str, Callable[[Turn], list[Result]]]  # with the name that its progress is reported under
 
 T = TypeVar("T")
@@ -39,6 +39,8 @@ T = TypeVar("T")
 
 def as_request(source: Given, slide_mpp: float | None, roi: PathLike | None, external_id: str | None = None) -> Request:
     """Return the source as a request. A request's own resolution and region come before the call's."""
+    if hasattr(source, "__array__"):  # such as a tensor, or an HDF5 data set
+        source = np.asarray(source)
     request = source if isinstance(source, Request) else Request(source)  # type: ignore[arg-type]
     if request.slide_mpp is not None:
         slide_mpp = request.slide_mpp
@@ -134,7 +136,7 @@ def _score(works: Sequence[Work], turn: Turn, *, arrays: bool) -> list[Result]:
         return [score_video(work, turn)]
     if works[0].loaded.manifest.image:
         return scoring.score_images(works, turn)
-    if inputs.is_stored(works[0].given.request):
+    if works[0].given.holds_features:
         (work,) = works
         return [scoring.score_features(work, turn, arrays=arrays)]
     return scoring.score_slide(works, turn, arrays=arrays)

@@ -42,6 +42,7 @@ class Score:
     overflowed: bool
     rescored: bool = False  # whether the image, or enough tiles, were encoded again in float to settle the prediction
     critical: NDArray[np.intp] = field(default_factory=lambda: np.empty(0, np.intp))  # DSMIL's strongest tiles' rows
+    attention: Values | None = None  # a slide's, as the graph gives it. A bundle of format 4 gives none
     evidence_scale: float | None = None  # the density of evidence at which the heatmap has its full colour
     dictionary: list[float] | None = None
     novelty: float | None = None
@@ -143,8 +144,11 @@ class Head:
         elif manifest.decision and manifest.averages_strongest_tile and not overflowed:
             evidence = whole_evidence(outputs, manifest.decision.link)
         critical = np.ravel(outputs.get("critical", ())).astype(np.intp)
+        attention = outputs.get("attention")
         if rows is not None:
-            evidence = evidence[np.argsort(rows)]
+            in_bag_order = np.argsort(rows)
+            evidence = evidence[in_bag_order]
+            attention = None if attention is None else attention[in_bag_order]
             critical = rows[critical]
 
         graphs: tuple[Graph, ...] = (self._selection.head_graph,)
@@ -168,6 +172,7 @@ class Head:
             graphs=graphs,
             overflowed=overflowed,
             critical=critical,
+            attention=attention,
             evidence_scale=evidence_scale,
             numbers=prediction.numbers,
             dictionary=dictionary,

@@ -20,7 +20,7 @@ from cattctl.engine import images
 from cattctl.engine.bundle.archive import graph_member
 from cattctl.engine.bundle.manifest import Graph, Manifest
 from cattctl.engine.features import compatibility, other_tools
-from cattctl.engine.features.bag import Bag, reporting_damage
+from cattctl.engine.features.bag import Bag, checked_features, reporting_damage
 from cattctl.engine.features.isolated import read_bag_isolated
 from cattctl.engine.features.origin import Origin, slide_stamp
 from cattctl.engine.slides import content_id, files_of, name_of, require_file, source_id
@@ -119,7 +119,12 @@ class Input:
     source: Source | None  # None for an array
     identity: Identity
     name: str  # of its result. If the name is taken, `Engine` adds a number, as in "A1 (2)"
-    array: NDArray[Any] | None = None  # an image that came as an array, until it is read
+    array: NDArray[Any] | None = None  # a bag that came as an array, or such an image until it is read
+
+    @property
+    def holds_features(self) -> bool:
+        """Whether it is a bag of features, in a file or in an array."""
+        return is_stored(self.request) if self.array is None else _is_bag(self.array)
 
 
 def note_input(request: Request, *, read_content: bool) -> Input:
@@ -138,8 +143,14 @@ def source_of(request: Request) -> Source:
 
 
 def is_array(request: Request) -> bool:
-    """Tell whether the request holds an image's pixels in place of a path."""
+    """Tell whether the request holds an image's pixels, or a bag's features, in place of a path."""
     return isinstance(request.path, np.ndarray)
+
+
+def _is_bag(array: NDArray[Any]) -> bool:
+    """Tell an array of features from a picture, which is of whole numbers or has three colours."""
+    is_in_colour = array.ndim == 3 and array.shape[2] == 3
+    return array.dtype.kind == "f" and not is_in_colour
 
 
 def is_stored(request: Request) -> bool:
@@ -171,7 +182,7 @@ def wanted_name(request: Request) -> str:
     if request.name:
         return request.name
     if is_array(request):
-        return "frame"
+        return "bag" if _is_bag(np.asarray(request.path)) else "frame"
     return source_of(request).name
 
 
@@ -220,12 +231,13 @@ def stamp_id(stamp: str) -> str:
 
 def fetch_slide(given: Input, manifest: Manifest) -> AbstractContextManager[Path]:
     """Give the slide's path for the length of a `with` block. Raises `Rejected` if it is no slide for this bundle."""
+    if given.holds_features:
+        raise Rejected("wrong_input", "It holds features already. Score it with `infer`, or train on it.")
     if given.source is None:
-        raise Rejected("wrong_input", f"It is a single image, and this bundle scores whole slides. {IMAGE_ADVICE}")
+        cause = "It is a single image, and this bundle scores whole slides, or their features as floats."
+        raise Rejected("wrong_input", f"{cause} {IMAGE_ADVICE}")
     if is_video(given.request):
         raise Rejected("wrong_input", "It is a video, which needs a bundle that was trained on images (--images).")
-    if is_stored(given.request):
-        raise Rejected("wrong_input", "It holds features already. Score it with `infer`, or train on it.")
     if manifest.kind == "features" or not manifest.fingerprint:
         advice = "To score slides, export its run with an encoder (extractor, or --extractor)."
         raise Rejected("wrong_input", f"This bundle scores feature files only. {advice}")
@@ -265,12 +277,22 @@ def open_slide_tiles(
 
 
 def read_features(given: Input, manifest: Manifest, decoders: Decoders | None, check_cancelled: CheckCancelled) -> Bag:
-    """Return the stored features. Raises `Rejected` if they cannot be read, or are not this model's."""
-    request = given.request
-    assert given.source
-    if request.roi is not None:
+    """Return the features in a file or an array. Raises `Rejected` if they cannot be read, or are not this model's."""
+    if given.request.roi is not None:
         advice = "Give the region (roi, or --roi) when the features are extracted."
         raise Rejected("bad_roi", f"A region applies to a slide, not to its features. {advice}")
+    if given.array is None:
+        bag = _read_feature_file(given, decoders, check_cancelled)
+    else:
+        with reporting_damage():
+            bag = Bag(checked_features(given.array))
+    compatibility.require_match(bag, manifest)
+    return bag
+
+
+def _read_feature_file(given: Input, decoders: Decoders | None, check_cancelled: CheckCancelled) -> Bag:
+    request = given.request
+    assert given.source
     with given.source.fetch() as path:
         if request.key is None and path.suffix.lower() == ARCHIVE:
             # An isolated engine parses no input in its own process.
@@ -278,11 +300,8 @@ def read_features(given: Input, manifest: Manifest, decoders: Decoders | None, c
             advice = "Send each as an .npy, give the file to `cattctl infer`, or in Python give Request(path, key=...)."
             raise Rejected("wrong_input", f"An .npz holds one array for each slide{keys}. {advice}")
         if decoders:
-            bag = read_bag_isolated(decoders, path, request.key, request.slide_mpp, check_cancelled)
-        else:
-            bag = other_tools.read_bag(path, request.key, request.slide_mpp)
-    compatibility.require_match(bag, manifest)
-    return bag
+            return read_bag_isolated(decoders, path, request.key, request.slide_mpp, check_cancelled)
+        return other_tools.read_bag(path, request.key, request.slide_mpp)
 
 
 def read_image(given: Input, decoders: Decoders | None, check_cancelled: CheckCancelled) -> Image.Image:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from cattctl.aliases import PathLike, Progress
-from cattctl.engine import calls, inputs
+from cattctl.engine import calls
 from cattctl.engine.calls import Given
 from cattctl.engine.engine import Engine, abandon
 from cattctl.engine.loaded import Loaded
@@ -206,7 +206,7 @@ class Panel:
         _, works = group[0]
         for names in self.passes:
             first = works[names[0]]
-            if first.loaded.manifest.kind == "slide" and not inputs.is_stored(first.given.request):
+            if first.loaded.manifest.kind == "slide" and not first.given.holds_features:
                 yield [works[name] for name in names]
                 continue
             for name in names:  # nothing is encoded that they could share

@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from cattctl.engine import inputs
 from cattctl.engine.backends import on_host
 from cattctl.engine.features.bag import Bag
-from cattctl.engine.head import Score
+from cattctl.engine.head import Score, Values
 from cattctl.engine.inputs import Input
 from cattctl.engine.loaded import Loaded
 from cattctl.engine.pipeline import Turn
@@ -108,10 +110,20 @@ def _with_score(result: Result, score: Score) -> Result:
 
 def _tile_arrays(bag: Bag, score: Score) -> TileArrays:
     positions = bag.positions
+    features = on_host(bag.features)
+    attention = None if score.attention is None else _as_shares(score.attention)
     return TileArrays(
         positions=positions.coords if positions else None,
         size=positions.span if positions and positions.span else None,
         evidence=score.evidence[:, 1:] if score.numbers else score.evidence,
-        features=on_host(bag.features),
+        features=features,
         raw_probabilities=score.raw,
+        attention=attention,
+        embedding=None if attention is None else attention @ features,
     )
+
+
+def _as_shares(weights: Values) -> Values:
+    """Return weights that sum to 1. TransMIL only approximates its attention, so some of its own are below 0."""
+    positive = np.maximum(weights, np.finfo(np.float32).tiny)
+    return np.asarray(positive / positive.sum(), np.float32)
