@@ -38,6 +38,7 @@ def line_for(job: Job) -> str:
         "model_sha256": result.get("model", {}).get("sha256") or None,
         "prediction": result.get("prediction"),
         "probabilities": result.get("probabilities"),
+        **{name: result[name] for name in ("value", "interval", "risk") if result.get(name) is not None},
         "tiles": result.get("tiles"),
         "tiles_scored": result.get("tiles_scored"),
         "runtime": result.get("runtime"),

@@ -36,7 +36,7 @@ def load_engines(bundles: Mapping[str, Path], **settings: Any) -> Iterator[dict[
         engines: dict[str, Engine] = {}
         for name, path in bundles.items():
             engines[name] = cleanup.enter_context(Engine(path, isolate=True, share_with=engines.values(), **settings))
-            if not engines[name].classes:
+            if engines[name].kind == "encoder":
                 raise CattctlError(f"{path} only makes features. Export a trained run.")
         yield engines
 

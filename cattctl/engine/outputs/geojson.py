@@ -30,9 +30,14 @@ def write_tiles(positions: TilePositions, score: Score, path: Path) -> None:
 def _scored_tiles(positions: TilePositions, score: Score) -> Iterator[str]:
     """Yield each scored tile's JSON. It is put together as text, so what all tiles share is encoded only once."""
     heat = score_heat(score)
-    against, favouring = _classifications(score.predicted_class, heat.colours)
-    names = [json.dumps("evidence")] + [json.dumps(f"evidence for {name}") for name in score.classes]
-    rows = np.column_stack([score.evidence_for(score.predicted_class), score.evidence])
+    columns = {"evidence": score.evidence_for(score.predicted_class)}
+    if score.numbers:
+        against, favouring = (json.dumps({"name": f"for {name}", "color": rgb}) for name, rgb in heat.colours.items())
+    else:
+        against, favouring = _classifications(score.predicted_class, heat.colours)
+        columns |= {f"evidence for {name}": score.evidence_for(name) for name in score.classes}
+    names = [json.dumps(name) for name in columns]
+    rows = np.column_stack(list(columns.values()))
     outlines = _outlines(positions.coords, positions)
     for outline, colour, row in zip(outlines, heat.tile_colours().tolist(), rows, strict=True):
         classification = favouring if row[0] > 0 else against

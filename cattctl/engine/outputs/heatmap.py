@@ -7,6 +7,7 @@ from cattctl.aliases import Pixels, Points
 from cattctl.engine.head import Score
 from cattctl.engine.outputs.colours import SLATE, Heat, score_heat, shades
 from cattctl.engine.outputs.drawing import HEADER, MARGIN, MIN_WIDTH, NOTICE, draw_scale_bar, write_header, write_line
+from cattctl.engine.outputs.wording import word_numbers
 from cattctl.engine.tiling.positions import TilePositions
 from cattctl.engine.tiling.thumbnail import Thumbnail
 from cattctl.results import Result
@@ -97,8 +98,11 @@ def _hatching(size: tuple[int, int], opacity: float) -> Pixels:
 
 
 def _describe_prediction(score: Score, result: Result) -> str:
-    name = score.predicted_class
-    line = f"{name}, probability {score.probabilities[name]:.3f}, threshold {score.thresholds[name]:.3f}"
+    if wording := word_numbers(result):
+        line = ", ".join(wording)
+    else:
+        name = score.predicted_class
+        line = f"{name}, probability {score.probabilities[name]:.3f}, threshold {score.thresholds[name]:.3f}"
     if result.stopped_early:
         line += f", from {result.tiles_scored:,} of {result.tiles:,} tiles"
     codes = ", ".join(reason.code for reason in result.reasons)

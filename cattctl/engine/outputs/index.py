@@ -8,7 +8,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
@@ -18,6 +18,7 @@ from cattctl.aliases import PathLike
 from cattctl.csv_files import csv_text
 from cattctl.engine.outputs.contents import HEATMAP, REPORT, RESULT, text
 from cattctl.engine.outputs.html import STATUS_WORDS, is_our_page, render
+from cattctl.engine.outputs.wording import time_text
 from cattctl.errors import CattctlError
 from cattctl.files import INDEXES, TABLES, whole_file, write_text
 from cattctl.results import Result
@@ -27,7 +28,11 @@ log = logging.getLogger(__name__)
 UNSAVED = ".unsaved"  # a folder for the errors that could not be saved in their own
 
 FIRST_COLUMNS = ("slide", "status", "prediction")
+# These follow them, only if some result has a value, or a risk.
+VALUE_COLUMNS = ("value", "interval_low", "interval_high", "interval_coverage")
+RISK_COLUMNS = ("risk",)
 CLASS_PREFIXES = ("p_", "threshold_")  # Each is followed by a class's name.
+CURVE_PREFIX = "p_no_event_by_"  # It is followed by a time.
 QUALITY_COLUMNS = ("tissue_mm2", "ink_share", "blurred_share", "damaged_tiles", "unscored_share")
 LAST_COLUMNS = (
     *("reasons", "message", "tiles", "tiles_scored"),
@@ -204,7 +209,9 @@ def _is_our_table(path: Path) -> bool:
     with suppress(OSError, csv.Error), path.open(encoding="utf-8", errors="replace", newline="") as file:
         header = next(csv.reader(file), [])
         fixed = tuple(name for name in header if not name.startswith(CLASS_PREFIXES))
-        return fixed in (FIRST_COLUMNS + LAST_COLUMNS, FIRST_COLUMNS + RELEASED_LAST_COLUMNS)
+        of_numbers = ((), VALUE_COLUMNS, RISK_COLUMNS, VALUE_COLUMNS + RISK_COLUMNS)
+        ours = [FIRST_COLUMNS + columns + LAST_COLUMNS for columns in of_numbers]
+        return fixed in (*ours, FIRST_COLUMNS + RELEASED_LAST_COLUMNS)
     return False
 
 
@@ -225,18 +232,43 @@ def _urgency(row: _Row) -> tuple[int, str, str]:
 def _table(results: list[Result]) -> str:
     classes = list(dict.fromkeys(name for result in results for name in result.probabilities or ()))
     class_columns = [prefix + name for prefix in CLASS_PREFIXES for name in classes]
-    header = [*FIRST_COLUMNS, *class_columns, *LAST_COLUMNS]
-    return csv_text([header, *(_cells(result, classes) for result in results)])
+    number_columns = _number_columns(results)
+    header = [*FIRST_COLUMNS, *number_columns, *class_columns, *LAST_COLUMNS]
+    return csv_text([header, *(_cells(result, number_columns, classes) for result in results)])
 
 
-def _cells(result: Result, classes: list[str]) -> list[object]:
+def _number_columns(results: list[Result]) -> list[str]:
+    """Return the columns that the results of regression and survival models need, if there are any."""
+    columns: list[str] = []
+    if any(result.value is not None for result in results):
+        columns += VALUE_COLUMNS
+    if any(result.risk is not None for result in results):
+        columns += RISK_COLUMNS
+    times = {time for result in results if result.survival for time in result.survival.times if time > 0}
+    return columns + [CURVE_PREFIX + time_text(time) for time in sorted(times)]
+
+
+def _numbers(result: Result) -> dict[str, float | None]:
+    """Return the result's cells in those columns."""
+    cells = {"value": result.value, "risk": result.risk}
+    if result.interval:
+        cells |= {f"interval_{name}": number for name, number in asdict(result.interval).items()}
+    if result.survival:
+        points = zip(result.survival.times, result.survival.probabilities, strict=True)
+        cells |= {CURVE_PREFIX + time_text(time): probability for time, probability in points}
+    return cells
+
+
+def _cells(result: Result, number_columns: list[str], classes: list[str]) -> list[object]:
     prediction = ";".join(result.prediction) if isinstance(result.prediction, list) else result.prediction
     probabilities = result.probabilities or {}
     thresholds = result.thresholds or {}
+    numbers = _numbers(result)
     return [
         result.slide,
         result.status,
         prediction,
+        *(numbers.get(column) for column in number_columns),
         *(probabilities.get(name) for name in classes),
         *(thresholds.get(name) for name in classes),
         ";".join(reason.code for reason in result.reasons),

@@ -15,13 +15,22 @@ from cattctl.engine.tiling.positions import TilePositions
 from cattctl.results import Result
 
 EVIDENCE = hd.sr.CodedConcept("evidence", OWN_SCHEME, "Share of a class's logit")
+EVIDENCE_OF_NUMBER = hd.sr.CodedConcept("share", OWN_SCHEME, "Share of the predicted value or risk")
 SERIES_NUMBER = 9002
+
+
+def evidence_term(score: Score) -> hd.sr.CodedConcept:
+    """Return the term for what a tile's evidence is a share of."""
+    return EVIDENCE_OF_NUMBER if score.numbers else EVIDENCE
 
 
 def evidence_map(
     series: Series, stamp: Stamp, positions: TilePositions, score: Score, result: Result
 ) -> hd.pm.ParametricMap:
-    """Return the map of the evidence for the positive class, or with more than two classes, for the predicted one."""
+    """Return the map of the evidence for the positive class, or with more than two classes, for the predicted one.
+
+    For regression and survival, it is the evidence for a higher value or risk.
+    """
     pitch = positions.pitch
     assert pitch
     shown_class = positive_class(score.classes) or score.predicted_class
@@ -30,8 +39,9 @@ def evidence_map(
 
     meaning = as_line(f"Evidence for {shown_class}")
     limit = float(np.abs(evidence).max()) or 1.0
+    quantity = evidence_term(score)
     mapping = hd.pm.RealWorldValueMapping(
-        "evidence", meaning, codes.UCUM.NoUnits, (-limit, limit), slope=1, intercept=0, quantity_definition=EVIDENCE
+        "evidence", meaning, codes.UCUM.NoUnits, (-limit, limit), slope=1, intercept=0, quantity_definition=quantity
     )
     window_width = 2 * score_heat(score).scale / len(evidence)  # A viewer then shows it on the heatmap's scale.
     (centre,) = series.millimetres([[pitch / 2, pitch / 2]])  # DICOM places an image by its first pixel's centre.

@@ -41,6 +41,7 @@ class Stamp:
             result.reasons,
             result.probabilities,
             result.prediction,
+            score.numbers,
         )
         made_by = (VERSION, hd.__version__, result.model, result.runtime.precision, codes, score.thresholds)
         instances = [level.SOPInstanceUID for level in series.levels]

@@ -5,6 +5,8 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from cattctl.engine.outputs import wording
+
 if TYPE_CHECKING:
     from jinja2 import Environment
 
@@ -36,14 +38,6 @@ def _templates() -> "Environment":
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters["percent"] = _percent
+    for words in (wording.percent, wording.word_numbers, wording.value_text, wording.time_text, wording.few_points):
+        templates.filters[words.__name__] = words
     return templates
-
-
-def _percent(probability: float) -> str:
-    """Return the probability in words. No model is certain, so it is never rounded to 0% or 100%."""
-    if probability > 0.99:
-        return "over 99%"
-    if probability < 0.01:
-        return "under 1%"
-    return f"{probability:.0%}"

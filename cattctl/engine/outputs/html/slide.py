@@ -67,10 +67,7 @@ def slide_report(result: Result, manifest: Manifest | None, viewer: Viewer | Non
 def slide_viewer(positions: TilePositions, score: Score, read_close_ups: ReadCloseUps) -> Viewer:
     """Draw the heatmap's layer, and read the tiles that the report shows."""
     assert positions.thumbnail
-    chosen = {
-        "The most suspicious tiles": _suspicious_tiles(positions, score),
-        f"The tiles that speak most for {score.predicted_class}": score.top_tiles(positions),
-    }
+    chosen = _tiles_to_show(positions, score)
     corners = np.array([(tile.x, tile.y) for tiles in chosen.values() for tile in tiles], np.int64)
     close_ups = iter(read_close_ups(corners))
     galleries = []
@@ -81,6 +78,19 @@ def slide_viewer(positions: TilePositions, score: Score, read_close_ups: ReadClo
     heat = score_heat(score)
     layer = heat_layer(positions.thumbnail, positions, heat, opacity=1)
     return Viewer(positions.thumbnail, _data_url(positions.thumbnail.image), _data_url(layer), heat.colours, galleries)
+
+
+def _tiles_to_show(positions: TilePositions, score: Score) -> dict[str, list[TopTile]]:
+    """Return the tiles of each gallery, by its title."""
+    if score.numbers:
+        return {
+            f"The tiles that speak most for {direction}": strongest_tiles(score.evidence_for(direction), positions)
+            for direction in reversed(score.classes)
+        }
+    return {
+        "The most suspicious tiles": _suspicious_tiles(positions, score),
+        f"The tiles that speak most for {score.predicted_class}": score.top_tiles(positions),
+    }
 
 
 def _suspicious_tiles(positions: TilePositions, score: Score) -> list[TopTile]:

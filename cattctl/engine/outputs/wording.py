@@ -1,0 +1,68 @@
+"""A regression or survival model's answer in words, which every output shares."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from cattctl.engine.bundle.rules import LARGEST_RISK
+from cattctl.results import Curve, Interval, Result
+
+MOST_DECIMALS = 6  # A smaller number is written with an exponent.
+SHOWN_TIMES = 5  # at most, where the whole curve has no room
+
+
+class Wording(NamedTuple):
+    """The answer in a few words, such as "high risk", and the figures that go with it."""
+
+    answer: str
+    detail: str
+
+
+def word_numbers(result: Result) -> Wording | None:
+    """Return a result's value or risk in words, or None if it has neither."""
+    if result.risk is not None:
+        ratio = hazard_ratio_text(result.risk)
+        return Wording(f"{result.risk_group} risk", f"hazard {ratio} times the median training patient's")
+    if result.value is None:
+        return None
+    interval = result.interval
+    answer = f"{result.target} {value_text(result.value, interval)}"
+    if interval is None:
+        return Wording(answer, "no interval")
+    ends = f"{value_text(interval.low, interval)} to {value_text(interval.high, interval)}"
+    return Wording(answer, f"{100 * interval.coverage:g}% interval {ends}")
+
+
+def value_text(value: float, interval: Interval | None) -> str:
+    """Return a value with as many decimals as give the width of its interval three digits."""
+    if interval is None or interval.high <= interval.low:
+        return f"{value:.6g}"
+    decimals = max(0, 2 - math.floor(math.log10(interval.high - interval.low)))
+    return f"{value:.{decimals}f}" if decimals <= MOST_DECIMALS else f"{value:.6g}"
+
+
+def hazard_ratio_text(risk: float) -> str:
+    """Return the hazard ratio that a risk stands for."""
+    return f"{math.exp(min(risk, LARGEST_RISK)):.3g}"
+
+
+def time_text(time: float) -> str:
+    """Return a time with all its digits, so that two times never read alike."""
+    return np.format_float_positional(time, trim="-")
+
+
+def few_points(curve: Curve) -> list[tuple[float, float]]:
+    """Return some evenly spread times of the curve after its start, each with its probability."""
+    points = [point for point in zip(curve.times, curve.probabilities, strict=True) if point[0] > 0]
+    step = max(1, math.ceil(len(points) / SHOWN_TIMES))
+    return points[step - 1 :: step]
+
+
+def percent(probability: float) -> str:
+    """Return the probability in words. No model is certain, so it is never rounded to 0% or 100%."""
+    if probability > 0.99:
+        return "over 99%"
+    if probability < 0.01:
+        return "under 1%"
+    return f"{probability:.0%}"
