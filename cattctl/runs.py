@@ -17,7 +17,7 @@ from torch import nn
 
 from cattctl.csv_files import inert
 from cattctl.engine.bundle.calibration import Calibration
-from cattctl.engine.bundle.manifest import Claim, Decision, Fingerprint, ImageRule, Tiling, TissueRule
+from cattctl.engine.bundle.manifest import Claim, Decision, Fingerprint, ImageRule, Rule, Tiling, TissueRule
 from cattctl.engine.bundle.novelty import Reference
 from cattctl.engine.bundle.rules import RiskRule, ValueRule
 from cattctl.engine.bundle.upgrade import halved_thresholds, upgraded_calibration
@@ -74,6 +74,15 @@ class RunSlide:
 
 
 @dataclass(frozen=True)
+class HeldOutScore:
+    """What a fold's head made of a case that it never saw, and that the final head learned from."""
+
+    label: int  # the number of its class
+    patient: int  # a number that only the cases of one patient share
+    probabilities: tuple[float, ...]  # the head's own
+
+
+@dataclass(frozen=True)
 class SlideRun:
     """The `run.json` of a model that scores slides or their features."""
 
@@ -90,6 +99,7 @@ class SlideRun:
     calibration: Calibration | None = None
     reference: Reference | None = None
     evidence_scale: float | None = None
+    held_out: tuple[HeldOutScore, ...] = ()  # a classifier's, on which export can set an operating point
     training: dict[str, Any] = field(default_factory=dict)  # how it was trained, for the report and the model card
     producer: str = f"cattctl {VERSION}"
     format: int = SLIDE_FORMAT
@@ -104,6 +114,13 @@ class SlideRun:
     def numeric_rule(self) -> ValueRule | RiskRule | None:
         """Return the rule of a regression or survival model."""
         return self.value_rule or self.risk_rule
+
+    @property
+    def rule(self) -> Rule:
+        """Return what turns its head's outputs into an answer."""
+        rule = self.decision or self.numeric_rule
+        assert rule
+        return rule
 
     @property
     def learned(self) -> list[RunSlide]:

@@ -76,6 +76,18 @@ class _ExportCommand(click.Command):
     help="How common a class is where the model will be used, such as tumour=0.05. Repeatable. "
     "It changes the probabilities, but no prediction.  [default: as in the training slides]",
 )
+@click.option(
+    "--sensitivity",
+    metavar="[CLASS=]SHARE",
+    help="Set the threshold, on the out-of-fold predictions, so that this share of a class's patients is found, such "
+    "as 0.95 or tumour=0.95.  [default: the classes weigh the same]",
+)
+@click.option(
+    "--specificity",
+    metavar="[CLASS=]SHARE",
+    help="Set the threshold, on the out-of-fold predictions, so that this share of the patients without a class is "
+    "cleared of it, such as 0.95 or tumour=0.95.",
+)
 @click.option("--name", help="The model's name in results.  [default: the bundle's file name]")
 @click.option("--note", help="A notice to show whenever the model is loaded.")
 @options.threads

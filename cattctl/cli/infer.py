@@ -15,6 +15,7 @@ from cattctl.cli.console import ProgressBar
 from cattctl.cluster import shards
 from cattctl.engine.engine import Engine
 from cattctl.engine.outputs.index import index_in, write_index
+from cattctl.engine.outputs.wording import few_points, percent, time_text, word_numbers
 from cattctl.engine.panel import Panel
 from cattctl.engine.search import requests_for
 from cattctl.errors import refuse_settings
@@ -187,6 +188,11 @@ def _print_profile(engine: Engine | Panel) -> None:
 
 def _describe(result: Result) -> str:
     lines = [_headline(result)]
+    if wording := word_numbers(result):
+        lines.append(wording.detail)
+    if result.survival:
+        points = [f"{time_text(time)}: {percent(share)}" for time, share in few_points(result.survival)]
+        lines.append(f"no event by {result.target} {', '.join(points)}")
     if result.probabilities:
         lines.append(_describe_probabilities(result.probabilities, result.thresholds or {}))
     if result.uncertainty:
@@ -206,7 +212,8 @@ def _describe(result: Result) -> str:
 def _headline(result: Result) -> str:
     name = click.format_filename(result.slide)
     status = click.style(result.status, COLOURS[result.status])
-    prediction = result.prediction
+    wording = word_numbers(result)
+    prediction = wording.answer if wording else result.prediction
     if isinstance(prediction, list):
         prediction = " + ".join(prediction) or "no label"
     if not prediction:

@@ -103,17 +103,22 @@ def _next_rows(mixed: _MixedBag, outlook: _Outlook, rng: np.random.Generator) ->
 def _run_trials(head: Head, mixed: _MixedBag, score: Score, rng: np.random.Generator) -> tuple[float, _Outlook]:
     """Score the bag several times, with measured errors added to the tiles that are not in float.
 
-    Return the root mean square of the moves in log-odds, and the tiles that made them.
+    Return the root mean square of the moves, and the tiles that made them.
     """
     moves = []
     influence = np.zeros(len(mixed.features))
     critical = [score.critical]
     for _ in range(TRIALS):
         trial = head.score(replace(mixed.bag, features=_with_errors(mixed, rng)))
-        moves.append(np.abs(log_odds(trial.raw) - log_odds(score.raw)).max())
+        moves.append(np.abs(_unbounded(trial) - _unbounded(score)).max())
         influence += np.abs(trial.evidence - score.evidence).max(1)
         critical.append(trial.critical)
     return float(np.sqrt(np.mean(np.square(moves)))), _Outlook(influence, np.concatenate(critical))
+
+
+def _unbounded(score: Score) -> Floats:
+    """Return the head's outputs on the scale of its task's shifts: log-odds, or its one output as it is."""
+    return score.raw.astype(float) if score.numbers else log_odds(score.raw)
 
 
 def _with_errors(mixed: _MixedBag, rng: np.random.Generator) -> Values:

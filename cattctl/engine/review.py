@@ -121,9 +121,10 @@ def find_uncertain_prediction(findings: Findings) -> str | None:
     assert score
     # A graph that failed its checks gets its own reason, and its measured error cannot be trusted.
     if score.is_close_call and not find_graph_in_doubt(findings):
+        rounding = "Rounding" if score.numbers else "The score is so near the threshold that rounding"
         return (
-            f"The score is so near the threshold that rounding in {score.graphs[0].precision} may have changed the "
-            'prediction. Score it again with precision="auto" (--precision auto).'
+            f"{rounding} in {score.graphs[0].precision} may have changed the prediction. "
+            'Score it again with precision="auto" (--precision auto).'
         )
     is_image = isinstance(score.task, MultiLabel)
     if uncertainty := score.task.describe_uncertainty(score.raw):
@@ -141,6 +142,17 @@ def find_unlearned_labels(findings: Findings) -> str | None:
         f"Held-out images did not show that the model has learned {listed(task.unlearned)}. "
         "Do not rely on that. Train it again, with more images or epochs."
     )
+
+
+def find_unlearned_number(findings: Findings) -> str | None:
+    """Report a regression or survival model that is not known to do better than chance."""
+    assert findings.manifest
+    rule = findings.manifest.numeric_rule
+    if rule is None or rule.learned:
+        return None
+    if rule.learned is None:
+        return f"No held-out patients measured this model, so do not rely on its {rule.gives}. Train it with folds."
+    return f"This model did no better than chance on held-out patients, so do not rely on its {rule.gives}."
 
 
 def find_unlike_training(findings: Findings) -> str | None:
@@ -235,6 +247,7 @@ CHECKS = [
     Check("unverified_model", find_unverified_model, needs_score=True),
     Check("unverified_model", find_graph_in_doubt, needs_score=True),
     Check("not_learned", find_unlearned_labels, needs_score=True),
+    Check("not_learned", find_unlearned_number, needs_score=True),
     Check("uncertain", find_uncertain_prediction, needs_score=True),
     Check("unlike_training", find_unlike_training, needs_score=True),
     Check("little_tissue", find_little_tissue, needs_score=False),

@@ -144,16 +144,16 @@ def _exact_scores(bundle: Bundle, requests: list[Request], progress: Progress | 
 def _compare_scores(
     bundle: Bundle, backend: Backend, graph: Graph, exact: dict[Request, Result], progress: Progress | None
 ) -> Comparison:
-    """Measure the largest move of a probability. INT8 and bf16 must keep within the error that `auto` counts on."""
+    """Measure the largest move of a score. INT8 and bf16 must keep within the error that `auto` counts on."""
     device = str(backend.device)
     comparison = partial(Comparison, backend.name, device, graph.precision, f"scores of {len(exact)}")
     moves = []
     try:
         with Engine(bundle.path, backend=backend.name, device=device, precision=graph.precision) as engine:
             for found, expected in zip(engine.infer_many(exact, progress=progress), exact.values(), strict=True):
-                if not (found.probabilities and expected.probabilities):
+                if not found.succeeded:
                     return comparison(problem=f"{found.slide}: {found.reasons[-1].message}")
-                moves.append(_raw_move(found.probabilities, expected.probabilities, bundle.manifest))
+                moves.append(_raw_move(found, expected, bundle.manifest))
     except CattctlError as error:
         return comparison(problem=str(error))
     if graph.precision in MEASURED_PRECISIONS:
@@ -161,9 +161,12 @@ def _compare_scores(
     return comparison(max(moves), TOLERANCE[graph.precision])
 
 
-def _raw_move(found: dict[str, float], expected: dict[str, float], manifest: Manifest) -> float:
-    """Return the largest difference in the head's own probabilities, which are what export measured."""
-    pair = np.array([list(found.values()), list(expected.values())])
+def _raw_move(found: Result, expected: Result, manifest: Manifest) -> float:
+    """Return the largest difference in the head's own outputs, which are what export measured."""
+    if rule := manifest.numeric_rule:
+        return float(np.ptp([getattr(result, rule.gives) for result in (found, expected)])) / rule.scale
+    assert found.probabilities and expected.probabilities
+    pair = np.array([list(found.probabilities.values()), list(expected.probabilities.values())])
     if manifest.calibration and manifest.decision:
         pair = manifest.calibration.undo(pair, manifest.decision.link)
     if isinstance(task := task_of(manifest), MultiLabel):

@@ -18,7 +18,8 @@ from cattctl.engine.bundle.calibration import Calibration
 from cattctl.engine.bundle.manifest import Decision, Manifest
 from cattctl.engine.bundle.margins import with_moved_margin
 from cattctl.errors import CattctlError, UsageError
-from cattctl.evaluation import calibrate, metrics
+from cattctl.evaluation import calibrate, metrics, operating_point
+from cattctl.evaluation.operating_point import Scores
 
 FOLDS = 5
 LEAST_AUC = 0.6
@@ -49,6 +50,15 @@ def require_usable_path(copy: Path, model: Path) -> None:
     require_bundle_or_nothing(copy)
 
 
+def require_classes(manifest: Manifest) -> None:
+    """Refuse a regression or survival model."""
+    if manifest.numeric_rule:
+        raise UsageError(
+            "recalibrate (--recalibrate) is only for a model with classes. "
+            "To adapt a regression or survival model to your site, train it with your own patients."
+        )
+
+
 def require_enough(cases: Sequence[Case], classes: Sequence[str]) -> None:
     """Refuse a cohort that is too small to calibrate on."""
     labels = np.array(class_numbers(cases, classes), int)
@@ -71,7 +81,11 @@ def write_recalibrated(bundle: Bundle, path: Path, cases: Sequence[Case], seen: 
     raw = np.array(seen.raw, float)
     _require_some_skill(manifest, labels, raw)
 
-    calibration, local_decision = _fit(decision, labels, raw)
+    scores = Scores(raw, labels, patients)
+    calibration, local_decision = _fit(manifest, scores)
+    point = None
+    if manifest.operating_point:
+        local_decision, point = operating_point.set_operating_point(manifest.operating_point.goal, decision, scores)
     references = manifest.references[:1]  # that of the training slides. Another site's is dropped
     if local_reference := calibrate.fit_reference(np.array(seen.means), patients, np.array(seen.variances)):
         references += (local_reference,)
@@ -79,6 +93,7 @@ def write_recalibrated(bundle: Bundle, path: Path, cases: Sequence[Case], seen: 
         manifest,
         name=path.stem,
         decision=local_decision,
+        operating_point=point,
         calibration=calibrate.with_bands(calibration, labels, raw, local_decision),
         references=references,
         graphs=tuple(with_moved_margin(graph, decision, local_decision) for graph in manifest.graphs),
@@ -89,7 +104,7 @@ def write_recalibrated(bundle: Bundle, path: Path, cases: Sequence[Case], seen: 
         verified = manifest.knows_its_encoder or manifest.kind == "features"
         copy = replace(copy, classes_checked=True, verified=verified)
     write_bundle(path, copy, {name: bundle.read(name) for name in manifest.members})
-    return _cross_validated(decision, labels, raw, patients)
+    return _cross_validated(manifest, scores)
 
 
 def _require_some_skill(manifest: Manifest, labels: Labels, raw: Probabilities) -> None:
@@ -112,19 +127,25 @@ def _tells_each_pair_apart(labels: Labels, raw: Probabilities) -> bool:
     return True
 
 
-def _fit(decision: Decision, labels: Labels, raw: Probabilities) -> tuple[Calibration, Decision]:
-    """Return the site's calibration, and the rule that weighs the classes equally there, as training does."""
-    calibration = replace(calibrate.fit_calibration(labels, raw, decision.link), local=True)
+def _fit(manifest: Manifest, scores: Scores) -> tuple[Calibration, Decision]:
+    """Return the site's calibration, and the rule that meets the bundle's goal there, or weighs the classes equally."""
+    decision = manifest.decision
+    assert decision
+    calibration = replace(calibrate.fit_calibration(scores.labels, scores.raw, decision.link), local=True)
+    if manifest.operating_point:
+        return calibration, operating_point.moved_decision(manifest.operating_point.goal, decision, scores)
     return calibration, decision.tied_at(calibration, calibration.prevalence)
 
 
-def _cross_validated(decision: Decision, labels: Labels, raw: Probabilities, patients: Labels) -> dict[str, float]:
+def _cross_validated(manifest: Manifest, scores: Scores) -> dict[str, float]:
     """Return the figures that the slides get from calibrations that were fitted without their patients."""
+    labels = scores.labels
+    raw = scores.raw
     calibrated = np.empty_like(raw)
     predictions = np.empty_like(labels)
-    for fold in stratified_folds(labels, patients, FOLDS, seed=None):
-        calibration, local_decision = _fit(decision, labels[fold.training], raw[fold.training])
-        calibrated[fold.test] = calibration.apply(raw[fold.test], decision.link)
+    for fold in stratified_folds(labels, scores.patients, FOLDS, seed=None):
+        calibration, local_decision = _fit(manifest, scores.rows(fold.training))
+        calibrated[fold.test] = calibration.apply(raw[fold.test], local_decision.link)
         predictions[fold.test] = [local_decision.predict(row) for row in raw[fold.test]]
     figures = metrics.measure(labels, calibrated, predictions)
     figures["ece"] = metrics.calibration_error(labels, calibrated)

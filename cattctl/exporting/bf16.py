@@ -41,7 +41,7 @@ def drawn_tiles(size: int) -> Pixels:
 
 
 def bag_shift(head: Runner, found: Features, expected: Features) -> float:
-    """Return the most that the log-odds move: for each tile alone, for each pair of neighbours, and for all.
+    """Return the most that the log-odds or the score move: for each tile alone, for each pair of neighbours, and all.
 
     In a slide the tiles' errors partly cancel. In these bags they hardly can, and a pair also moves by its attention.
     """
@@ -50,6 +50,9 @@ def bag_shift(head: Runner, found: Features, expected: Features) -> float:
     for rows in [*bags, slice(None)]:
         ours = head(found[rows])
         theirs = head(expected[rows])
+        if "score" in ours:
+            shifts.append(np.abs(ours["score"] - theirs["score"]).max())
+            continue
         moves = (ours["logits"] - theirs["logits"]).mean(0)  # over the members
         # Under a softmax, log-odds are differences of logits. DSMIL's strongest tile is only in the probabilities.
         odds = [log_odds(outputs["probabilities"], LEAST_PROBABILITY) for outputs in (ours, theirs)]

@@ -19,14 +19,13 @@ from cattctl.engine.bundle.archive import (
     input_member,
     weights_member,
 )
-from cattctl.engine.bundle.manifest import Decision, Graph, Target
-from cattctl.engine.bundle.margins import margin_for
+from cattctl.engine.bundle.manifest import Graph, Rule, Target
 from cattctl.errors import CattctlError
 from cattctl.exporting import bf16, convert, fp16, parity
 from cattctl.exporting.borrowed import BorrowedEncoder
 from cattctl.exporting.candidates import Candidate, for_cpu, for_tensorrt, for_torch
 from cattctl.exporting.converted import ConvertedEncoder
-from cattctl.exporting.int8.score_check import ScoreCheck
+from cattctl.exporting.int8.score_check import ScoreCheck, check_of_shift
 from cattctl.limits import usable_cores
 from cattctl.models import portable
 from cattctl.models.encoders.encoder import EncoderModule
@@ -124,7 +123,7 @@ class EncoderBuilder:
     def add_fp16(self, target: Target, named: bool) -> None:
         """Add a target's float16 graph, after its float32 one, if it passes or if the caller `named` fp16."""
         candidate = self._source.in_fp16(target)
-        figures = self._parity(candidate.runner, with_logit_move=True)
+        figures = self._parity(candidate.runner, with_moves=True)
         if _overflows("fp16", target, figures, named):
             return
         shortfall = parity.shortfall(figures, parity.HALF_LIMIT)
@@ -142,7 +141,7 @@ class EncoderBuilder:
         runner = runners[0] if runners else self._source.imitate_bf16()
         return candidate._replace(runner=runner) if runner else None
 
-    def add_bf16(self, candidate: Candidate, check: ScoreCheck | None, decision: Decision | None, named: bool) -> None:
+    def add_bf16(self, candidate: Candidate, check: ScoreCheck | None, rule: Rule | None, named: bool) -> None:
         """Add what `in_bf16` gave, if it passes or if the caller `named` bf16.
 
         Unless the `check` measured its scores, their error is bounded by that of single tiles.
@@ -151,9 +150,9 @@ class EncoderBuilder:
         figures = self._figures(found)
         if check and check.is_measured:
             figures |= check.figures
-        elif decision:
+        elif rule:
             figures["logit_move"] = self._bf16_shift(candidate.runner, found)
-            check = ScoreCheck({}, margin_for(bf16.MARGIN * figures["logit_move"], decision))
+            check = check_of_shift(bf16.MARGIN * figures["logit_move"], rule)
         else:  # an encoder alone gives no scores
             check = ScoreCheck({}, score_error=0.0)
         if _overflows("bf16", "cpu", figures, named):
@@ -199,7 +198,7 @@ class EncoderBuilder:
         return runners
 
     def _bf16_shift(self, runner: Runner, found: parity.Features) -> float:
-        """Return the largest shift in log-odds. `found` is what the runner gave for the parity tiles."""
+        """Return the largest shift of the outputs. `found` is what the runner gave for the parity tiles."""
         expected = self._expected
         if len(found) < bf16.DRAWN_TILES:
             drawn = bf16.drawn_tiles(self._source.tile_size)
@@ -218,20 +217,21 @@ class EncoderBuilder:
         self._builder.add(Graph("encoder", "fp32", figures, candidate.target), candidate, self._test_tiles)
         return candidate.runner
 
-    def _parity(self, runner: Runner, with_logit_move: bool = False) -> dict[str, float]:
+    def _parity(self, runner: Runner, with_moves: bool = False) -> dict[str, float]:
         """Compare a graph's features with PyTorch's, and also the scores that follow from them."""
-        return self._figures(parity.encode(runner, self._parity_tiles), with_logit_move)
+        return self._figures(parity.encode(runner, self._parity_tiles), with_moves)
 
-    def _figures(self, found: parity.Features, with_logit_move: bool = False) -> dict[str, float]:
+    def _figures(self, found: parity.Features, with_moves: bool = False) -> dict[str, float]:
         figures = parity.feature_parity(found, self._expected)
         if isinstance(self._model, ImageModel):
             figures |= parity.label_parity(found, self._expected, self._model.spec.labels)
         elif self._builder.head:
             head_graph, head = self._builder.head
             scores = parity.score_parity(head_graph, found, head, self._expected)
-            figures["probability_error"] = scores["probability_error"]
-            if with_logit_move:
-                figures["logit_move"] = scores["logit_move"]
+            kept = ["probability_error", "output_error"]
+            if with_moves:
+                kept += ["logit_move", "output_move"]
+            figures |= {name: scores[name] for name in kept if name in scores}
         return figures
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from cattctl import runs
 from cattctl.aliases import Buffer, Order, Pixels, Precision
 from cattctl.engine.backends import Runner
-from cattctl.engine.bundle.manifest import Decision, Fingerprint, Graph, Manifest, Tiling, TissueRule
+from cattctl.engine.bundle.manifest import Fingerprint, Graph, Manifest, Rule, Tiling, TissueRule
 from cattctl.engine.features.compatibility import SIZE_TOLERANCE
 from cattctl.errors import CattctlError, listed
 from cattctl.exporting import marks, training_summary
@@ -23,6 +23,7 @@ from cattctl.exporting.encoder_check import EncoderCheck, EncoderChecker
 from cattctl.exporting.int8 import calibration, score_check
 from cattctl.exporting.int8.image_check import MAX_IMAGES, ImageChecker
 from cattctl.exporting.int8.score_check import NO_SLIDES, ScoreCheck, SlideChecker
+from cattctl.exporting.operating_point import Wanted, at_operating_point
 from cattctl.exporting.options import Options
 from cattctl.exporting.prevalence import at_stated_prevalence
 from cattctl.exporting.references import References
@@ -41,7 +42,7 @@ class Contents(ABC):
     # The network that takes pixels. For images, it is the whole model.
     encoder: EncoderModule | ImageModel | BorrowedEncoder | None = None
     head: HeadModule | None = None
-    decision: Decision | None = None
+    rule: Rule | None = None
 
     @abstractmethod
     def sample_pixels(self) -> Pixels | None:
@@ -98,6 +99,7 @@ class SlideContents(Contents):
         joined: An encoder for a run that does not hold its own, or that of another bundle.
         references: The user's files that can show that it is the right one.
         prevalence: The share of some or all classes. If it is empty, the shares stay those of the training slides.
+        wanted: The sensitivity or specificity to set the thresholds for.
     """
 
     encoder: EncoderModule | BorrowedEncoder | None
@@ -111,10 +113,12 @@ class SlideContents(Contents):
         joined: EncoderModule | BorrowedEncoder | None,
         references: References | None,
         prevalence: Mapping[str, float],
+        wanted: Wanted | None,
     ) -> None:
+        run, self._operating_point = at_operating_point(run, wanted)
         self._folder = folder
         self._run = run
-        self.decision = run.decision
+        self.rule = run.rule
         self._options = options
         self._references = references
         self._calibration = at_stated_prevalence(run, prevalence)
@@ -143,7 +147,7 @@ class SlideContents(Contents):
     def check_encoder(self, exact: Runner) -> None:
         assert self._fingerprint
         if self._references:
-            checker = EncoderChecker(exact, self._fingerprint.tiling, self.head, self._run.decision)
+            checker = EncoderChecker(exact, self._fingerprint.tiling, self.head, self._run.rule)
             self._check = checker.check(self._references, self._options.report)
 
     def measure_scores(self, exact: Runner, rounded: Sequence[Runner], precision: Precision) -> ScoreCheck:
@@ -177,6 +181,9 @@ class SlideContents(Contents):
             tissue=run.tissue,
             architecture=run.head.architecture,
             decision=run.decision,
+            value_rule=run.value_rule,
+            risk_rule=run.risk_rule,
+            operating_point=self._operating_point,
             verified=classes_checked and encoder_is_shown,
             classes_checked=classes_checked,
             check=check.figures if check and not has_own_features else {},
@@ -247,7 +254,7 @@ class ImageContents(Contents):
     def __init__(self, folder: Path, run: ImageRun, options: Options) -> None:
         self._folder = folder
         self._run = run
-        self.decision = run.decision
+        self.rule = run.decision
         self._options = options
         self.encoder = runs.load_image_model(folder, run)
         self._learned = [image for image in run.images if not image.test_only]

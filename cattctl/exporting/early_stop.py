@@ -54,7 +54,9 @@ Moves = dict[tuple[int, str], list[_Move]]  # by round, and by the class that it
 
 def learn_stop_rule(folder: Path, run: SlideRun, manifest: Manifest, options: Options) -> StopRule:
     """Return the rule for a bundle of this run that scores slides, or raise `NoRule`."""
-    assert manifest.decision and manifest.fingerprint
+    assert manifest.fingerprint
+    if not manifest.decision:
+        raise NoRule("a value or a risk depends on every tile, so only a model with classes can")
     if run.imported:
         raise NoRule("an imported model has no held-out slides to learn that from")
     classes = manifest.decision.classes

@@ -14,7 +14,7 @@ import torch
 from cattctl.aliases import Order, Points, Probabilities, Progress
 from cattctl.cohort.recognition import sketch_of
 from cattctl.engine.backends import Runner
-from cattctl.engine.bundle.manifest import Claim, Decision, Tiling
+from cattctl.engine.bundle.manifest import Claim, Decision, Rule, Tiling
 from cattctl.engine.features import other_tools
 from cattctl.engine.features.bag import Bag
 from cattctl.engine.slides import Slide, files_of
@@ -37,6 +37,7 @@ MIN_PREDICTIONS = 3  # when no features are compared
 SPAN_TOLERANCE = 0.1  # a tool's "20x" is the scanner's own mpp, not exactly 0.5
 MAX_FEATURE_ERROR = 0.25  # docs/benchmarks.md gives what right and wrong settings come to
 MAX_PROBABILITY_ERROR = 0.1
+MAX_MOVE_IN_SPREADS = 0.25  # of a value or a risk, in standard deviations among the training patients
 
 
 @dataclass(frozen=True)
@@ -68,13 +69,19 @@ class EncoderChecker:
     encoder: Runner
     tiling: Tiling
     head: HeadModule
-    decision: Decision
+    rule: Rule
+
+    @property
+    def decision(self) -> Decision:
+        """The rule of a model that has predictions to compare. Only one with classes can."""
+        assert isinstance(self.rule, Decision)
+        return self.rule
 
     def check(self, references: References, progress: Progress) -> EncoderCheck:
         """Compare on a few slides, and raise CattctlError unless everything matches."""
         compared: list[_Comparison] = []
         problems = []
-        wanted = max(SLIDES, len(self.decision.classes))
+        wanted = max(SLIDES, self.head.spec.outputs)
         for slide in self._best_first(references):
             progress("Checking the encoder", len(compared), wanted)
             try:
@@ -202,6 +209,12 @@ class EncoderChecker:
             cause = f"its features are off by {error:.2f} of their spread, over {MAX_FEATURE_ERROR}"
             raise self._mismatch(cause, microns)
         move = max(np.abs(self._score(ours) - self._score(theirs)).max() for ours, theirs in pairs)
+        if not isinstance(self.rule, Decision):
+            spreads = float(move) * self.rule.scale / max(self.rule.spread, 1e-12)
+            if not spreads <= MAX_MOVE_IN_SPREADS:
+                cause = f"its features are close, but they move a {self.rule.gives} by {spreads:.2f} of its deviation"
+                raise self._mismatch(cause, microns)
+            return {"feature_error": error, "move_in_deviations": spreads}
         if not move <= MAX_PROBABILITY_ERROR:
             raise self._mismatch(f"its features are close, but they move a probability by {move:.2f}", microns)
         return {"feature_error": error, "probability_move": float(move)}

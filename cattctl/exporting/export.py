@@ -20,6 +20,7 @@ from cattctl.exporting.borrowed import BorrowedEncoder
 from cattctl.exporting.builder import Builder, EncoderBuilder, is_kept
 from cattctl.exporting.contents import Contents, EncoderContents, ImageContents, SlideContents
 from cattctl.exporting.int8.score_check import NO_SLIDES
+from cattctl.exporting.operating_point import parse_wanted
 from cattctl.exporting.options import TARGET_PRECISIONS, Options
 from cattctl.exporting.prevalence import parse_shares
 from cattctl.exporting.references import find_references
@@ -43,6 +44,8 @@ def export(
     check_predictions: PathLike | None = None,
     slide_mpp: float | None = None,
     prevalence: Mapping[str, float] | str | Sequence[str] = (),
+    sensitivity: float | str | None = None,
+    specificity: float | str | None = None,
     name: str | None = None,
     note: str | None = None,
     encoder_from: PathLike | None = None,
@@ -72,6 +75,9 @@ def export(
         slide_mpp: The microns per pixel of the slides in `calibrate` and `check_slides`, in place of what they state.
         prevalence: How common each class is where the model will be used, as {"tumour": 0.05} or "tumour=5%".
             It changes the probabilities, but no prediction.
+        sensitivity: The share of a class's patients to find, such as 0.95. The threshold is set for it on the run's
+            out-of-fold predictions. It is for the finding among two classes, or for the class in "tumour=0.95".
+        specificity: The share of the other patients to clear, in place of `sensitivity`.
         name: The model's name in results. By default, that of the file.
         note: A notice to show whenever the model is loaded.
         encoder_from: A bundle whose encoder to take as it is, for all its export targets, so that the two models can
@@ -101,6 +107,8 @@ def export(
     weights_file = Path(weights) if weights else None
     int8_inputs = _calibration_inputs(calibrate)
     shares = parse_shares(prevalence)
+    wanted = parse_wanted(sensitivity, specificity)
+    of_classes = {"prevalence": shares or None, "sensitivity": sensitivity, "specificity": specificity}
     options = Options(
         name=name or path.stem,
         precisions=_choices("precision", precision, get_args(Precision)),
@@ -115,14 +123,12 @@ def export(
     _check_encoder_choice(
         folder, lender, extractor, int8_inputs, weights=weights, tile_size=tile_size, mpp=mpp, icc=icc
     )
-    if not folder:
-        refuse_settings("without a run", check_slides=check_slides, prevalence=shares or None)
-    if not slide_folder:
-        refuse_settings("without --check-slides", check_features=check_features, check_predictions=check_predictions)
+    _check_reference_choice(slide_folder, check_features=check_features, check_predictions=check_predictions)
 
     with limited_threads(threads), _reporting_system_errors(), ExitStack() as cleanup:
         require_bundle_or_nothing(path)
         record = runs.load_run(folder) if folder else None
+        _refuse_what_the_run_lacks(record, check_slides, check_predictions=check_predictions, **of_classes)
         options = replace(options, calibrate=_expand(int8_inputs, slide_mpp, isinstance(record, runs.ImageRun)))
         contents: Contents
         if folder and isinstance(record, runs.ImageRun):
@@ -132,7 +138,7 @@ def export(
                 extractor=extractor,
                 check_slides=check_slides,
                 slide_mpp=slide_mpp,
-                prevalence=shares or None,
+                **of_classes,
             )
             contents = ImageContents(folder, record, options)
         elif folder and isinstance(record, runs.SlideRun):
@@ -144,7 +150,7 @@ def export(
             if lender:
                 joined = BorrowedEncoder(cleanup.enter_context(Bundle(lender)), folder / runs.ENCODER)
                 options = joined.fit(options)
-            contents = SlideContents(folder, record, options, joined, references, shares)
+            contents = SlideContents(folder, record, options, joined, references, shares, wanted)
         else:
             assert extractor
             contents = EncoderContents(load_encoder(extractor, tile_size, weights_file, mpp, icc), options)
@@ -222,7 +228,7 @@ def _add_bf16_encoder(encoders: EncoderBuilder, contents: Contents, options: Opt
         log.warning("The bundle has no bf16 graph: %s.", cause)
         return
     check = contents.measure_scores(encoders.exact, candidate.runners, "bf16")
-    encoders.add_bf16(candidate, check, contents.decision, named)
+    encoders.add_bf16(candidate, check, contents.rule, named)
 
 
 def _check_encoder_choice(
@@ -235,6 +241,21 @@ def _check_encoder_choice(
         raise UsageError("Give a run's folder, or the name of an encoder as extractor (--extractor).")
     if not extractor:
         refuse_settings("without --extractor", **of_extractor)
+
+
+def _check_reference_choice(slide_folder: Path | None, **of_slides: object) -> None:
+    if not slide_folder:
+        refuse_settings("without --check-slides", **of_slides)
+
+
+def _refuse_what_the_run_lacks(
+    record: runs.SlideRun | runs.ImageRun | None, check_slides: PathLike | None, **of_classes: object
+) -> None:
+    """Refuse the settings that need a run, or a model with classes, if there is none."""
+    if record is None:
+        refuse_settings("without a run", check_slides=check_slides, **of_classes)
+    elif record.decision is None:
+        refuse_settings("with a regression or survival run", **of_classes)
 
 
 def _load_for(

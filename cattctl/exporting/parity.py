@@ -12,7 +12,7 @@ from cattctl.errors import CattctlError
 from cattctl.models.head import HeadModule
 from cattctl.synthetic import draw_tissue
 
-LIMITED = ("feature_error", "logit_error", "probability_error")  # the figures to which the limits apply
+LIMITED = ("feature_error", "logit_error", "probability_error", "output_error")  # the limits apply to these
 FLOAT_LIMIT = 1e-4
 HALF_LIMIT = 1e-2
 BAG_SIZES = (1, 7, 1000)
@@ -59,7 +59,14 @@ def score_parity(graph: Runner, found: Features, head: HeadModule, expected: Fea
     outputs = graph(found)
     bag = torch.from_numpy(expected)
     logits = torch.cat([member.bag for member in head.member_logits(bag)]).numpy()
-    return _score_figures(outputs["logits"], logits, outputs["probabilities"], head(bag).numpy())
+    if "score" not in outputs:
+        return _score_figures(outputs["logits"], logits, outputs["probabilities"], head(bag).numpy())
+    score = head(bag).numpy()
+    return {
+        "logit_error": relative_error(outputs["logits"], logits),
+        "output_move": float(np.abs(outputs["score"] - score).max()),
+        "output_error": relative_error(outputs["score"], score),
+    }
 
 
 def label_parity(found: Features, expected: Features, labels: int) -> dict[str, float]:
@@ -102,5 +109,8 @@ def require_parity(graph_name: str, figures: dict[str, float]) -> None:
 
 
 def half_score_error(figures: dict[str, float]) -> float:
-    """Return how far fp16 may move a probability: the limit, plus the most that its logits' moves can amount to."""
-    return HALF_LIMIT + figures.get("logit_move", 0) / 2
+    """Return how far fp16 may move a probability: the limit, plus the most that its logits' moves can amount to.
+
+    A regression or survival model's output has no link to flatten its move, which therefore counts in full.
+    """
+    return HALF_LIMIT + figures.get("logit_move", 0) / 2 + figures.get("output_move", 0)

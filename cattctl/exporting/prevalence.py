@@ -19,7 +19,7 @@ def parse_shares(stated: Mapping[str, float] | str | Sequence[str]) -> dict[str,
     shares: dict[str, float] = {}
     for word in words:
         name, _, number = word.rpartition("=")
-        share = _parse_share(number)
+        share = parse_share(number)
         if not name or not 0 < share < 1:
             raise CattctlError(f"{word!r} is not a class and its share between 0 and 1, such as tumour=0.05.")
         if name.casefold() in map(str.casefold, shares):
@@ -28,7 +28,7 @@ def parse_shares(stated: Mapping[str, float] | str | Sequence[str]) -> dict[str,
     return shares
 
 
-def _parse_share(text: str) -> float:
+def parse_share(text: str) -> float:
     """Read a fraction or a percentage. Anything else gives NaN."""
     try:
         number = float(text.removesuffix("%"))
@@ -42,13 +42,13 @@ def at_stated_prevalence(run: SlideRun, stated: Mapping[str, float]) -> Calibrat
     calibration = run.calibration
     if not stated:
         return calibration
-    if not (calibration and calibration.prevalence):
+    if not (run.decision and calibration and calibration.prevalence):
         raise CattctlError(
             "This run has no calibration to move to another prevalence. "
             "Export it as it is, then evaluate it on your own slides with recalibrate (--recalibrate)."
         )
     classes = run.decision.classes
-    shares = {_class_named(name, classes): share for name, share in stated.items()}
+    shares = {class_named(name, classes, "prevalence"): share for name, share in stated.items()}
     others = {name: share for name, share in zip(classes, calibration.prevalence, strict=True) if name not in shares}
     total = sum(shares.values())
     adds_up = total < 1 if others else abs(total - 1) <= ROUNDING
@@ -60,9 +60,9 @@ def at_stated_prevalence(run: SlideRun, stated: Mapping[str, float]) -> Calibrat
     return calibration.at_prevalence(prevalence, run.decision.link)
 
 
-def _class_named(name: str, classes: Sequence[str]) -> str:
-    """Return the class that a name means, in any letter case."""
+def class_named(name: str, classes: Sequence[str], setting: str) -> str:
+    """Return the class that a setting names, in any letter case."""
     for known in classes:
         if known.casefold() == name.strip().casefold():
             return known
-    raise CattctlError(f"There is a prevalence for {name!r}, but the classes are {listed(classes)}.")
+    raise CattctlError(f"There is a {setting} for {name!r}, but the classes are {listed(classes)}.")

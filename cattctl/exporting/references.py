@@ -66,6 +66,7 @@ def find_references(
             found.append(replace(slide, path=str(paths[name]), features=own_features, mpp=slide.mpp or slide_mpp))
     if not predictions_file:
         return References(tuple(found), {})
+    assert run.decision
     predictions, names_classes = read_predictions(predictions_file, run.decision.classes, ids)
     if checkable.isdisjoint(predictions):
         examples = listed(list(paths), most=3)

@@ -20,8 +20,12 @@ def of_slide_run(folder: Path, run: SlideRun) -> TrainingSummary | None:
     if run.imported:
         return None
     audit = _read_json(folder / runs.AUDIT)
-    labels = [[slide.label] for slide in run.learned if slide.label]
+    if run.decision:
+        labels = [[slide.label] for slide in run.learned if slide.label]
+    else:
+        labels = [[] for _ in run.learned]
     fields = _counts(labels, len(run.slides), run.training)
+    fields["events"] = run.training.get("events")
     fields["warnings"] = [*audit.get("warnings", []), *_left_out_warnings(run.training, "slides")]
     fields["site_alone_auc"] = audit.get("site_alone_auc")
     fields["sites_held_out_auc"] = audit.get("sites_held_out_auc")

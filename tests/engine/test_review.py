@@ -15,6 +15,7 @@ from cattctl.engine.features.bag import Bag
 from cattctl.engine.head import Score
 from cattctl.engine.review import CHECKS, Check, Findings, review
 from cattctl.engine.tiling.positions import TilePositions
+from tests.numeric import RISK, VALUE
 
 STORED = Path(__file__).parents[1] / "stored"
 MODEL = STORED / "bundle-4/slide.catt"
@@ -77,6 +78,10 @@ FAULTS = {
         with_score(raw=np.array([0.4, 0.6]), graphs=(Graph("encoder", "int8", {}, score_error=0.5),)),
     ],
     "find_unlearned_labels": [with_score(task=MultiLabel(LABELS, unlearned=("a",)))],
+    "find_unlearned_number": [
+        with_manifest(decision=None, calibration=None, value_rule=replace(VALUE, learned=False)),
+        with_manifest(decision=None, calibration=None, risk_rule=replace(RISK, learned=None)),
+    ],
     "find_unlike_training": [with_score(novelty=1.001)],
     "find_little_tissue": [with_positions(coords=np.zeros((15, 2), int))],
     "find_blur": [with_quality(blurred_share=0.26, unscored_share=0.26)],

@@ -22,6 +22,7 @@ FORMAT = 5
 
 Role = Literal["encoder", "head"]
 Target = Literal["cpu", "tensorrt", "torch"]  # the export target that a graph was written for
+Measure = Literal["sensitivity", "specificity"]
 
 
 @dataclass(frozen=True)
@@ -175,6 +176,9 @@ class Decision:
         return Decision(self.classes, thresholds, self.link, "largest_ratio" if self.has_rivals else "largest_margin")
 
 
+Rule = Decision | ValueRule | RiskRule  # what turns a head's outputs into its answer
+
+
 @dataclass(frozen=True)
 class Graph:
     """One form of the encoder or of the head, and how it compared with PyTorch at export."""
@@ -197,10 +201,37 @@ class Graph:
 
 @dataclass(frozen=True)
 class Estimate:
-    """A mean over folds, and its 95% interval."""
+    """A figure of held-out slides, and its 95% interval."""
 
     value: float
     interval: tuple[float, float] | None
+
+
+@dataclass(frozen=True)
+class Goal:
+    """The sensitivity or the specificity that a user wants for one class."""
+
+    measure: Measure
+    level: float
+    positive: str
+
+    def __post_init__(self) -> None:
+        if not 0 < self.level < 1:
+            raise ValueError(f"a {self.measure} must be between 0 and 1")
+
+    def __str__(self) -> str:
+        return f"{100 * self.level:g}% {self.measure} for {self.positive}"
+
+
+@dataclass(frozen=True)
+class OperatingPoint:
+    """The goal for which a decision's thresholds were set, and what they gave on the patients who set them."""
+
+    goal: Goal
+    sensitivity: Estimate
+    specificity: Estimate
+    positives: int  # patients
+    negatives: int
 
 
 @dataclass(frozen=True)
@@ -213,6 +244,7 @@ class TrainingSummary:
     folds: int | None = None
     patients: int | None = None
     sites: int | None = None
+    events: int | None = None  # of a survival model's patients
     test_cases: int = 0  # those that a split kept from the model. The counts above leave them out.
     sites_held_out_auc: Estimate | None = None
     site_alone_auc: float | None = None
@@ -256,6 +288,7 @@ class Manifest:
     label_calibrations: tuple[Calibration | None, ...] = ()  # each is of two classes, absent and present
     unlearned: tuple[str, ...] = ()  # the labels that it did no better than guess on held-out images
 
+    operating_point: OperatingPoint | None = None
     calibration: Calibration | None = None
     averages_strongest_tile: bool = False  # whether that tile's probabilities count as much as the bag's
     evidence_scale: float | None = None  # the evidence, times the number of tiles, that has a heatmap's full colour
@@ -273,6 +306,8 @@ class Manifest:
         classes = self.decision.classes if self.decision else None
         if self.calibration and (classes is None or len(self.calibration.offsets) != len(classes)):
             raise ValueError("a calibration needs an offset for each class")
+        if self.operating_point and self.operating_point.goal.positive not in (classes or ()):
+            raise ValueError("an operating point must be for one of the classes")
         features = self.pooled_width if self.image else self.width
         if any(len(reference.centre) != features for reference in self.references):
             raise ValueError("a reference needs a value for each feature")

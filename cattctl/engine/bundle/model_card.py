@@ -7,16 +7,18 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
-from cattctl.aliases import PathLike
+from cattctl.aliases import MEASURED_PRECISIONS, PathLike
 from cattctl.engine.bundle.archive import Bundle
 from cattctl.engine.bundle.calibration import Calibration
-from cattctl.engine.bundle.manifest import Graph, Manifest, TrainingSummary
-from cattctl.engine.bundle.tasks import MultiLabel, task_of
+from cattctl.engine.bundle.manifest import Estimate, Graph, Manifest, TrainingSummary
+from cattctl.engine.bundle.rules import RiskRule, ValueRule
+from cattctl.engine.bundle.tasks import MultiLabel, Survival, task_of
 
 Lines = list[tuple[str, str]]  # a title and a text each
 
 NON_COMMERCIAL = re.compile(r"\bNC\b|non.?commercial|research", re.IGNORECASE)
 HEADLINE_METRICS = ("auc", "accuracy", "balanced_accuracy", "f1", "map", "cf1", "of1")
+NUMERIC_METRICS = ("pearson", "r2", "mae", "coverage", "c_index")
 WHAT_EACH_KIND_DOES = {
     "slide": "scores slides",
     "features": "scores feature files only",
@@ -32,7 +34,8 @@ class ModelCard:
         name: The model's name in results.
         kind: "slide", "features", "encoder" or "image".
         sha256: The hash of the bundle, which each result carries too.
-        classes: The classes or labels, in order. An encoder has none.
+        task: "classification", "multilabel", "regression" or "survival". An encoder has none.
+        classes: The classes or labels, in order. An encoder has none, and nor has a regression or survival model.
         thresholds: Each class's threshold, on the scale of a result's probabilities.
         architecture: The head's, such as "dsmil-catt".
         encoder: The name of the encoder, or of an image model's backbone.
@@ -53,6 +56,7 @@ class ModelCard:
         self.name = manifest.name
         self.kind = manifest.kind
         self.sha256 = sha256
+        self.task = _task_name(manifest)
         self.classes = manifest.decision.classes if manifest.decision else ()
         self.thresholds = manifest.thresholds if manifest.decision else {}
         self.architecture = manifest.architecture
@@ -78,11 +82,12 @@ class ModelCard:
         manifest = self._manifest
         lines = [("Model", f"{self.name}, which {WHAT_EACH_KIND_DOES[self.kind]}")]
         lines += _head_lines(manifest)
+        lines += _operating_point_lines(manifest)
         lines += _encoder_lines(manifest)
         lines += _training_lines(manifest)
         lines += _reliability_lines(manifest)
         lines += _early_stop_lines(manifest)
-        lines += [(_graph_title(graph), _describe_graph(graph)) for graph in manifest.graphs]
+        lines += [(_graph_title(graph), _describe_graph(graph, manifest.numeric_rule)) for graph in manifest.graphs]
         lines += [("Licence", f"{part}: {licence}") for part, licence in self.licences.items()]
         lines += [("Warning", warning) for warning in _licence_warnings(manifest)]
         if self.note:
@@ -107,12 +112,57 @@ def _licence_warnings(manifest: Manifest) -> list[str]:
     ]
 
 
+def _task_name(manifest: Manifest) -> str | None:
+    return None if manifest.kind == "encoder" else type(task_of(manifest)).__name__.lower()
+
+
 def _head_lines(manifest: Manifest) -> Lines:
+    if rule := manifest.numeric_rule:
+        lines = _value_lines(rule) if isinstance(rule, ValueRule) else _risk_lines(rule)
+        return [*lines, ("Head", f"{manifest.architecture}, on {manifest.width} features")]
     if not manifest.decision:
         return []
     classes = ", ".join(f"{name} (threshold {value:.3g})" for name, value in manifest.thresholds.items())
     reads = f"{manifest.backbone} at {manifest.image.size} px" if manifest.image else f"{manifest.width} features"
     return [("Classes", classes), ("Head", f"{manifest.architecture}, {manifest.decision.link}, on {reads}")]
+
+
+def _value_lines(rule: ValueRule) -> Lines:
+    interval = "none, so every result is `review`: training held out too few patients"
+    if rule.errors:
+        below, above = rule.errors
+        interval = f"{100 * rule.coverage:g}%, from {below:+.3g} to {above:+.3g} about the value"
+    trained = f"{rule.lowest:g} to {rule.highest:g} in training"
+    return [("Predicts", f"{rule.name}, which was {trained}"), ("Interval", interval)]
+
+
+def _risk_lines(rule: RiskRule) -> Lines:
+    groups = [f"{name} up to {cut:.3g}" for name, cut in zip(rule.groups, rule.cuts, strict=False)]
+    uncertain = f"a risk within {Survival(rule).band:.3g} of a cut is uncertain"
+    return [
+        ("Predicts", f"a risk, and a survival curve up to {rule.name} {rule.times[-1]:g}"),
+        ("Risk groups", f"{', '.join(groups)}, then {rule.groups[-1]}; {uncertain}"),
+    ]
+
+
+def _operating_point_lines(manifest: Manifest) -> Lines:
+    point = manifest.operating_point
+    if not point:
+        return []
+    origin = "local" if manifest.calibration and manifest.calibration.local else "out-of-fold"
+    patients = f"{point.positives:,} {origin} patients with it and {point.negatives:,} without"
+    return [
+        ("Operating point", f"set for {point.goal}, on {patients}"),
+        ("Sensitivity", _describe_estimate(point.sensitivity)),
+        ("Specificity", _describe_estimate(point.specificity)),
+    ]
+
+
+def _describe_estimate(estimate: Estimate) -> str:
+    if not estimate.interval:
+        return f"{estimate.value:.3f}"
+    low, high = estimate.interval
+    return f"{estimate.value:.3f} (95% interval {low:.3f} to {high:.3f})"
 
 
 def _encoder_lines(manifest: Manifest) -> Lines:
@@ -141,6 +191,8 @@ def _training_lines(manifest: Manifest) -> Lines:
     held_out = _describe_metrics(summary)
     if manifest.calibration and manifest.calibration.local:
         held_out += " (before recalibration)"
+    elif manifest.operating_point:
+        held_out += " (at the thresholds of training)"
     case = "image" if manifest.kind == "image" else "slide"
     lines = [("Data", _describe_data(summary, case)), ("Held out", held_out)]
     if summary.sites_held_out_auc or summary.site_alone_auc is not None:
@@ -149,14 +201,14 @@ def _training_lines(manifest: Manifest) -> Lines:
 
 
 def _describe_data(summary: TrainingSummary, case: str) -> str:
-    totals = {case: summary.cases, "patient": summary.patients, "site": summary.sites}
+    totals = {case: summary.cases, "patient": summary.patients, "site": summary.sites, "event": summary.events}
     parts = [
         ", ".join(_counted(count, thing) for thing, count in totals.items() if count),
         ", ".join(f"{count:,} {name}" for name, count in summary.by_class.items()),
     ]
     if summary.test_cases:
         parts.append(_counted(summary.test_cases, f"other {case}") + " kept out of training")
-    return "; ".join(parts)
+    return "; ".join(part for part in parts if part)
 
 
 def _counted(count: int, thing: str) -> str:
@@ -166,7 +218,7 @@ def _counted(count: int, thing: str) -> str:
 def _describe_metrics(summary: TrainingSummary) -> str:
     shown = []
     for name, figure in summary.metrics.items():
-        if name in HEADLINE_METRICS:
+        if name in HEADLINE_METRICS + NUMERIC_METRICS:
             deviation = "" if summary.folds == 1 else f" ± {figure['std']:.3f}"  # one split has none
             shown.append(f"{name} {figure['mean']:.3f}{deviation}")
     return ", ".join(shown) or "not measured: the run had no folds"
@@ -174,10 +226,7 @@ def _describe_metrics(summary: TrainingSummary) -> str:
 
 def _describe_sites(summary: TrainingSummary) -> str:
     estimate = summary.sites_held_out_auc
-    text = f"auc {estimate.value:.3f}" if estimate else "not measured"
-    if estimate and estimate.interval:
-        low, high = estimate.interval
-        text += f" (95% interval {low:.3f} to {high:.3f})"
+    text = f"auc {_describe_estimate(estimate)}" if estimate else "not measured"
     if summary.site_alone_auc is not None:
         text += f"; the site alone, without the slide, gives auc {summary.site_alone_auc:.3f}"
     return text
@@ -185,11 +234,14 @@ def _describe_sites(summary: TrainingSummary) -> str:
 
 def _reliability_lines(manifest: Manifest) -> Lines:
     """Say how a model knows when to ask for review."""
-    if not manifest.decision:
+    if manifest.kind == "encoder":
         return []
     if isinstance(task := task_of(manifest), MultiLabel):
         return _label_lines(task, has_reference=bool(manifest.references))
-    lines = _calibration_lines(manifest.calibration, manifest.decision.classes)
+    lines = _calibration_lines(manifest.calibration, manifest.decision.classes) if manifest.decision else []
+    if (rule := manifest.numeric_rule) and not rule.learned:
+        cause = "it was not measured" if rule.learned is None else "it did no better than chance"
+        lines.append(("Not learned", f"{cause} on held-out patients, so every result is `review`"))
     if manifest.references:
         lines.append(("Reference", "it flags slides unlike those that it has seen"))
     else:
@@ -257,10 +309,13 @@ def _graph_title(graph: Graph) -> str:
     return title if graph.target == "cpu" else f"{title}, {graph.target}"
 
 
-def _describe_graph(graph: Graph) -> str:
+def _describe_graph(graph: Graph, rule: ValueRule | RiskRule | None) -> str:
     parity = graph.parity
     if graph.doubt:
         return f"not used by `auto`: {graph.doubt}"
+    if rule and graph.precision in MEASURED_PRECISIONS:
+        measured_on = f"{parity['slides']:.0f} slides" if "slides" in parity else "single tiles"
+        return f"moves a {rule.gives} by up to {graph.score_error * rule.scale:.3g}, as measured on {measured_on}"
     if {"slides", "auc", "auc_float"} <= parity.keys():
         return (
             f"AUC {parity['auc']:.3f} (fp32 {parity['auc_float']:.3f}) on {parity['slides']:.0f} slides; "

@@ -39,6 +39,11 @@ class ValueRule:
         if self.errors is not None and (len(self.errors) != 2 or self.errors[0] > self.errors[1]):
             raise ValueError("an interval needs two errors, in order")
 
+    @property
+    def gives(self) -> str:
+        """The name of its answer, in a result and in messages."""
+        return "value"
+
     def value(self, outputs: ArrayLike) -> float:
         """Return the value that the head's one output stands for."""
         return self.centre + self.scale * float(np.asarray(outputs).item())
@@ -75,6 +80,11 @@ class RiskRule:
             raise ValueError("a survival curve needs its times in order, and a probability for each")
         if any(later > earlier for earlier, later in pairwise((1, *self.survival, 0))):
             raise ValueError("a survival curve must lie between 1 and 0, and never rise")
+
+    @property
+    def gives(self) -> str:
+        """The name of its answer, in a result and in messages."""
+        return "risk"
 
     def risk(self, outputs: ArrayLike) -> float:
         """Return the risk that the head's one output stands for."""

@@ -16,12 +16,14 @@ from numpy.typing import NDArray
 from cattctl import runs
 from cattctl.aliases import Labels, Precision, Probabilities
 from cattctl.engine.backends import Runner, on_host, open_backend
-from cattctl.engine.bundle.manifest import Fingerprint
+from cattctl.engine.bundle.manifest import Decision, Fingerprint, Rule
 from cattctl.engine.bundle.margins import margin_for
+from cattctl.engine.bundle.tasks import numeric_task
 from cattctl.engine.encoder import Encoder
 from cattctl.engine.features.bag import Bag
 from cattctl.engine.features.hdf5 import read_current, stored_origin
 from cattctl.engine.features.origin import FORMAT, identified
+from cattctl.engine.head import own_outputs
 from cattctl.engine.pipeline import Turn
 from cattctl.engine.tiling.tiles import Tiles, open_tiles
 from cattctl.errors import Rejected
@@ -89,18 +91,21 @@ class SlideChecker:
 
     def check(self, slides: Sequence[RunSlide], exact: Runner, *quantised: Runner) -> ScoreCheck:
         """Measure the quantised encoder, in each of its runtimes, against the exact one on these slides."""
-        decision = self._run.decision
-        labels = []
+        names = []
         final = []
         held_out = []
         for slide, bags in self._bags(slides, exact, quantised):
-            by_final_head = [self._score(None, features)["probabilities"] for features in bags]
-            final.append(by_final_head)
-            held_out.append([self._score(slide.held_out_by, features)["probabilities"] for features in bags])
-            if slide.label:
-                labels.append(decision.classes.index(slide.label))
-            else:  # an imported model has no labels, so INT8 is held to the predictions in float
-                labels.append(decision.predict(by_final_head[0]))
+            names.append(slide.label)
+            final.append([own_outputs(self._score(None, features)) for features in bags])
+            held_out.append([own_outputs(self._score(slide.held_out_by, features)) for features in bags])
+        decision = self._run.decision
+        if not decision:
+            return judge_numbers(self._run.rule, np.array(final), np.array(held_out))
+        # An imported model has no labels, so INT8 is held to the predictions in float.
+        labels = [
+            decision.classes.index(name) if name else decision.predict(outputs[0])
+            for name, outputs in zip(names, final, strict=True)
+        ]
         if len(labels) < MIN_SLIDES or len(set(labels)) < 2:
             return ScoreCheck({}, doubt=f"its scores need {MIN_SLIDES} slides of two classes to be measured on")
         checks = []
@@ -175,6 +180,31 @@ class SlideChecker:
     def _score(self, fold: int | None, features: Features) -> dict[str, Features]:
         outputs = self._heads[fold](torch.from_numpy(features))
         return {name: value.numpy() for name, value in outputs.items()}
+
+
+def check_of_shift(shift: float, rule: Rule) -> ScoreCheck:
+    """Return the check of a graph that shifts the log-odds, or a regression or survival model's output, this far."""
+    if isinstance(rule, Decision):
+        return ScoreCheck({}, margin_for(shift, rule))
+    tolerance = numeric_task(rule).tolerance
+    doubt = None
+    if shift > tolerance:
+        doubt = f"it moves a {rule.gives} by up to {shift * rule.scale:.3g}, over {tolerance * rule.scale:.3g}"
+    return ScoreCheck({}, shift, doubt)
+
+
+def judge_numbers(rule: Rule, final: Features, held_out: Features) -> ScoreCheck:
+    """Judge a precision by the outputs of a regression or survival model's final head, and of the held-out ones.
+
+    Each array has a row for each slide, which holds its output in float and then in each runtime.
+    """
+    if len(final) < MIN_SLIDES:
+        return ScoreCheck({}, doubt=f"its scores need {MIN_SLIDES} slides to be measured on")
+    both = np.concatenate([final, held_out]).astype(float)
+    if not np.isfinite(both).all():
+        return NOT_FINITE
+    shift = float(np.abs(both - both[:, :1]).max())
+    return replace(check_of_shift(shift, rule), figures={"slides": len(final), "largest_move": shift})
 
 
 def judge(run: SlideRun, labels: Labels, final: Probabilities, held_out: Probabilities) -> ScoreCheck:

@@ -15,7 +15,7 @@ from cattctl import runs
 from cattctl.aliases import Labels
 from cattctl.cohort import recognition
 from cattctl.cohort.copies import ids_of_copies
-from cattctl.cohort.folds import Fold, final_fold, groups_of
+from cattctl.cohort.folds import Fold, final_fold, groups_of, patients_of
 from cattctl.engine.bundle.manifest import TissueRule
 from cattctl.engine.bundle.novelty import Reference
 from cattctl.errors import Cancelled, CattctlError
@@ -23,7 +23,7 @@ from cattctl.evaluation.calibrate import fit_reference
 from cattctl.evaluation.held_out import HeldOut
 from cattctl.models.aggregators.causal_branches import CausalBranch
 from cattctl.models.head import HeadSpec
-from cattctl.runs import Run, RunSlide, SlideRun
+from cattctl.runs import HeldOutScore, Run, RunSlide, SlideRun
 from cattctl.training.audit import Audit, audit_slides, holds_out_whole_sites, site_folds
 from cattctl.training.bags import dictionary
 from cattctl.training.bags.calibration import calibrate, inner_folds
@@ -199,10 +199,20 @@ def _record(study: Study, data: Dataset, fitter: Fitter, fits: _Fits, folder: Pa
         sorted_tiles=first.has_positions,
         tissue=first.origin.tissue if first.origin else TissueRule(),
         calibration=calibrate(for_calibration, fits.learned, fits.final.decision),
+        held_out=_held_out_scores(for_calibration, fits.learned, patients_of(data.cases)),
         reference=_reference_of(learned),
         evidence_scale=fit_evidence_scale(fits.final.head, learned, fitter.labels[fits.learned]),
         training=_how_it_was_trained(study, data, fitter, fits),
     )
+
+
+def _held_out_scores(held_out: HeldOut | None, learned: Labels, patients: Labels) -> tuple[HeldOutScore, ...]:
+    """Return the scores on which export may set an operating point. Those that a split only tests are left out."""
+    if not held_out:
+        return ()
+    usable = held_out.rows(np.isin(held_out.slides, learned))
+    rows = zip(usable.labels.tolist(), patients[usable.slides].tolist(), usable.probabilities.tolist(), strict=True)
+    return tuple(HeldOutScore(label, patient, tuple(probabilities)) for label, patient, probabilities in rows)
 
 
 def _reference_of(bags: Sequence[TrainingBag]) -> Reference | None:
