@@ -109,7 +109,7 @@ def test_the_bands_the_prevalence_and_a_recalibration_all_follow_the_threshold(t
     table, _, bags = local = write_cohort(tmp_path / "local", 240, 0.5, seed=2, shift=-0.4)
     evaluation = evaluate(table, model=model, features=bags, recalibrate=tmp_path / "ours.catt")
     assert "99% sensitivity for tumour, on 120 local patients" in str(ModelCard.read(tmp_path / "ours.catt"))
-    assert np.mean([result.prediction == "tumour" for result in evaluation.results[:120]]) < 0.9
+    assert np.mean([result.prediction == "tumour" for result in evaluation.results.values()][:120]) < 0.9
     assert set(column(results(tmp_path / "ours.catt", local)[:120], "prediction")) == {"tumour"}
 
 

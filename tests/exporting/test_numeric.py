@@ -127,14 +127,15 @@ def test_int8_is_measured_and_a_risk_near_the_cut_is_scored_again(survival, coho
     with Engine(survival, precision="fp32") as engine:
         exact = engine.infer(slide)
 
-    def cut_beside_the_risk(manifest):
-        return replace(manifest, risk_rule=replace(RISK, cuts=(exact.risk - 1e-4,)))
+    def with_cut(below):
+        rule = replace(RISK, cuts=(exact.risk - below,))
+        return reseal(survival, tmp_path / f"{below}.catt", lambda manifest: replace(manifest, risk_rule=rule))
 
-    near = reseal(survival, tmp_path / "near.catt", cut_beside_the_risk)
-    for model, rescored in ((survival, False), (near, True)):
+    for model, rescored in ((with_cut(0.5), False), (with_cut(1e-4), True)):
         with Engine(model, backend="cpu") as engine:
             result = engine.infer(slide)
-        assert (result.runtime.precision, result.runtime.rescored) == ("int8", rescored)
+        assert result.runtime.rescored == rescored
+        assert (result.risk == pytest.approx(exact.risk, abs=1e-5)) == rescored
         assert result.risk_group == "high"
         assert codes(result) == (["uncertain"] if rescored else [])
     (scores,) = [

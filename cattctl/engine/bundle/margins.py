@@ -62,7 +62,10 @@ def with_moved_margin(graph: Graph, old: Decision, new: Decision) -> Graph:
     shift = shift_of(graph, old)
     if shift == LARGEST_SHIFT:
         return replace(graph, score_error=1.0)
-    return replace(graph, score_error=max(margin_for(shift, new), graph.parity.get("largest_move", 0)))
+    margin = margin_for(shift, new)
+    if "move_limit" not in graph.parity:  # `verify` then holds every probability's move to the margin.
+        margin = max(margin, graph.parity.get("largest_move", 0))
+    return replace(graph, score_error=margin)
 
 
 def _holds_anywhere(decision: Decision) -> bool:
