@@ -157,7 +157,7 @@ def _compare_scores(
     except CattctlError as error:
         return comparison(problem=str(error))
     if graph.precision in MEASURED_PRECISIONS:
-        return comparison(max(moves), graph.parity.get("move_limit", graph.score_error))
+        return comparison(max(moves), max(graph.parity.get("move_limit", 0), graph.score_error))
     return comparison(max(moves), TOLERANCE[graph.precision])
 
 
