@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from benchmarks.video_writer import cut, write_video
 from cattctl.engine.bundle.manifest import ImageRule
 from cattctl.engine.slides.isolation import Decoders
 from cattctl.engine.video import decoding
 from cattctl.engine.video.recording import open_recording
 from cattctl.errors import DecoderFailed, Rejected
-from tests.videos import cut, write_video
 
 RULE = ImageRule(32, 32, "bicubic")
 CORNERS = np.array([[(200, 40, 40), (40, 200, 40)], [(40, 40, 200), (220, 160, 120)]], np.uint8)
