@@ -85,20 +85,22 @@ class Judge:
         """Return each frame with its score, or with its fault. A frame of poor quality is not encoded."""
         rule = self.loaded.manifest.image
         assert rule
-        frames = [Frame(sample.time, fault=DAMAGED) for sample in samples]
-        whole = [(frame, sample.pixels) for frame, sample in zip(frames, samples, strict=True)]
-        whole = [(frame, pixels) for frame, pixels in whole if pixels is not None]
-        batch = ImageBatch([partial(from_array, pixels) for _, pixels in whole], rule, keep_pictures=False)
+        frames = [Frame(sample.time, fault=DAMAGED, sample=sample) for sample in samples]
+        readers = {
+            frame: partial(from_array, sample.pixels)
+            for frame, sample in zip(frames, samples, strict=True)
+            if sample.pixels is not None
+        }
+        batch = ImageBatch(list(readers.values()), rule, keep_pictures=False)
         self.loaded.encoder.inspect(batch, turn)
-        for error in batch.errors.values():
-            raise error
+        if batch.errors:
+            raise next(iter(batch.errors.values()))
 
         good = {}
-        for number, (frame, pixels) in enumerate(whole):
+        for number, frame in enumerate(readers):
             if faults := find_faults(batch.pixels[number]):
                 frame.fault = faults[0].code
             else:
-                frame.pixels = pixels
                 good[number] = frame
         if good:
             bag, scores = score_batch(self.loaded, batch, list(good), turn)

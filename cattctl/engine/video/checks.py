@@ -100,9 +100,7 @@ def _find_too_few_frames(video: Video) -> str | None:
 
 def _find_unjudged_time(video: Video) -> str | None:
     if video.unjudged_share > MOST_UNJUDGED:
-        return (
-            f"{video.unjudged_share:.0%} of it could not be judged{_causes(video)}. Have a person look at that."
-        )
+        return f"{video.unjudged_share:.0%} of it could not be judged{_causes(video)}. Have a person look at that."
     if video.longest_unjudged >= LONGEST_UNJUDGED:
         return f"{video.longest_unjudged:.0f} s in a row could not be judged. Have a person look at that part."
     return None

@@ -36,7 +36,7 @@ Piece = tuple[dict[str, Any], dict[str, Pixels]]
 def decode(path: str, fps: float, least_side: int, threads: int) -> Generator[Piece]:
     """Yield the video's stated length, then the frames to score, then how it ended.
 
-    A frame is its time, and its pixels unless it is damaged. Raises `Rejected` if no frame can be read.
+    A frame is its time, and its picture unless it is damaged. Raises `Rejected` if no frame can be read.
     """
     start = require_file(Path(path))
     with Path(path).open("rb") as file, _open(file, start) as container:
@@ -54,7 +54,8 @@ def decode(path: str, fps: float, least_side: int, threads: int) -> Generator[Pi
             elif frame is not None and slot > last_slot:
                 was_whole = has_picture = True
                 _require_size(frame.width, frame.height)
-                yield {"time": time}, {"pixels": painter.pixels(frame)}
+                pixels, aspect = painter.paint(frame)
+                yield {"time": time, "aspect": aspect}, {"pixels": pixels}
             last_slot = slot
         if not has_picture:
             raise unreadable("none of its frames can be decoded")

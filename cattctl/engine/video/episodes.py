@@ -6,8 +6,8 @@ It never looks ahead, so a file and a live stream are smoothed alike.
 from dataclasses import dataclass, replace
 from typing import Self
 
-from cattctl.aliases import Pixels
 from cattctl.engine.head import Score
+from cattctl.engine.video.sampling import Sample
 from cattctl.results import Episode
 
 # In milliseconds, which add up exactly.
@@ -22,7 +22,7 @@ class Frame:
     time: float
     score: Score | None = None
     fault: str | None = None
-    pixels: Pixels | None = None
+    sample: Sample | None = None
     end: float = 0.0  # It is known once the next frame has come.
 
     @property

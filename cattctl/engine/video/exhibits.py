@@ -1,6 +1,7 @@
 """What a video's files show beside its result: a few numbers for each frame, and some key frames."""
 
 import io
+import math
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -99,8 +100,11 @@ class Exhibits:
 
 
 def _key_frame(label: str, frame: Frame, episode: Episode | None) -> KeyFrame:
-    assert frame.score and frame.pixels is not None
+    assert frame.score and frame.sample and frame.sample.pixels is not None
+    picture = Image.fromarray(frame.sample.pixels)
+    if aspect := frame.sample.aspect:
+        picture = picture.resize((math.ceil(picture.height * aspect), picture.height))
     jpeg = io.BytesIO()
-    small_picture(Image.fromarray(frame.pixels)).save(jpeg, "JPEG", quality=90)
+    small_picture(picture).save(jpeg, "JPEG", quality=90)
     score = replace(frame.score, evidence=frame.score.evidence.copy())  # or it would hold its whole batch's output
     return KeyFrame(label, frame.time, episode, score, jpeg.getvalue())

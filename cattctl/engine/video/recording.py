@@ -29,7 +29,7 @@ class Recording:
     def __iter__(self) -> Iterator[Sample]:
         for facts, arrays in self._pieces:
             if "time" in facts:
-                yield Sample(facts["time"], arrays.get("pixels"))
+                yield Sample(facts["time"], arrays.get("pixels"), facts.get("aspect"))
                 continue
             self.end = facts["end"]
             self.is_cut = facts["is_cut"]

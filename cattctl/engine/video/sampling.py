@@ -18,6 +18,7 @@ class Sample(NamedTuple):
 
     time: float
     pixels: Pixels | None
+    aspect: float | None = None  # the true width over the true height, where the pixels may be stretched
 
 
 def slot_of(time: float, fps: float) -> int:

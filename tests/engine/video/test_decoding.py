@@ -157,10 +157,11 @@ def test_a_turned_or_mirrored_video_is_shown_as_a_player_shows_it(tmp_path, turn
     (sample,), _ = read(write_video(tmp_path / "a.mp4", [PICTURE], prepare=turn))
     expected = np.rot90(PICTURE, turns)[:, :: -1 if is_mirrored else 1]
     assert sample.pixels.shape == expected.shape
+    assert sample.aspect == pytest.approx(expected.shape[1] / expected.shape[0])
     assert np.abs(corners_of(sample.pixels) - corners_of(expected)).max() <= 3
 
 
-def test_an_interlaced_frame_shows_one_moment_at_its_full_shape(tmp_path):
+def test_an_interlaced_frame_shows_one_moment_and_knows_its_true_shape(tmp_path):
     woven = np.full((64, 96, 3), 40, np.uint8)
     woven[0::2, 10:30] = 220
     woven[1::2, 60:80] = 220  # where the bar is a fiftieth of a second later
@@ -169,8 +170,8 @@ def test_an_interlaced_frame_shows_one_moment_at_its_full_shape(tmp_path):
         stream.codec_context.sample_aspect_ratio = Fraction(2)
 
     (sample, _), _ = read(write_video(tmp_path / "a.mp4", [woven] * 2, flags="+ildct+ilme", prepare=widen))
-    assert sample.pixels.shape == (64, 192, 3)
-    assert sample.pixels[:, 26:54].min() > 200 and sample.pixels[:, 70:].max() < 60
+    assert sample.aspect == 3
+    assert sample.pixels[:, 13:27].min() > 200 and sample.pixels[:, 35:].max() < 60
 
 
 @pytest.mark.parametrize(("space", "levels"), [("ITU709", "MPEG"), ("ITU601", "MPEG"), ("ITU709", "JPEG")])
@@ -186,10 +187,11 @@ def test_colours_follow_the_matrix_and_the_range_that_the_file_states(tmp_path, 
     assert np.abs(corners_of(sample.pixels) - CORNERS).max() <= 3
 
 
-def test_a_large_frame_is_shrunk_by_a_whole_factor(tmp_path):
+def test_a_large_frame_is_shrunk_by_whole_factors(tmp_path):
     large = Image.fromarray(PICTURE).resize((1920, 1080), Image.Resampling.NEAREST)
     (sample,), _ = read(write_video(tmp_path / "a.mp4", [large], preset="ultrafast"))
-    assert sample.pixels.shape == (540, 960, 3) and np.abs(corners_of(sample.pixels) - CORNERS).max() <= 3
+    assert sample.pixels.shape == (540, 480, 3) and sample.aspect == pytest.approx(16 / 9)
+    assert np.abs(corners_of(sample.pixels) - CORNERS).max() <= 3
 
 
 PLAYLISTS = [

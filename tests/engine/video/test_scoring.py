@@ -102,7 +102,7 @@ def test_no_video_that_could_not_be_judged_is_a_clean_negative(scorer, procedure
 def test_foreign_frames_make_no_episode_and_a_doubtful_model_makes_no_video_ok(image_bundle, procedure, tmp_path):
     def far_away(manifest):
         (reference,) = manifest.references
-        return replace(manifest, references=(replace(reference, limit=reference.limit / 1000),))
+        return replace(manifest, references=(replace(reference, reach=(1e-6,) * len(reference.reach)),))
 
     def in_doubt(manifest):
         graphs = [

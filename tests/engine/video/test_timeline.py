@@ -15,6 +15,7 @@ from cattctl.engine.head import Score
 from cattctl.engine.video import exhibits
 from cattctl.engine.video.checks import clock_time, review_video
 from cattctl.engine.video.episodes import Frame
+from cattctl.engine.video.sampling import Sample
 from cattctl.engine.video.timeline import Timeline
 
 PROBABILITIES = {"X": 0.99, "P": 0.9, "p": 0.6, "?": 0.4, ".": 0.1}
@@ -37,7 +38,7 @@ def frame_of(letter, time):
         graphs=(),
         overflowed=False,
     )
-    return Frame(time, score, pixels=np.zeros((16, 16, 3), np.uint8))
+    return Frame(time, score, sample=Sample(time, np.zeros((16, 16, 3), np.uint8), aspect=2))
 
 
 def play(letters, fps=5, times=None, keeper=None, **summary):
@@ -162,6 +163,7 @@ def test_only_the_strongest_key_frames_are_kept(monkeypatch):
     timeline, _ = play("pp..PP..pp..XX..pp", keeper=kept)
     assert len(timeline.episodes) == 5
     assert [(frame.time, frame.probability) for frame in kept.key_frames("polyp")] == [(0.8, 0.9), (2.4, 0.99)]
+    assert kept.key_frames("polyp")[0].picture.size == (400, 200)
 
 
 def test_a_time_is_written_as_a_player_shows_it():
