@@ -31,6 +31,7 @@ def doctor() -> None:
             *((name, text) for name, (text, _) in checks.items()),
             *((f"{entry.name} backend", _cpu_backend(entry)) for entry in cpu_backends("fp32")[1:]),
             *_timing_fields(),
+            ("Video", _video()),
             ("Training", _training()),
             *gpu_fields(),
         ]
@@ -93,6 +94,12 @@ def _timing_fields() -> list[tuple[str, str]]:
         cores = "one core" if threads == 1 else f"{threads} cores"
         fields.append((group[0].encoder, f"{figures} (batches of {batch_size} on {cores})"))
     return fields
+
+
+def _video() -> str:
+    if found := version("av"):
+        return f"ok: PyAV {found}"
+    return 'not installed, and needed only for endoscopy videos: pip install ".[video]"'
 
 
 def _training() -> str:
