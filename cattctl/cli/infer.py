@@ -12,12 +12,14 @@ import click
 
 from cattctl.cli import machines, options
 from cattctl.cli.console import ProgressBar
+from cattctl.cli.video_lines import describe_video
 from cattctl.cluster import shards
 from cattctl.engine.engine import Engine
 from cattctl.engine.outputs.index import index_in, write_index
 from cattctl.engine.outputs.wording import few_points, percent, time_text, word_numbers
 from cattctl.engine.panel import Panel
 from cattctl.engine.search import requests_for
+from cattctl.engine.video.sampling import DEFAULT_FPS
 from cattctl.errors import refuse_settings
 from cattctl.results import Quality, Result
 
@@ -57,6 +59,7 @@ REMEDIES = {
 @options.roi
 @options.runtime
 @options.early_stop
+@click.option("--fps", type=float, help=f"How many frames a second of a video to score.  [default: {DEFAULT_FPS:g}]")
 @options.isolation
 @options.profile
 @machines.options
@@ -82,7 +85,7 @@ def infer(
     class_code: tuple[tuple[str, ...], ...],
     **runtime: Any,
 ) -> None:
-    """Score slides, feature files, images, or folders of them."""
+    """Score slides, feature files, images, videos, or folders of them."""
     runtime["isolate"] = is_batch(inputs) if isolate is None else isolate
     are_several = len(models) > 1
     codes = {name: code for name, *code in class_code}
@@ -197,6 +200,7 @@ def _describe(result: Result) -> str:
         lines.append(_describe_probabilities(result.probabilities, result.thresholds or {}))
     if result.uncertainty:
         lines.append("uncertainty: " + ", ".join(f"{name} {value:.3f}" for name, value in result.uncertainty.items()))
+    lines += describe_video(result)
     if result.succeeded:
         lines.append(_describe_runtime(result))
     if result.stopped_early:

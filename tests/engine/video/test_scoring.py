@@ -12,6 +12,7 @@ import pytest
 
 from benchmarks.video_writer import cut, write_video
 from cattctl import Cancelled, CattctlError, Engine, Panel, Result, UsageError
+from cattctl.engine.bundle.novelty import Reference
 from cattctl.engine.encoder import Encoder
 from tests.helpers import assert_fits_the_schema, cattctl, codes, json_lines, renamed, reseal
 from tests.images import frame
@@ -101,8 +102,8 @@ def test_no_video_that_could_not_be_judged_is_a_clean_negative(scorer, procedure
 
 def test_foreign_frames_make_no_episode_and_a_doubtful_model_makes_no_video_ok(image_bundle, procedure, tmp_path):
     def far_away(manifest):
-        (reference,) = manifest.references
-        return replace(manifest, references=(replace(reference, reach=(1e-6,) * len(reference.reach)),))
+        width = manifest.pooled_width
+        return replace(manifest, references=(Reference((100.0,) * width, (1.0,) * width),))
 
     def in_doubt(manifest):
         graphs = [
