@@ -168,6 +168,7 @@ def _read_thresholds(thresholds: str | float | Sequence[float] | None, spec: Hea
 
 def _decision(classes: tuple[str, ...], thresholds: tuple[float, ...] | None, spec: HeadSpec) -> Decision:
     """Return the decision rule, which has a threshold for each class even if the head has a single output."""
+    assert spec.link != "identity"  # only classifiers are imported
     if thresholds is None:
         equal = 0.5 if spec.link == "sigmoid" else 1 / spec.outputs
         thresholds = (equal,) * spec.outputs

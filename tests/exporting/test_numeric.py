@@ -119,6 +119,7 @@ def test_dicom_holds_the_numbers(survival, regression, tmp_path):
 def test_the_service_answers_and_audits_a_risk(survival, slide, tmp_path):
     with Engine(survival, precision="fp32") as engine, serving({"m": engine}, tmp_path, [slide.parent]) as client:
         result = client.ended(client.submit(slide))["result"]
+        assert client.get("/v1/models").json()[0]["task"] == "survival"
     assert result["risk"] > 0
     assert audit(tmp_path)[-1]["risk"] == result["risk"]
 

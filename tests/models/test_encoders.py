@@ -207,10 +207,21 @@ def test_conch_pools_as_pytorch_s_attention_does(tmp_path, monkeypatch, name):
 
 def test_the_names_that_other_tools_use_are_known():
     known = {
-        "uni_v1": "uni", "uni_v2": "uni2-h", "uni2": "uni2-h", "gigapath": "prov-gigapath", "hibou_l": "hibou-l",
-        "hoptimus0": "h-optimus-0", "resnet50": "clam-resnet50", "conch_v1": "conch", "conch_v15": "conch-1.5",
-        "conch1_5": "conch-1.5", "phikon_v2": "phikon-v2", "midnight12k": "midnight", "H0_mini": "h0-mini",
-        "timm:hf-hub:paige-ai/Virchow2": "virchow2", "hf_hub:MahmoodLab/uni": "uni",
+        "uni_v1": "uni",
+        "uni_v2": "uni2-h",
+        "uni2": "uni2-h",
+        "gigapath": "prov-gigapath",
+        "hibou_l": "hibou-l",
+        "hoptimus0": "h-optimus-0",
+        "resnet50": "clam-resnet50",
+        "conch_v1": "conch",
+        "conch_v15": "conch-1.5",
+        "conch1_5": "conch-1.5",
+        "phikon_v2": "phikon-v2",
+        "midnight12k": "midnight",
+        "H0_mini": "h0-mini",
+        "timm:hf-hub:paige-ai/Virchow2": "virchow2",
+        "hf_hub:MahmoodLab/uni": "uni",
     }
     assert {name: choose_entry(name)[0] for name in known} == known
     assert find_backbone("resnet50")[0] == "timm:resnet50"

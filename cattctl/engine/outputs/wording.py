@@ -9,6 +9,7 @@ from cattctl.engine.bundle.rules import LARGEST_RISK
 from cattctl.results import Curve, Interval, Result
 
 MOST_DECIMALS = 6  # A smaller number is written with an exponent.
+LONGEST_NAME = 30  # so that the status still fits on a heatmap's line
 SHOWN_TIMES = 5  # at most, where the whole curve has no room
 
 
@@ -27,11 +28,15 @@ def word_numbers(result: Result) -> Wording | None:
     if result.value is None:
         return None
     interval = result.interval
-    answer = f"{result.target} {value_text(result.value, interval)}"
+    answer = f"{_shortened(result.target or '')} {value_text(result.value, interval)}"
     if interval is None:
         return Wording(answer, "no interval")
     ends = f"{value_text(interval.low, interval)} to {value_text(interval.high, interval)}"
     return Wording(answer, f"{100 * interval.coverage:g}% interval {ends}")
+
+
+def _shortened(name: str) -> str:
+    return name if len(name) <= LONGEST_NAME else name[: LONGEST_NAME - 3] + "..."
 
 
 def value_text(value: float, interval: Interval | None) -> str:

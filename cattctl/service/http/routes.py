@@ -120,7 +120,13 @@ def _add_enquiries(router: APIRouter, service: Service) -> None:
     def models() -> list[schemas.Model]:
         """List the bundles that are loaded."""
         return [
-            schemas.Model(name=name, sha256=engine.model.sha256, kind=engine.kind, classes=list(engine.classes))
+            schemas.Model(
+                name=name,
+                sha256=engine.model.sha256,
+                kind=engine.kind,
+                task=engine.card.task,
+                classes=list(engine.classes),
+            )
             for name, engine in service.engines.items()
         ]
 

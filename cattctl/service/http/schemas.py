@@ -73,6 +73,7 @@ class Model(BaseModel):
     name: str
     sha256: str
     kind: str
+    task: str | None = Field(description="classification, multilabel, regression or survival.")
     classes: list[str]
 
 
