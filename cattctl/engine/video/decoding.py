@@ -3,6 +3,7 @@
 It may run in a decoder's process, so all that it yields is JSON and bare arrays.
 """
 
+import os
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -23,6 +24,7 @@ from cattctl.errors import Rejected
 OPEN_OPTIONS = {"format_whitelist": "mov,matroska,avi,mpegts,mpeg,asf", "protocol_whitelist": "none"}
 MOST_THREADS = 8  # each holds a few frames at full size
 STREAM_FORMATS = ("mpegts", "mpeg")  # They state no length, and their clocks may start again part of the way through.
+BOX_HEADER = 8  # bytes, in an MP4 file
 TRANSPORT_PACKETS = (188, 192, 204)  # the sizes, in bytes, that the packets of an MPEG transport stream come in
 
 # In seconds.
@@ -59,7 +61,7 @@ def decode(path: str, fps: float, least_side: int, threads: int) -> Generator[Pi
             last_slot = slot
         if not has_picture:
             raise unreadable("none of its frames can be decoded")
-        yield {"end": track.end, "is_cut": track.is_cut()}, {}
+        yield {"end": track.end, "is_cut": track.is_cut() or _ends_in_fragment_header(file)}, {}
 
 
 class _Track:
@@ -209,6 +211,22 @@ def _video_stream(container: InputContainer) -> av.VideoStream:
     if stream.width * stream.height > MAX_PIXELS:
         raise Rejected("too_large", f"Its frames have over {MAX_PIXELS >> 20} megapixels. Save it at a smaller size.")
     return stream
+
+
+def _ends_in_fragment_header(file: BinaryIO) -> bool:
+    """Tell whether it is a fragmented MP4 file that was cut before a fragment's frames, which FFmpeg lets pass.
+
+    Such a file is a row of boxes, each of which starts with its size and its kind.
+    """
+    kind = b""
+    file.seek(0)
+    while len(header := file.read(BOX_HEADER)) == BOX_HEADER:
+        kind = header[4:]
+        size = int.from_bytes(header[:4])
+        if size < BOX_HEADER:
+            break
+        file.seek(size - BOX_HEADER, os.SEEK_CUR)
+    return kind == b"moof"
 
 
 def _require_size(width: int, height: int) -> None:

@@ -95,6 +95,13 @@ def test_a_file_whose_second_half_is_zeros_is_cut(tmp_path, name):
     assert recording.is_cut and recording.seconds == pytest.approx(2)
 
 
+def test_a_cut_in_a_fragment_s_header_is_noticed(tmp_path):
+    path = counting_video(tmp_path, "fragments.mp4", g=10)
+    os.truncate(path, path.read_bytes().rindex(b"moof") + 10)
+    samples, recording = read(path)
+    assert recording.is_cut and len(samples) == 40
+
+
 def test_damage_costs_the_frames_up_to_the_next_key_frame(tmp_path):
     path = counting_video(tmp_path, "a.mp4", g=10, bf=0, sc_threshold=0)
     with av.open(str(path)) as container:

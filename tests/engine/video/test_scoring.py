@@ -12,7 +12,7 @@ import pytest
 
 from benchmarks.video_writer import cut, write_video
 from cattctl import Cancelled, CattctlError, Engine, Panel, Result, UsageError
-from cattctl.engine.bundle.novelty import Reference
+from cattctl.engine import image_head
 from cattctl.engine.encoder import Encoder
 from tests.helpers import assert_fits_the_schema, cattctl, codes, json_lines, renamed, reseal
 from tests.images import frame
@@ -100,20 +100,19 @@ def test_no_video_that_could_not_be_judged_is_a_clean_negative(scorer, procedure
     assert "cut_short" in codes(short) and spans(short.episodes)[0] == EPISODES[0] and short.video.seconds == 6
 
 
-def test_foreign_frames_make_no_episode_and_a_doubtful_model_makes_no_video_ok(image_bundle, procedure, tmp_path):
-    def far_away(manifest):
-        width = manifest.pooled_width
-        return replace(manifest, references=(Reference((100.0,) * width, (1.0,) * width),))
+def test_foreign_frames_make_no_episode(scorer, procedure, monkeypatch):
+    monkeypatch.setattr(image_head, "novelty_of", lambda *_: 1.5)
+    result = scorer.infer(procedure)
+    assert (codes(result), result.episodes) == (["unlike_training", "unjudged"], [])
 
+
+def test_a_doubtful_model_makes_no_video_ok(image_bundle, procedure, tmp_path):
     def in_doubt(manifest):
         graphs = [
             replace(graph, doubt="it strayed") if graph.precision == "int8" else graph for graph in manifest.graphs
         ]
         return replace(manifest, graphs=tuple(graphs))
 
-    with Engine(reseal(image_bundle, tmp_path / "a.catt", far_away)) as engine:
-        result = engine.infer(procedure)
-    assert (codes(result), result.episodes) == (["unlike_training", "unjudged"], [])
     with Engine(reseal(image_bundle, tmp_path / "b.catt", in_doubt), precision="int8") as engine:
         result = engine.infer(procedure)
     assert (codes(result), spans(result.episodes)) == (["unverified_model"], EPISODES)
