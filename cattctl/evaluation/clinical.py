@@ -12,6 +12,7 @@ from cattctl.engine.bundle.manifest import Estimate
 from cattctl.evaluation import bootstrap
 from cattctl.evaluation.exhibits import Table, with_interval
 from cattctl.evaluation.likelihoods import Cox
+from cattctl.evaluation.outcome_estimates import summary_of
 from cattctl.evaluation.outcomes import Risks
 
 FOLDS = 5  # for cases that come in a single one
@@ -92,7 +93,7 @@ def _estimates(risks: Risks, inputs: Floats, patients: Labels, weights: Floats) 
     """Return the C-index of the inputs, of the model and of both, and the gain. It is empty with no pairs to rank."""
     alone = _cross_validated(risks, inputs, patients)
     both = _cross_validated(risks, np.column_stack([inputs, risks.risks]), patients)
-    summaries = [rows.summary() for rows in (alone, risks, both)]
+    summaries = [summary_of(rows) for rows in (alone, risks, both)]
     if not summaries[0]:
         return []
     means = [summary["c_index"]["mean"] for summary in summaries]

@@ -12,9 +12,7 @@ from scipy.stats import rankdata
 
 from cattctl.aliases import Floats, Labels
 from cattctl.cohort.cases import Case
-from cattctl.engine.bundle.manifest import Estimate
-from cattctl.evaluation import bootstrap, survival
-from cattctl.evaluation.held_out import Summary, summarise
+from cattctl.evaluation import survival
 from cattctl.results import Result
 
 Draws = dict[str, Floats]  # each figure in each draw. It is NaN where a draw cannot give it
@@ -65,17 +63,6 @@ class Outcomes(ABC):
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             by_fold = [fold._weighted(weights[:, fold.cases]) for fold in self.by_fold()]
             return {name: np.nanmean([draws[name] for draws in by_fold], 0) for name in by_fold[0]}
-
-    def summary(self) -> Summary:
-        """Return each figure's mean and deviation, over the folds that have it."""
-        return summarise([fold.figures() for fold in self.by_fold()])
-
-    def estimates(self, weights: Floats) -> dict[str, Estimate]:
-        """Return each figure's mean over the folds, and its 95% interval. `weights` is as for `drawn`."""
-        draws = self.drawn(weights)
-        return {
-            name: Estimate(found["mean"], bootstrap.interval(draws[name])) for name, found in self.summary().items()
-        }
 
     @abstractmethod
     def with_scores(self, scores: Floats) -> Self:
