@@ -75,6 +75,7 @@ def train(**keywords: Any) -> None:
     """Cross-validate a model, and fit the final one. If it is interrupted, run it again to resume.
 
     LABELS is a table with the columns slide_id and label or, for --images, file and a 0/1 column for each label.
+    With --task regression, the label is a number. With --task survival, a time and an event take its place.
     With --images, --weights are the backbone's, and --batch-size is the number of images in a training step.
     """
     require_extra("train", "Training")

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from cattctl.cli import options
-from cattctl.cli.table_options import table_options
+from cattctl.cli.table_options import survival_options, table_options
 from cattctl.cohort.cases import failures
 from cattctl.results import Reason
 from cattctl.training.bags.recipe import DSMIL_SAMPLE_TILES, Recipe
@@ -59,7 +59,9 @@ def head_options(*, multiple: bool) -> Decorator[Any]:
 
 
 cohort_options = options.together(
+    flag("task", "What a slide model predicts: a class, a number, or the risk of an event.", Options.task),
     table_options,
+    survival_options,
     flag("folds", "The number of cross-validation folds. 0 fits only the final model.", DEFAULT_FOLDS),
     flag("group_by", "Keep the rows that share a value of this column in one fold.", "patient_id", metavar="COLUMN"),
     flag(

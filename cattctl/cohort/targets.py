@@ -59,7 +59,7 @@ def require_classes(cases: Sequence[Case], column: str) -> None:
     if are_mostly_numbers and len(values) > 2 and not are_grades:
         raise CattctlError(
             f"The column {column} holds a number, not classes: {len(values)} values from {values[0]:g} to "
-            f"{values[-1]:g}. cattctl predicts classes, so cut it into some, such as low and high. "
+            f"{values[-1]:g}. To predict it, set task to regression (--task regression). "
             "If the numbers are codes for classes, list them in classes (--classes)."
         )
 

@@ -53,18 +53,20 @@ def _errors(rows: Values, name: str) -> Plot:
 
 def _curves(rows: Risks, groups: dict[str, Risks], time_name: str) -> Plot:
     axis = Axis.spanning(time_name, [0, rows.times.max()])
+    labels = {name: f"{name.capitalize()} risk" for name in groups}
+    highest = list(groups)[-1]
+    p = survival.log_rank(rows.times, rows.events, rows.groups == highest)
+    if p is not None:  # in the key, so that the figure's own file has it
+        labels[highest] += f" (log-rank {_p_text(p)})"
     lines = []
     for name, group in groups.items():
         curve = survival.kaplan_meier(group.times, group.events)
         censored = group.times[~group.events]
         marks = (censored, curve.at(censored))
-        lines.append(
-            Line(f"{name.capitalize()} risk", curve.times, curve.survival, "steps", marks, (curve.low, curve.high))
-        )
-    p = survival.log_rank(rows.times, rows.events, rows.groups == next(iter(groups))) if len(groups) == 2 else None
+        lines.append(Line(labels[name], curve.times, curve.survival, "steps", marks, (curve.low, curve.high)))
     return Plot(
         "kaplan-meier",
-        "Kaplan-Meier curves" if p is None else f"Kaplan-Meier curves, log-rank {_p_text(p)}",
+        "Kaplan-Meier curves",
         axis,
         Axis("Share with no event"),
         lines,
@@ -79,7 +81,7 @@ def _groups_table(groups: dict[str, Risks], time_name: str) -> Table:
     for name, group in groups.items():
         curve = survival.kaplan_meier(group.times, group.events)
         past_half = curve.times[curve.survival <= 0.5]
-        median = f"{past_half[0]:g}" if len(past_half) else "not reached"
+        median = f"{past_half[0]:.5g}" if len(past_half) else "not reached"
         rows.append([name.capitalize(), len(group.cases), int(group.events.sum()), median])
     return Table("Risk groups", ["Risk", "Cases", "Events", f"Median {time_name}"], rows)
 

@@ -1,6 +1,7 @@
 """A head takes a bag's features, and gives class probabilities and each tile's evidence. It averages its members.
 
 For regression and survival, its link is the identity, and it gives one unbounded score in place of the probabilities.
+A linear model of the bag's mean features is then added to every member's score.
 """
 
 import copy
@@ -90,12 +91,17 @@ class HeadModule(nn.Module):
         self.spec = spec
         self.standardiser = standardiser or Standardiser(spec.width, spec.erased)
         self.members = nn.ModuleList(members or [spec.new_member() for _ in range(spec.members)])
+        self.linear = MeanPooling(spec.width, 1) if spec.link == "identity" else None
         self.eval().requires_grad_(requires_grad=False)
 
     def member_logits(self, bag: Tensor) -> list[Logits]:
         """Return each member's logits for one bag of raw features."""
         bags = Bags(self.standardiser(bag), [len(bag)])
-        return [member(bags) for member in self.members]
+        by_member: list[Logits] = [member(bags) for member in self.members]
+        if not self.linear:
+            return by_member
+        shared = self.linear(bags).bag
+        return [logits._replace(bag=logits.bag + shared) for logits in by_member]
 
     def forward(self, bag: Tensor) -> Tensor:
         """Return the members' mean probabilities for one bag of raw features."""
@@ -112,6 +118,7 @@ class FoldedHead(nn.Module):
         exact = copy.deepcopy(head).double()
         members = [member for member in exact.members if isinstance(member, Aggregator)]
         self.members = nn.ModuleList(member.fold(exact.standardiser) for member in members)
+        self.linear = exact.linear.fold(exact.standardiser) if exact.linear else None
         self.float().eval().requires_grad_(requires_grad=False)
 
     def explain(self, features: Tensor) -> Explained:
@@ -131,7 +138,12 @@ class FoldedHead(nn.Module):
     def forward(self, features: Tensor) -> dict[str, Tensor]:
         """Return the graph's outputs for one bag of raw features, by name."""
         members = self.explain(features)
+        logits = members.logits
         evidence = members.evidence.mean(0)
+        if self.linear:
+            shared: Explained = self.linear(features)
+            logits = Logits(logits.bag + shared.logits.bag)
+            evidence = evidence + shared.evidence
         if self.spec.link == "sigmoid" and self.spec.outputs == 1:
             evidence = torch.cat([-evidence, evidence], 1)
         elif self.spec.link == "softmax":
@@ -139,9 +151,9 @@ class FoldedHead(nn.Module):
             evidence = evidence - evidence.mean(1, keepdim=True)
         answer = "score" if self.spec.link == "identity" else "probabilities"
         outputs = {
-            answer: self.spec.probabilities(members.logits).mean(0),
+            answer: self.spec.probabilities(logits).mean(0),
             "evidence": evidence,
-            "logits": members.logits.bag,
+            "logits": logits.bag,
             "total": features.sum(0),  # shows a NaN among features that never leave a GPU, where a ReLU can hide it
         }
         if members.critical is not None:

@@ -146,13 +146,18 @@ def _knows_patients(cases: Sequence[Case]) -> bool:
     return any(case.patient or case.group for case in cases)
 
 
+def warnings_of_patients(cases: Sequence[Case]) -> list[str]:
+    """Return a warning if the folds of these slides may have parted a patient's."""
+    if _knows_patients(cases):
+        return []
+    return [
+        "The table has no patient_id, and its ids hold no patient's barcode. If any patient has several slides, "
+        "these figures are too high: name the patients' column with patient_column (--patient-column)."
+    ]
+
+
 def _warnings_of_slide_folds(cases: Sequence[Case], held_out: HeldOut) -> list[str]:
-    warnings = []
-    if not _knows_patients(cases):
-        warnings.append(
-            "The table has no patient_id, and its ids hold no patient's barcode. If any patient has several slides, "
-            "these figures are too high: name the patients' column with patient_column (--patient-column)."
-        )
+    warnings = warnings_of_patients(cases)
     folds = held_out.by_fold()
     with_one_class = [fold for fold in folds if len(set(fold.labels)) < 2]
     if with_one_class:

@@ -1,4 +1,4 @@
-"""The loss of each task: classification, and multi-label prediction."""
+"""The loss of each task: classification, regression, survival and multi-label prediction."""
 
 from collections.abc import Sequence
 
@@ -6,13 +6,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, huber_loss
 
 from cattctl.aliases import Labels
 from cattctl.models.multilabel.model import ImageModel
 
 Shares = NDArray[np.float64]  # a row for each slide, and a column for each class
 Sites = Sequence[str | None]
+
+OUTLIER = 2.0  # An error beyond this many standard deviations of the values pulls no harder.
+STEEPEST = 3.0  # the log hazard ratio beyond which the loss grows only linearly
 
 
 def classification_loss(streams: Sequence[Tensor], labels: Labels, shares: Shares | None, link: str) -> Tensor:
@@ -33,6 +36,22 @@ def classification_loss(streams: Sequence[Tensor], labels: Labels, shares: Share
         streams = [logits + offset for logits in streams]
     loss = cross_entropy if link == "softmax" else binary_cross_entropy_with_logits
     return torch.stack([loss(logits, targets) for logits in streams]).mean()
+
+
+def regression_losses(scores: Tensor, values: Tensor) -> Tensor:
+    """Return each score's Huber loss. The values are standardised."""
+    return huber_loss(scores, values.expand_as(scores), reduction="none", delta=OUTLIER)
+
+
+def survival_losses(scores: Tensor, events: Tensor, exposures: Tensor) -> Tensor:
+    """Return each score's negative log-likelihood under proportional hazards.
+
+    `exposures` are the baseline's cumulative hazard at each patient's time. With them fixed, a patient's loss does not
+    depend on the others', as Cox's does, and so a step may hold few bags.
+    """
+    capped = scores.clamp(max=STEEPEST)
+    hazard_ratios = capped.exp() * (1 + scores - capped)
+    return exposures * hazard_ratios - events * scores
 
 
 def multi_label_loss(model: ImageModel, states: Tensor, targets: Tensor, summed: bool) -> Tensor:

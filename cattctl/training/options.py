@@ -10,9 +10,9 @@ from dataclasses import dataclass, fields
 from itertools import chain
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, get_args
 
-from cattctl.aliases import PathLike
+from cattctl.aliases import PathLike, TaskName
 from cattctl.cohort.rows import Layout
 from cattctl.cohort.split_column import NO_COLUMN
 from cattctl.engine.backends import find_backend
@@ -22,6 +22,7 @@ from cattctl.errors import UsageError, refuse_settings
 DEFAULT_FOLDS = 5
 
 CHOICES = {
+    "task": get_args(TaskName),
     "combine": ("concat", "add", "sub"),
     "pool": ("host", "mean", "critical"),
     "parameters": ("separate", "shared"),
@@ -50,6 +51,7 @@ RANGES: dict[str, tuple[int, int | None]] = {
 RATES = ("learning_rate", "fine_tune_rate")
 LESS_THAN = {"dropout": 1, "weight_decay": 1000}  # Each may also be 0.
 TRUE_OR_FALSE = ("overwrite", "freeze_backbone", "fine_tune", "sample", "attention", "modulate", "heavy")
+LISTS = ("classes", "event_value", "clinical")
 INPUT_FILES = ("labels", "slide_table", "weights")
 INPUT_FOLDERS = ("slides", "images")
 OUTPUT_FOLDERS = ("output", "cache")
@@ -67,7 +69,8 @@ FOR_IMAGES = (
     *chain.from_iterable(SWITCHES.values()),
 )
 FOR_BAGS = (
-    *("label_column", "site_column", "slide_table", "site_folds"),
+    *("task", "label_column", "site_column", "slide_table", "site_folds"),
+    *("time_column", "event_column", "event_value", "clinical"),
     *("members", "dictionary_size", "combine", "pool", "parameters", "deconfound"),
     *("weight_decay", "dropout", "sample_tiles"),
     *("extractor", "tile_size", "mpp", "icc", "slide_mpp", "backend", "precision"),
@@ -87,12 +90,17 @@ class Options:
     cache: Path | None = None
 
     # The table
+    task: TaskName = "classification"
     id_column: str | None = None
     label_column: str | None = None
     patient_column: str | None = None
     site_column: str | None = None
     slide_table: Path | None = None
     classes: tuple[str, ...] = ()
+    time_column: str | None = None
+    event_column: str | None = None
+    event_value: tuple[str, ...] = ()
+    clinical: tuple[str, ...] = ()
 
     # The folds
     folds: int | None = None
@@ -174,6 +182,10 @@ class Options:
             site_column=self.site_column,
             slide_table=self.slide_table,
             split_column=NO_COLUMN if self.splits else self.split_column,
+            time_column=self.time_column,
+            event_column=self.event_column,
+            event_value=self.event_value,
+            clinical=self.clinical,
         )
 
     @property
@@ -285,7 +297,7 @@ def _read(name: str, value: Any) -> Any:
         return _read_rate(name, value) if name in RATES else _read_from_zero(name, value)
     if name in TRUE_OR_FALSE:
         return read_true_or_false(name, value)
-    if name == "classes":
+    if name in LISTS:
         return read_list(value)
     return _read_path(name, value)
 

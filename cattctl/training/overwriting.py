@@ -45,6 +45,7 @@ def cohort_inputs(cohort: Cohort) -> Inputs:
         "the ids or their order": digest_of(ids),
         "the labels": by_id(case.target for case in cases),
         "the patients or groups": by_id((case.patient, case.group) for case in cases),
+        "the clinical cells": by_id(case.clinical for case in cases) if any(case.clinical for case in cases) else None,
         "the sites": by_id(case.site for case in cases),
         "the stated mpp values": by_id(case.mpp for case in cases),
         "the files": by_id(_contents(list(cohort.sources.values()))),

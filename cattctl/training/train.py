@@ -31,6 +31,7 @@ def train(
 
     Args:
         labels: The table. It has `slide_id` and `label` or, for images, `file` and a 0/1 column for each label.
+            With `task="regression"`, the label is a number. With `task="survival"`, it has `time` and `event`.
         output: The run folder.
         slides: A folder of slides.
         features: A folder with a feature file for each slide, or one .npz file.
@@ -39,7 +40,7 @@ def train(
         cancel: Set it from any thread to stop the work.
         **keywords: Any other flag of `cattctl train`, with the same default: `--tile-size 256` is `tile_size=256`,
             `--fine-tune` is `fine_tune=True`, and `--no-sample` is `sample=False`. `classes` and `splits` take lists.
-            The usual ones are `arch`, `extractor`, `folds`, `epochs`, `members`, `seed` and `overwrite`.
+            The usual ones are `task`, `arch`, `extractor`, `folds`, `epochs`, `members`, `seed` and `overwrite`.
 
     Returns:
         The run. A row whose file is missing or unreadable stops nothing, and is listed in its `left_out`.

@@ -21,6 +21,8 @@ def check_bag_options(options: Options) -> None:
             f"{options.preset} is not a preset for slides. Use {' or '.join(PRESETS)}, "
             f"or give {named('images')} for the preset paper."
         )
+    if options.task != "classification":
+        options.refuse(["classes", "preset"], f"for {options.task}")
     if options.features:
         options.refuse(FOR_ENCODING, "with --features, which are already made")
     options.refuse(sorted(unused_options(architecture)), f"with {architecture}")

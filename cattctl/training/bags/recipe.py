@@ -33,7 +33,7 @@ class Recipe:
     pool: Literal["host", "mean", "critical"] = "host"
     shared: bool = False  # CATT uses the aggregator's query and key maps
     standardise: bool = True
-    link: Literal["softmax", "sigmoid"] = "softmax"
+    link: Literal["softmax", "sigmoid", "identity"] = "softmax"
     single_output: bool = False  # with two classes, one sigmoid for the second
     average: bool = True  # the probabilities of DSMIL's two streams
     balance: bool = True  # add each class's log share to its logit in the loss
@@ -97,6 +97,11 @@ def choose_recipe(architecture: str, preset: str | None, **changes: Any) -> Reci
         aggregator, _ = parts_of(architecture)
         recipe = _DEFAULT_BY_AGGREGATOR.get(aggregator, Recipe())
     return replace(recipe, **{name: value for name, value in changes.items() if value is not None})
+
+
+def for_outcomes(recipe: Recipe) -> Recipe:
+    """Return the recipe for regression or survival, whose head gives one score: the bag's."""
+    return replace(recipe, link="identity", average=False, balance=False)
 
 
 def parts_of(architecture: str) -> tuple[str, str]:

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cattctl.aliases import Labels
+from cattctl.aliases import Labels, TaskName
 from cattctl.cohort.cases import Case, Cohort
 from cattctl.cohort.folds import Fold, Split, cross_validation, groups_of
 from cattctl.cohort.reading import read_cohort
@@ -17,15 +17,16 @@ from cattctl.errors import CattctlError, listed
 from cattctl.models.encoders.encoder import EncoderModule, load_encoder
 from cattctl.training import overwriting
 from cattctl.training.bags.deconfound import Remedies, choose_remedies
-from cattctl.training.bags.recipe import DEFAULT_ARCHITECTURE, Recipe, choose_recipe
+from cattctl.training.bags.recipe import DEFAULT_ARCHITECTURE, Recipe, choose_recipe, for_outcomes
 from cattctl.training.options import Options
+from cattctl.training.outcomes.targets import Targets, targets_of
 from cattctl.training.overwriting import Inputs
 
 DEFAULT_ENCODER = "resnet18"
 
 
 class Partition(NamedTuple):
-    """The classes, each case's class, and the folds."""
+    """The classes, each case's class, and the folds. Regression and survival have no classes, and strata for labels."""
 
     classes: tuple[str, ...]
     labels: Labels
@@ -45,11 +46,17 @@ class Study:
     seed: int
     classes: tuple[str, ...] | None  # None sorts the table's labels
     data_inputs: Inputs  # the cases, their files, the encoder and the splits as they were given
+    task: TaskName = "classification"
+    target_name: str | None = None  # the heading of a regression's values, or of the survival times
+    clinical: tuple[str, ...] = ()
 
     def inputs(self) -> Inputs:
         """Return all that decides the run, which it records so that no other replaces it."""
         return {
             "command": "train",
+            "task": None if self.task == "classification" else self.task,
+            "the target's column": self.target_name,
+            "clinical": self.clinical or None,
             "architecture": self.architecture,
             **asdict(self.recipe),
             "deconfound": str(self.remedies),
@@ -62,6 +69,8 @@ class Study:
 
     def partition(self, cases: Sequence[Case]) -> Partition:
         """Give each case its class, and draw the folds."""
+        if self.task != "classification":
+            return self._partition_by_outcome(cases)
         classes = self.classes or tuple(sorted({case.label for case in cases}, key=str.casefold))
         labels = np.array(class_numbers(cases, classes), int)
         if len(set(labels)) < max(2, len(classes)):
@@ -70,11 +79,27 @@ class Study:
             raise CattctlError(
                 f"Training needs slides of every class, and two classes or more. There are {found or 0}."
             )
+        return Partition(classes, labels, self._folds(cases, labels, classes))
+
+    def targets(self, cases: Sequence[Case]) -> Targets[Any, Any]:
+        """Return the cases' outcomes, for regression or survival."""
+        assert self.target_name
+        return targets_of(self.task, cases, self.target_name)
+
+    def _partition_by_outcome(self, cases: Sequence[Case]) -> Partition:
+        targets = self.targets(cases)
+        everyone = np.arange(len(cases))
+        targets.require_enough(everyone)
+        strata = targets.strata(everyone)
+        folds = self._folds(cases, strata, ())
+        for fold in folds:
+            targets.require_enough(fold.training)
+        return Partition((), strata, folds)
+
+    def _folds(self, cases: Sequence[Case], labels: Labels, classes: Sequence[str]) -> list[Fold]:
         if self.splits or not self.folds:
-            folds = [split.fold(cases, labels, classes) for split in self.splits]
-        else:
-            folds = cross_validation(labels, groups_of(cases), classes, self.folds, self.seed)
-        return Partition(classes, labels, folds)
+            return [split.fold(cases, labels, classes) for split in self.splits]
+        return cross_validation(labels, groups_of(cases), classes, self.folds, self.seed)
 
 
 def plan_studies(settings: Sequence[Options]) -> tuple[Cohort, EncoderModule | None, list[Study]]:
@@ -88,7 +113,8 @@ def plan_studies(settings: Sequence[Options]) -> tuple[Cohort, EncoderModule | N
     splits = read_splits(options.splits, cohort.rows, options.id_column)
     splits = splits or own_splits(options.labels, cases, options.folds, options.group_by)
     named_remedies = dict.fromkeys(setting.deconfound for setting in settings)
-    remedies = {named: choose_remedies(named, cases, by_default=not options.preset) for named in named_remedies}
+    by_default = options.task == "classification" and not options.preset
+    remedies = {named: choose_remedies(named, cases, by_default) for named in named_remedies}
     studies = [_study(setting, remedies[setting.deconfound], splits) for setting in settings]
     studies[0].partition(cases)  # it refuses a cohort that is too small, and the encoder may take a download
 
@@ -106,7 +132,7 @@ def plan_studies(settings: Sequence[Options]) -> tuple[Cohort, EncoderModule | N
 
 
 def _read_cohort(options: Options) -> Cohort:
-    """Read the table, find each row's file, and check that the labels are classes."""
+    """Read the table, find each row's file, and check that any labels are classes."""
     cohort = read_cohort(
         options.labels,
         options.layout,
@@ -115,6 +141,7 @@ def _read_cohort(options: Options) -> Cohort:
         slide_mpp=options.slide_mpp,
         group_by=options.group_by,
         classes=options.classes,
+        task=options.task,
     )
     labelled = [case for case in cohort.rows if case.label]
     if not options.classes:
@@ -141,7 +168,7 @@ def _study(options: Options, remedies: Remedies, splits: tuple[Split, ...]) -> S
     )
     return Study(
         architecture,
-        recipe,
+        recipe if options.task == "classification" else for_outcomes(recipe),
         remedies,
         folds=options.fold_count,
         splits=splits,
@@ -149,4 +176,9 @@ def _study(options: Options, remedies: Remedies, splits: tuple[Split, ...]) -> S
         seed=options.seed,
         classes=options.classes or None,
         data_inputs={},
+        task=options.task,
+        target_name={"regression": options.label_column or "label", "survival": options.time_column or "time"}.get(
+            options.task
+        ),
+        clinical=options.clinical,
     )

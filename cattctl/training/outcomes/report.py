@@ -1,0 +1,61 @@
+"""The report of a regression or survival run, and its figures as files."""
+
+from cattctl import runs
+from cattctl.engine.bundle.manifest import Estimate
+from cattctl.evaluation.clinical import baseline_table
+from cattctl.evaluation.exhibits import Exhibit, Table, figure_files, with_interval
+from cattctl.evaluation.outcome_estimates import summary_of
+from cattctl.evaluation.outcome_exhibits import outcome_exhibits
+from cattctl.evaluation.outcomes import METRIC_NAMES, Outcomes
+from cattctl.evaluation.pages import render
+from cattctl.runs import SlideRun
+from cattctl.training.outcomes.audit import OutcomeAudit
+
+
+def report_files(run: SlideRun, held_out: Outcomes | None, audit: OutcomeAudit) -> dict[str, str]:
+    """Return the text of the report and of each figure, by their paths in the run folder."""
+    assert run.numeric_rule
+    results: list[Exhibit] = []
+    sites: list[Exhibit] = []
+    if held_out:
+        results = [_metrics_table(run, held_out, audit), *outcome_exhibits(held_out, run.numeric_rule)]
+        if audit.clinical:
+            results.append(baseline_table(audit.clinical))
+        if len(audit.sites) > 1:
+            sites = _site_tables(audit, METRIC_NAMES[held_out.main])
+    page = render("outcomes/report.html", "cattctl.training", run=run, audit=audit, results=results, sites=sites)
+    return {runs.REPORT: page, **figure_files(results)}
+
+
+def _metrics_table(run: SlideRun, held_out: Outcomes, audit: OutcomeAudit) -> Table:
+    folds = run.training["folds"]
+    rows = [
+        [
+            METRIC_NAMES[name],
+            _estimate_text(audit.estimates[name]),
+            with_interval(found["std"] if folds > 1 else None, None),
+        ]
+        for name, found in summary_of(held_out).items()
+    ]
+    return Table(
+        f"Held-out cases, {folds} {'splits' if run.training['splits'] else 'folds'}",
+        ["", "Mean (95% interval)", "SD"],
+        rows,
+        "Intervals are from a bootstrap over patients. They leave out the luck of training.",
+    )
+
+
+def _site_tables(audit: OutcomeAudit, metric: str) -> list[Exhibit]:
+    overall = [
+        ["The model, with whole sites held out", _estimate_text(audit.sites_held_out)],
+        ["The site alone, without the slide", _estimate_text(audit.site_alone)],
+    ]
+    by_site = [[site.site, site.cases, with_interval(site.figure, None)] for site in audit.sites]
+    return [
+        Table("Sites", ["", f"{metric} (95% interval)"], overall),
+        Table("Results by site", ["Site", "Cases", metric], by_site),
+    ]
+
+
+def _estimate_text(estimate: Estimate | None) -> str:
+    return with_interval(estimate.value, estimate.interval) if estimate else "Not measured"
