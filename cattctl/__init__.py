@@ -34,6 +34,7 @@ from cattctl.results import (
 from cattctl.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from cattctl.cohort.case_table import read_cases
     from cattctl.engine.bundle.model_card import ModelCard
     from cattctl.engine.engine import Engine, abandon
     from cattctl.engine.inputs import named
@@ -87,6 +88,7 @@ __all__ = [
     "files_of",
     "import_checkpoint",
     "named",
+    "read_cases",
     "slides_in",
     "train",
     "write_index",
@@ -110,6 +112,7 @@ _ON_FIRST_USE = {
     "files_of": "cattctl.engine.slides",
     "import_checkpoint": "cattctl.training.importing",
     "named": "cattctl.engine.inputs",
+    "read_cases": "cattctl.cohort.case_table",
     "slides_in": "cattctl.engine.search",
     "train": "cattctl.training.train",
     "write_index": "cattctl.engine.outputs.index",

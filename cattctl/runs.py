@@ -15,6 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from cattctl.aliases import Unit
 from cattctl.csv_files import inert
 from cattctl.engine.bundle.calibration import Calibration
 from cattctl.engine.bundle.manifest import Claim, Decision, Fingerprint, ImageRule, Rule, Tiling, TissueRule
@@ -94,6 +95,8 @@ class SlideRun:
     imported: bool = False  # if so, `fingerprint` is only the user's word
     sorted_tiles: bool = False  # whether it learned from tiles put in order by their coordinates
     tissue: TissueRule = field(default_factory=TissueRule)
+    unit: Unit = "slide"  # With "patient", each of `slides` has its patient's label and folds.
+    pooled_share: float = 0.0  # of the patients that it learned from, who had several slides in their bag
     value_rule: ValueRule | None = None
     risk_rule: RiskRule | None = None
     calibration: Calibration | None = None

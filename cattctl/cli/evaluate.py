@@ -1,28 +1,53 @@
 """`cattctl evaluate`."""
 
 import json
+import logging
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 
 import cattctl
+from cattctl.aliases import Unit
 from cattctl.cli import options
-from cattctl.cli.console import ProgressBar, print_fields, print_table
+from cattctl.cli.console import ProgressBar
 from cattctl.cli.table_options import table_options
 from cattctl.cohort.cases import failures
-from cattctl.evaluation.figures import Evaluation, Figures
 
-METRICS_OF_GROUPS = ("auc", "map", "accuracy", "balanced_accuracy", "ece", "accuracy_of_ok")
-METRICS_OF_COPY = ("ece", "accuracy", "balanced_accuracy")
+log = logging.getLogger(__name__)
 
 
 @click.command()
 @click.argument("labels", type=options.FILE)
-@options.model
+@click.option(
+    "--model",
+    "-m",
+    type=options.BUNDLES,
+    multiple=True,
+    required=True,
+    envvar="CATTCTL_MODEL",
+    show_envvar=True,
+    help="The bundle: a .catt file that `cattctl export` wrote. Give a second to measure both on the same cases, and "
+    "to get their difference.",
+)
+@click.option(
+    "--output",
+    "-o",
+    type=options.OUTPUT_FOLDER,
+    help="Write a report here, with the predictions as CSV and each plot as an SVG file.",
+)
 @options.inputs
 @options.images
 @table_options
+@click.option("--time-column", metavar="COLUMN", help="For survival: the column of times.")
+@click.option("--event-column", metavar="COLUMN", help="For survival: the column that says who had the event.")
+@click.option("--event-value", metavar="A,B", help="For survival: the values that mean the event.")
+@click.option("--clinical", metavar="A,B", help="For survival: columns whose C-index is given beside the model's.")
+@click.option(
+    "--unit",
+    type=click.Choice(get_args(Unit)),
+    help="Score each slide alone, or all of a patient's slides as one bag.  [default: as the model was trained]",
+)
 @click.option("--by", metavar="COLUMN", help="Also give the figures for each value of this column, such as a scanner.")
 @click.option(
     "--recalibrate",
@@ -40,63 +65,17 @@ METRICS_OF_COPY = ("ece", "accuracy", "balanced_accuracy")
 @options.early_stop
 def evaluate(labels: Path, as_json: bool, **settings: Any) -> None:
     """Measure a bundle against the label table LABELS, leaving out what it learned from."""
+    # These need scikit-learn, which other commands should not have to wait for.
+    from cattctl.cli.evaluation_text import print_evaluation
+    from cattctl.evaluation.report import REPORT
+
     with ProgressBar() as bar:
         evaluation = cattctl.evaluate(labels, progress=bar, **settings)
     if as_json:
         click.echo(json.dumps(evaluation.to_dict()))
     else:
-        _print_summary(evaluation, "images" if settings["images"] else "slides", early_stop=settings["early_stop"])
-        _print_groups(evaluation, settings["by"])
+        print_evaluation(evaluation, settings["by"], early_stop=settings["early_stop"])
+    if settings["output"]:
+        log.info("The report is %s", settings["output"] / REPORT)
     if failures(evaluation.left_out):
         raise click.exceptions.Exit(1)
-
-
-def _print_summary(evaluation: Evaluation, kind: str, *, early_stop: bool) -> None:
-    of_scored = f"{evaluation.review} for review, {evaluation.rescored} scored again in float"
-    fields = [(kind, f"{evaluation.scored} scored ({of_scored}), {len(evaluation.left_out)} left out")]
-    if early_stop:
-        encoded = f"{evaluation.tiles_scored:,} of {evaluation.tiles:,} tiles were encoded"
-        fields.append(("early stop", f"{evaluation.stopped_early} stopped early; {encoded}"))
-    if learned := evaluation.scored_from_training:
-        fields.append(("warning", f"The model learned from {learned} of them, so these figures are too high."))
-    if doubt := evaluation.training_doubt:
-        fields.append(("warning", f"{doubt} If it learned from any of these, the figures are too high."))
-    fields += [(name, f"{value:.3f}") for name, value in evaluation.metrics.items()]
-    if evaluation.confusion:
-        for label, row in zip(evaluation.classes, evaluation.confusion, strict=True):
-            counts = [f"{count} called {name}" for name, count in zip(evaluation.classes, row, strict=True)]
-            fields.append((f"label {label}", ", ".join(counts)))
-    if evaluation.reasons:
-        fields.append(("reasons", _reasons_text(evaluation)))
-    if evaluation.recalibrated:
-        fields.append(("recalibrated", _copy_text(evaluation)))
-    print_fields(fields)
-
-
-def _copy_text(evaluation: Evaluation) -> str:
-    copy = evaluation.recalibrated
-    assert copy
-    if not copy.metrics:
-        return str(copy.path)
-    if evaluation.training_doubt:  # the model may have seen these slides, even though the calibration has not
-        method = "with each slide left out of the calibration"
-    else:
-        method = "cross-validated on these slides"
-    figures = ", ".join(f"{name} {copy.metrics[name]:.3f}" for name in METRICS_OF_COPY)
-    return f"{copy.path}; {method}: {figures}"
-
-
-def _print_groups(evaluation: Evaluation, column: str) -> None:
-    if not evaluation.groups:
-        return
-    rows = [[column, "scored", "left_out", "review", *METRICS_OF_GROUPS, "reasons"]]
-    for name, group in evaluation.groups.items():
-        counts = [str(group.scored), str(len(group.left_out)), str(group.review)]
-        figures = [f"{group.metrics[metric]:.3f}" if metric in group.metrics else "" for metric in METRICS_OF_GROUPS]
-        rows.append([name, *counts, *figures, _reasons_text(group)])
-    click.echo()
-    print_table(rows)
-
-
-def _reasons_text(figures: Figures) -> str:
-    return ", ".join(f"{count} {code}" for code, count in figures.reasons.items())

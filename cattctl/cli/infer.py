@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 import click
 
 from cattctl.cli import machines, options
+from cattctl.cli.cases import case_options, cases_to_score
 from cattctl.cli.console import ProgressBar
 from cattctl.cli.video_lines import describe_video
 from cattctl.cluster import shards
@@ -39,7 +40,7 @@ REMEDIES = {
 
 
 @click.command()
-@click.argument("inputs", nargs=-1, required=True, type=options.ANY_PATH, metavar="INPUT...")
+@click.argument("inputs", nargs=-1, type=options.ANY_PATH, metavar="INPUT...")
 @click.option(
     "--model",
     "-m",
@@ -54,6 +55,7 @@ REMEDIES = {
 )
 @click.option("--output", "-o", type=options.OUTPUT_FOLDER, help="Write a folder for each input here.")
 @click.option("--overwrite", is_flag=True, help="Score an input again even if the output folder holds its result.")
+@case_options
 @options.as_json
 @options.slide_mpp
 @options.roi
@@ -75,6 +77,9 @@ def infer(
     models: tuple[Path, ...],
     output: Path | None,
     overwrite: bool,
+    cases: Path | None,
+    id_column: str | None,
+    case_column: str | None,
     as_json: bool,
     slide_mpp: float | None,
     roi: Path | None,
@@ -86,11 +91,25 @@ def infer(
     **runtime: Any,
 ) -> None:
     """Score slides, feature files, images, videos, or folders of them."""
-    runtime["isolate"] = is_batch(inputs) if isolate is None else isolate
     are_several = len(models) > 1
+    if cases:
+        refuse_settings("with --cases", ray=ray, early_stop=runtime["early_stop"] or None, class_code=class_code)
+        if are_several:
+            raise click.UsageError("--cases takes one bundle. Run `infer` once for each.")
+    case_requests = cases_to_score(cases, inputs, id_column, case_column, shard)
+    runtime["isolate"] = bool(cases or is_batch(inputs)) if isolate is None else isolate
     codes = {name: code for name, *code in class_code}
     runtime["class_codes"] = _codes_by_model(codes) if are_several else codes
     with start_engine(models, runtime, ray=ray, profile=profile) as (engine, stdout), ProgressBar() as bar:
+        if case_requests is not None:
+            assert isinstance(engine, Engine)
+            scored = engine.infer_cases(
+                case_requests, slide_mpp=slide_mpp, roi=roi, output=output, resume=not overwrite, progress=bar
+            )
+            print_results(_then_write_index(scored, output) if output else scored, bar, stdout, as_json=as_json)
+            return
+        if isinstance(engine, Engine) and engine.card.unit == "patient":
+            log.warning("The model learned from patients, and each result is of one slide. --cases pools a patient's.")
         images = _scores_images(engine)
         if images:
             refuse_settings("with a bundle for images", slide_mpp=slide_mpp, roi=roi)
@@ -134,7 +153,7 @@ def print_results(results: Iterable[Result], bar: ProgressBar, stdout: TextIO | 
     for result in results:
         bar.clear()
         click.echo(json.dumps(result.to_dict()) if as_json else _describe(result), stdout)
-        if not result.succeeded:
+        if not result.succeeded or any(not slide.tiles for slide in result.slides or ()):
             any_failed = True
     if any_failed:
         raise click.exceptions.Exit(1)
@@ -203,6 +222,8 @@ def _describe(result: Result) -> str:
     lines += describe_video(result)
     if result.succeeded:
         lines.append(_describe_runtime(result))
+    if result.succeeded and result.slides:
+        lines.append("slides: " + ", ".join(f"{slide.slide} ({slide.tiles:,} tiles)" for slide in result.slides))
     if result.stopped_early:
         lines.append(f"stopped early: the other {result.tiles - result.tiles_scored:,} tiles were not looked at")
     if result.succeeded and result.why_whole:

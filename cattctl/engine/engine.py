@@ -20,6 +20,8 @@ from cattctl.engine.backends.selection import Options, select
 from cattctl.engine.bundle.archive import Bundle
 from cattctl.engine.bundle.model_card import ModelCard
 from cattctl.engine.calls import Call, Given
+from cattctl.engine.case_scoring import keep_or_score_case
+from cattctl.engine.case_work import Cases, as_case_requests, claim_case
 from cattctl.engine.encoder import Encoder
 from cattctl.engine.head import Head
 from cattctl.engine.image_head import ImageHead
@@ -38,7 +40,7 @@ from cattctl.engine.video.sampling import require_fps
 from cattctl.engine.work import Work, claim_work, note_input_for, result_folders
 from cattctl.errors import CattctlError, UsageError, check_cancelled
 from cattctl.limits import usable_cores
-from cattctl.results import Model, Reason, Request, Result, Runtime, Seconds
+from cattctl.results import CaseRequest, Model, Reason, Request, Result, Runtime, Seconds
 
 log = logging.getLogger(__name__)
 
@@ -217,6 +219,63 @@ class Engine:
         groups = calls.in_groups(map(claim, requests), [loaded], lambda work: work)
         scoring_calls = ((works[0].given.name, partial(score, works)) for works in groups)
         return self._unstarted.watch(self._run(scoring_calls, progress, cancel), output)
+
+    def infer_case(
+        self,
+        name: str,
+        slides: Sequence[PathLike | Request],
+        *,
+        slide_mpp: float | None = None,
+        roi: PathLike | None = None,
+        external_id: str | None = None,
+        output: PathLike | None = None,
+        arrays: bool = False,
+        progress: Progress | None = None,
+        cancel: threading.Event | None = None,
+    ) -> Result:
+        """Score all of one patient's or case's slides as one bag, and return one result. `infer_cases` says more.
+
+        Example:
+            result = engine.infer_case("24-1187", ["A1.svs", "A2.svs"])
+        """
+        case = CaseRequest(name, slides, external_id=external_id)
+        (result,) = self.infer_cases(
+            [case], slide_mpp=slide_mpp, roi=roi, output=output, arrays=arrays, progress=progress, cancel=cancel
+        )
+        return result
+
+    def infer_cases(
+        self,
+        cases: Cases,
+        *,
+        slide_mpp: float | None = None,
+        roi: PathLike | None = None,
+        output: PathLike | None = None,
+        resume: bool = False,
+        arrays: bool = False,
+        progress: Progress | None = None,
+        cancel: threading.Event | None = None,
+    ) -> Generator[Result]:
+        """Yield a result for each case, in order. It is the score of all the case's tiles as one bag.
+
+        `cases` are `CaseRequest`s, as `read_cases` gives them, or a mapping from each case's name to its slides. The
+        order of a case's slides does not matter. A case with a slide that could not be scored is never `ok`, and the
+        result's `slides` say what became of each. `infer_many` explains the other arguments.
+        """
+        loaded = self._loaded
+        calls.require_head(loaded)
+        if self._manifest.image:
+            raise UsageError(f"{self.model.name} scores images, which cannot be pooled into cases.")
+        if loaded.early_stop:
+            raise UsageError("A case is scored whole, so it cannot be used with early_stop (--early-stop).")
+        self._require_open()
+        folders = result_folders(loaded, None if output is None else Path(output))
+
+        def claim(case: CaseRequest) -> Call:
+            work = claim_case(loaded, case, slide_mpp, roi, folders)
+            return work.given.name, partial(keep_or_score_case, work, resume=resume, arrays=arrays)
+
+        return self._unstarted.watch(self._run(map(claim, as_case_requests(cases)), progress, cancel), output)
 
     def stream(self, frames: Iterable[LiveFrame], *, cancel: threading.Event | None = None) -> Stream:
         """Score a camera's frames as they come, and smooth them as a video's are. Frames are dropped to keep up.

@@ -28,6 +28,9 @@ MOST_BLURRED = 0.25
 MOST_INK = 0.5
 MOST_UNSCORED = 0.2
 
+# If more of a model's training patients than this had several slides, it is not a model of single slides.
+MOST_POOLED = 0.1
+
 MAGNIFICATION_TOLERANCE = 1.5  # a factor. Scanners' "20x" is anything from 0.44 to 0.55 mpp
 LEAST_CONTRAST = 24  # an image whose colours span fewer than this many of the 255 levels is blank
 
@@ -40,6 +43,7 @@ class Findings:
     score: Score | None = None
     manifest: Manifest | None = None  # it is there whenever `score` is
     image: Pixels | None = None  # what an image model saw
+    case_slides: int | None = None  # how many slides the score is of, if the bag is one of a case's
 
     @property
     def positions(self) -> TilePositions | None:
@@ -113,6 +117,28 @@ def find_graph_in_doubt(findings: Findings) -> str | None:
         if graph.doubt:
             return f"The {graph.precision} {graph.role} is in doubt: {graph.doubt}. Use fp32."
     return None
+
+
+def find_lone_slide(findings: Findings) -> str | None:
+    """Report a slide that was scored alone, by a model whose bags often held several."""
+    assert findings.manifest
+    if findings.case_slides is not None or findings.manifest.pooled_share <= MOST_POOLED:
+        return None
+    return (
+        "The model learned from all of a patient's slides together, and this score is of one slide alone. "
+        "Score the whole case (infer_cases, or --cases)."
+    )
+
+
+def find_pooled_slides(findings: Findings) -> str | None:
+    """Report a case of several slides, if the model has never seen slides pooled."""
+    assert findings.manifest
+    if (findings.case_slides or 1) == 1 or findings.manifest.pooled_share > 0:
+        return None
+    return (
+        f"The model learned from single slides, and pooling {findings.case_slides} can hide a finding on one of them. "
+        "Score each slide alone as well, or train on patients (unit, or --unit)."
+    )
 
 
 def find_uncertain_prediction(findings: Findings) -> str | None:
@@ -248,6 +274,8 @@ CHECKS = [
     Check("unverified_model", find_graph_in_doubt, needs_score=True),
     Check("not_learned", find_unlearned_labels, needs_score=True),
     Check("not_learned", find_unlearned_number, needs_score=True),
+    Check("lone_slide", find_lone_slide, needs_score=True),
+    Check("pooled_slides", find_pooled_slides, needs_score=True),
     Check("uncertain", find_uncertain_prediction, needs_score=True),
     Check("unlike_training", find_unlike_training, needs_score=True),
     Check("little_tissue", find_little_tissue, needs_score=False),

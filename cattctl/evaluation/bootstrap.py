@@ -1,6 +1,7 @@
 """Intervals from drawing patients with replacement. A draw is a row of weights, so all are worked out at once."""
 
 import warnings
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,16 +10,31 @@ from cattctl.aliases import Labels, Probabilities
 from cattctl.evaluation.held_out import HeldOut
 
 DRAWS = 1000
+MOST_WEIGHTS = 1 << 21  # that `draw` holds at a time
 
 Values = NDArray[np.float64]
+Draws = dict[str, Values]  # each figure in each draw
+Intervals = dict[str, tuple[float, float]]
 
 
 def draw_weights(patients: Labels) -> Values:
     """Return how often each slide's patient was drawn, with a row for each draw and a column for each slide."""
+    return next(_weights_in_parts(patients, DRAWS))
+
+
+def draw(measure: Callable[[Values], Draws], patients: Labels) -> Draws:
+    """Return what `measure` gives for `draw_weights`. A large cohort's draws are made a few at a time."""
+    parts = [measure(weights) for weights in _weights_in_parts(patients, max(1, MOST_WEIGHTS // len(patients)))]
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def _weights_in_parts(patients: Labels, draws_a_part: int) -> Iterator[Values]:
     distinct, patient_of_slide = np.unique(patients, return_inverse=True)
     chances = np.full(len(distinct), 1 / len(distinct))
-    counts = np.random.default_rng(0).multinomial(len(distinct), chances, DRAWS)
-    return counts[:, patient_of_slide].astype(float)
+    rng = np.random.default_rng(0)
+    for done in range(0, DRAWS, draws_a_part):
+        counts = rng.multinomial(len(distinct), chances, min(draws_a_part, DRAWS - done))
+        yield counts[:, patient_of_slide].astype(float)
 
 
 def drawn_metrics(held_out: HeldOut, weights: Values) -> dict[str, Values]:
@@ -34,6 +50,11 @@ def interval(draws: Values) -> tuple[float, float] | None:
         return None
     low, high = np.nanquantile(draws, (0.025, 0.975))
     return float(low), float(high)
+
+
+def intervals(draws: Draws) -> Intervals:
+    """Return the interval of each figure that has one."""
+    return {name: bounds for name, values in draws.items() if (bounds := interval(values))}
 
 
 def _weighted_metrics(fold: HeldOut, weights: Values) -> dict[str, Values]:

@@ -3,26 +3,33 @@
 import logging
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import get_args
 
-from cattctl.aliases import PathLike, Progress
+from cattctl.aliases import PathLike, Progress, TaskName, Unit
 from cattctl.cohort.cases import Case, Cohort
 from cattctl.cohort.reading import read_cohort
 from cattctl.cohort.rows import Layout
 from cattctl.cohort.split_column import NO_COLUMN
 from cattctl.cohort.targets import answers_of, class_numbers
+from cattctl.cohort.units import choose_unit, pooled_share
 from cattctl.engine.bundle.archive import Bundle
-from cattctl.engine.bundle.tasks import task_of
+from cattctl.engine.bundle.manifest import Manifest
 from cattctl.engine.engine import Engine
 from cattctl.errors import CattctlError, UsageError, listed, refuse_settings
 from cattctl.evaluation import recalibrate as recalibration
-from cattctl.evaluation.figures import Evaluation, Figures, Recalibrated
-from cattctl.evaluation.metrics import MEASURERS, Measurer, Measures
+from cattctl.evaluation import report
+from cattctl.evaluation.clinical import clinical_baselines
+from cattctl.evaluation.figures import Comparison, Evaluation, Figures, Recalibrated, Target
+from cattctl.evaluation.outcomes import Risks
+from cattctl.evaluation.predictions import Predictions, paired_differences, predictions_of
 from cattctl.evaluation.recalibrate import Observations
-from cattctl.evaluation.training_cases import find_training_cases, leave_out_training_cases
-from cattctl.results import Reason, Result
+from cattctl.evaluation.scoring import Entry, Scored, entries_of, score_entries, with_their_patients_slides
+from cattctl.evaluation.training_cases import TrainingCases, find_training_cases, leave_out_training_cases
+from cattctl.results import Reason
 from cattctl.threads import limited_threads
 
 log = logging.getLogger(__name__)
@@ -31,15 +38,21 @@ log = logging.getLogger(__name__)
 def evaluate(
     labels: PathLike,
     *,
-    model: PathLike | None = None,
+    model: PathLike | Sequence[PathLike] | None = None,
+    output: PathLike | None = None,
     slides: PathLike | None = None,
     features: PathLike | None = None,
     images: PathLike | None = None,
     id_column: str | None = None,
     label_column: str | None = None,
+    time_column: str | None = None,
+    event_column: str | None = None,
+    event_value: str | Sequence[str] | None = None,
+    clinical: str | Sequence[str] | None = None,
     patient_column: str | None = None,
     site_column: str | None = None,
     slide_table: PathLike | None = None,
+    unit: Unit | None = None,
     by: str | None = None,
     recalibrate: PathLike | None = None,
     include_training: bool = False,
@@ -60,15 +73,23 @@ def evaluate(
 
     Args:
         labels: The label table, as CSV or .xlsx.
-        model: The bundle. The default is the one that the environment variable CATTCTL_MODEL names.
+        model: The bundle. The default is the one that the environment variable CATTCTL_MODEL names. With a list of
+            two, both are measured on the cases that both can score, and the evaluation has their `comparison`.
+        output: A folder for the report, the predictions as CSV, and each plot as SVG.
         slides: A folder of slides. Give one of `slides`, `features` and `images`.
         features: A folder with a feature file for each slide, or one .npz.
         images: A folder of images, for a multi-label model.
         id_column: The table's column of file names, if it is not `slide_id` (or `file`, for images).
-        label_column: Its column of classes, if it is not `label`.
+        label_column: Its column of classes, if it is not `label`, or of values, if it is not the one of training.
+        time_column: For survival, its column of times, if it is not the one of training.
+        event_column: For survival, its column of events, if it is not `event`.
+        event_value: The value or values in that column that mean the event, if it could be read in two ways.
+        clinical: For survival, columns such as the stage, whose C-index is given alone and with the model.
         patient_column: Its column of patients, if it has none of the usual headings.
         site_column: Its column of hospitals, if it is not `site`.
         slide_table: A table of each patient's slides, if `labels` has a row for each patient.
+        unit: "patient" scores all of a patient's slides as one bag, and "slide" each alone. The default is the
+            unit that the model learned from.
         by: A column, such as the scanner's. Each of its values also gets figures of its own.
         recalibrate: Where to write a copy of the bundle that is calibrated on these slides.
         include_training: Whether to count the cases that the model learned from, which flatter it.
@@ -89,119 +110,255 @@ def evaluate(
         >>> evaluation = cattctl.evaluate("test.csv", model="model.catt", slides="test/")
         >>> evaluation.metrics["auc"]
     """
-    model = _choose_model(model)
+    paths = _choose_models(model)
+    folder = _path(output)
     copy = _path(recalibrate)
     if images:
-        refuse_settings("with images", recalibrate=recalibrate)
-    if copy and early_stop:
-        raise UsageError("A calibration is fitted on whole slides, so recalibrate cannot be used with early_stop.")
-    if copy:
-        recalibration.require_usable_path(copy, model)
-    layout = Layout(id_column, label_column, patient_column, site_column, _path(slide_table), split_column=NO_COLUMN)
+        refuse_settings("with images", recalibrate=recalibrate, unit=unit)
+    _check_settings(paths, folder, copy, unit, early_stop=early_stop)
+    layout = Layout(
+        id_column=id_column,
+        label_column=label_column,
+        time_column=time_column,
+        event_column=event_column,
+        event_value=_items(event_value),
+        clinical=_items(clinical),
+        patient_column=patient_column,
+        site_column=site_column,
+        slide_table=_path(slide_table),
+        split_column=NO_COLUMN,
+    )
 
-    with limited_threads(threads), Bundle(model) as bundle:
+    with limited_threads(threads), ExitStack() as cleanup:
         # An engine may take minutes to build for a GPU, so the table is read and checked first.
-        classes = _classes_of(bundle, model, on_images=bool(images))
-        measurer = MEASURERS[type(task_of(bundle.manifest))]
+        bundles = [cleanup.enter_context(Bundle(path)) for path in paths]
+        _require_usable(bundles, on_images=bool(images), recalibrating=bool(copy))
+        manifest = bundles[0].manifest
         cohort = read_cohort(
             Path(labels),
-            layout,
+            _with_trained_columns(layout, manifest),
             slides=_path(slides),
             features=_path(features),
             images=_path(images),
             slide_mpp=slide_mpp,
             group_by=by,
-            classes=classes,
+            classes=_classes_of(manifest),
+            task=_task_name(manifest),
         )
-        if not images:
-            class_numbers(list(cohort.sources), classes)
+        unit = _checked_unit(unit, bundles, cohort, early_stop=early_stop)
+
+        engines: list[Engine] = []
+        for path in paths:
+            engine = Engine(
+                path,
+                backend=backend,
+                device=device,
+                precision=precision,
+                early_stop=early_stop,
+                batch_size=batch_size,
+                threads=threads,
+                isolate=True,
+                share_with=engines,
+            )
+            engines.append(cleanup.enter_context(engine))
+        learned = [_learned(*each, cohort, unit, progress, cancel) for each in zip(bundles, engines, strict=True)]
+        if not include_training:
+            leave_out_training_cases(cohort, list(dict.fromkeys(case for each in learned for case in each.found)))
+        entries = entries_of(cohort, unit)
+        observations = None
         if copy:
+            recalibration.require_enough([entry.case for entry in entries], _classes_of(manifest))  # before the work
             copy.parent.mkdir(parents=True, exist_ok=True)
+            observations = Observations()
+        by_model = score_entries(engines, entries, cohort, unit, observations, progress, cancel)
 
-        with Engine(
-            model,
-            backend=backend,
-            device=device,
-            precision=precision,
-            early_stop=early_stop,
-            batch_size=batch_size,
-            threads=threads,
-            isolate=True,
-        ) as engine:
-            learned = find_training_cases(bundle, engine, cohort, progress, cancel)
-            if not include_training:
-                leave_out_training_cases(cohort, learned.found)
-            observations = None
-            if copy:
-                recalibration.require_enough(list(cohort.sources), classes)  # before the long work
-                observations = Observations()
-            results = _score(engine, cohort, observations, progress, cancel)
-
-        scored_from_training = sum(1 for case in learned.found if case in results)
-        recalibrated = None
+        scored = [entry for entry in entries if entry.name in by_model[0]]
+        cases = [entry.case for entry in scored]
+        predictions = [
+            predictions_of(bundle.manifest, cases, list(results.values()))
+            for bundle, results in zip(bundles, by_model, strict=True)
+        ]
+        evaluations = [
+            _evaluation(name, predicted, own, scored, cohort, unit, layout.clinical)
+            for name, predicted, own in zip(_names_of(bundles), predictions, learned, strict=True)
+        ]
+        evaluation = evaluations[0]
         if copy and observations:
-            cross_validated = recalibration.write_recalibrated(bundle, copy, list(results), observations)
-            # No fold of a model's own training slides is unseen.
-            recalibrated = Recalibrated(copy, {} if scored_from_training else cross_validated)
+            evaluation = _with_copy(evaluation, bundles[0], copy, scored, unit, observations)
 
     if images:
-        _warn_of_absent_labels(list(results), classes)
-    overall = _figures(measurer, classes, results, cohort.left_out)
-    return Evaluation(
-        **vars(overall),
-        classes=classes,
-        targets={case.slide_id: _target_of(case, classes) for case in results},
-        groups=_figures_by_group(measurer, classes, results, cohort),
-        scored_from_training=scored_from_training,
-        training_doubt=learned.doubt,
-        recalibrated=recalibrated,
-    )
+        _warn_of_absent_labels(cases, evaluation.classes)
+    if len(evaluations) == 2:
+        evaluation = replace(evaluation, comparison=Comparison(evaluations[1], *paired_differences(*predictions)))
+    if folder:
+        report.write_report(folder, evaluation, predictions, by)
+    return evaluation
 
 
 def _path(given: PathLike | None) -> Path | None:
     return None if given is None else Path(given)
 
 
-def _choose_model(model: PathLike | None) -> Path:
+def _items(given: str | Sequence[str] | None) -> tuple[str, ...]:
+    """Return a list's items as text. It may be given as on the command line, with commas between them."""
+    items = given if isinstance(given, list | tuple) else str("" if given is None else given).split(",")
+    return tuple(text for item in items if (text := str(item).strip()))
+
+
+def _choose_models(model: PathLike | Sequence[PathLike] | None) -> list[Path]:
     chosen = model or os.environ.get("CATTCTL_MODEL")
     if not chosen:
         raise UsageError("Give a bundle as model (--model), or name one in the environment variable CATTCTL_MODEL.")
-    return Path(chosen)
+    paths = [Path(chosen)] if isinstance(chosen, str | os.PathLike) else [Path(path) for path in chosen]
+    if len(paths) > 2:
+        raise UsageError("Give one bundle as model (--model), or two to compare.")
+    if len(paths) == 2 and paths[0].resolve() == paths[1].resolve():
+        raise UsageError(f"Both models are {paths[0]}. Give two different bundles to compare.")
+    return paths
 
 
-def _classes_of(bundle: Bundle, model: Path, *, on_images: bool) -> tuple[str, ...]:
-    """Return the bundle's classes. Refuse a bundle that cannot score this kind of input."""
-    manifest = bundle.manifest
-    if manifest.kind == "image" and not on_images:
-        raise UsageError(f"{model} scores images, so it needs images (--images).")
-    if manifest.kind != "image" and on_images:
-        raise UsageError(f"{model} does not score images. It needs slides or features (--slides or --features).")
-    if not manifest.decision:
-        raise CattctlError(f"{model} only makes features, so it has nothing to measure. Export a trained run.")
-    return manifest.decision.classes
+def _check_settings(
+    models: Sequence[Path], folder: Path | None, copy: Path | None, unit: str | None, *, early_stop: bool
+) -> None:
+    """Refuse what cannot be done, whatever the bundles and the table hold."""
+    if unit not in (None, *get_args(Unit)):
+        raise UsageError(f"unit (--unit) must be 'slide' or 'patient', not {unit!r}.")
+    if folder:
+        report.require_free(folder)
+    if not copy:
+        return
+    if early_stop:
+        raise UsageError("A calibration is fitted on whole slides, so recalibrate cannot be used with early_stop.")
+    if len(models) > 1:
+        refuse_settings("with two bundles", recalibrate=copy)
+    recalibration.require_usable_path(copy, models[0])
 
 
-def _score(
+def _require_usable(bundles: Sequence[Bundle], *, on_images: bool, recalibrating: bool) -> None:
+    """Refuse a bundle that cannot score this kind of input, and two that answer different questions."""
+    for bundle in bundles:
+        manifest = bundle.manifest
+        if manifest.kind == "image" and not on_images:
+            raise UsageError(f"{bundle.path} scores images, so it needs images (--images).")
+        if manifest.kind != "image" and on_images:
+            advice = "It needs slides or features (--slides or --features)."
+            raise UsageError(f"{bundle.path} does not score images. {advice}")
+        if manifest.kind == "encoder":
+            advice = "Export a trained run."
+            raise CattctlError(f"{bundle.path} only makes features, so it has nothing to measure. {advice}")
+        if recalibrating:
+            recalibration.require_classes(manifest)
+    questions = [_question_of(bundle.manifest) for bundle in bundles]
+    if len(set(questions)) > 1:
+        told = [f"{bundle.path} predicts {question}" for bundle, question in zip(bundles, questions, strict=True)]
+        raise UsageError(f"The two models cannot be compared: {', and '.join(told)}.")
+
+
+def _question_of(manifest: Manifest) -> str:
+    """Say what the model predicts. An image table is read in the order of the labels, so there the order counts."""
+    if manifest.value_rule:
+        return f"the value {manifest.value_rule.name}"
+    if manifest.risk_rule:
+        return "a risk"
+    classes = _classes_of(manifest)
+    return ", ".join(classes if manifest.image else sorted(classes))
+
+
+def _classes_of(manifest: Manifest) -> tuple[str, ...]:
+    return manifest.decision.classes if manifest.decision else ()
+
+
+def _task_name(manifest: Manifest) -> TaskName:
+    if manifest.value_rule:
+        return "regression"
+    return "survival" if manifest.risk_rule else "classification"
+
+
+def _with_trained_columns(layout: Layout, manifest: Manifest) -> Layout:
+    """Look for a value or a time under the heading that it had in training, unless the caller names another."""
+    if manifest.value_rule:
+        return replace(layout, label_column=layout.label_column or manifest.value_rule.name)
+    if manifest.risk_rule:
+        return replace(layout, time_column=layout.time_column or manifest.risk_rule.name)
+    return layout
+
+
+def _checked_unit(named: Unit | None, bundles: Sequence[Bundle], cohort: Cohort, *, early_stop: bool) -> Unit:
+    """Return the unit to score by, once it is known that the table's rows can be scored in that way."""
+    manifest = bundles[0].manifest
+    if manifest.decision and not manifest.image:
+        class_numbers(list(cohort.sources), manifest.decision.classes)
+    if not named and len({bundle.manifest.unit for bundle in bundles}) > 1:
+        raise UsageError(
+            "One model learned from slides and the other from patients. Choose one unit (--unit) for both."
+        )
+    unit = choose_unit(named, manifest.unit, list(cohort.sources))
+    if unit == "patient":
+        refuse_settings("when a patient's slides are pooled", early_stop=early_stop or None)
+    entries_of(cohort, unit)  # for its refusals
+    return unit
+
+
+def _learned(
+    bundle: Bundle,
     engine: Engine,
     cohort: Cohort,
-    observations: Observations | None,
+    unit: Unit,
     progress: Progress | None,
     cancel: threading.Event | None,
-) -> dict[Case, Result]:
-    """Score the cohort, and leave out of it each case that cannot be scored. Add to `observations`, if given."""
-    sources = dict(cohort.sources)
-    results = engine.infer_many(sources.values(), arrays=observations is not None, progress=progress, cancel=cancel)
-    scored = {}
-    for case, result in zip(sources, results, strict=True):
-        if not result.succeeded:
-            cohort.leave_out(case, result.reasons[0])
-            continue
-        if observations and result.arrays:
-            observations.add(result.arrays.raw_probabilities, result.arrays.features)
-        scored[case] = replace(result, arrays=None)  # or memory would grow with the cohort
-    if not scored:
-        raise CattctlError("Nothing could be scored, so there is nothing to measure.")
-    return scored
+) -> TrainingCases:
+    learned = find_training_cases(bundle, engine, cohort, progress, cancel)
+    if unit == "patient":
+        return replace(learned, found=with_their_patients_slides(learned.found, cohort))
+    return learned
+
+
+def _names_of(bundles: Sequence[Bundle]) -> list[str]:
+    names = [bundle.manifest.name for bundle in bundles]
+    return names if len(set(names)) == len(names) else [str(bundle.path) for bundle in bundles]
+
+
+def _evaluation(
+    name: str,
+    predictions: Predictions,
+    learned: TrainingCases,
+    scored: Sequence[Entry],
+    cohort: Cohort,
+    unit: Unit,
+    clinical: Sequence[str],
+) -> Evaluation:
+    """Return one model's evaluation. Its predictions are of the `scored` entries."""
+    results = {entry.name: result for entry, result in zip(scored, predictions.results, strict=True)}
+    learned_slides = set(learned.found)
+    baselines = []
+    if clinical:
+        baselines = clinical_baselines(
+            predictions.cases, clinical, Risks.of_results(predictions.cases, predictions.results)
+        )
+    return Evaluation(
+        **vars(Figures.of(predictions, results, cohort.left_out)),
+        model=name,
+        unit="image" if predictions.manifest.image else unit,
+        classes=predictions.classes,
+        targets={entry.name: _target_of(entry.case, predictions.classes) for entry in scored},
+        groups=_figures_by_group(predictions.manifest, scored, results, cohort),
+        scored_from_training=sum(1 for entry in scored if learned_slides.intersection(entry.slides)),
+        training_doubt=learned.doubt,
+        clinical=baselines,
+    )
+
+
+def _with_copy(
+    evaluation: Evaluation, bundle: Bundle, copy: Path, scored: Sequence[Entry], unit: Unit, seen: Observations
+) -> Evaluation:
+    """Write the recalibrated copy, which is then for the unit that it was calibrated on."""
+    share = pooled_share([len(entry.slides) for entry in scored])
+    cases = [entry.case for entry in scored]
+    cross_validated = recalibration.write_recalibrated(bundle, copy, cases, seen, unit=unit, pooled_share=share)
+    # No fold of a model's own training slides is unseen.
+    return replace(
+        evaluation, recalibrated=Recalibrated(copy, {} if evaluation.scored_from_training else cross_validated)
+    )
 
 
 def _warn_of_absent_labels(cases: Sequence[Case], classes: Sequence[str]) -> None:
@@ -210,36 +367,30 @@ def _warn_of_absent_labels(cases: Sequence[Case], classes: Sequence[str]) -> Non
         log.warning("No image has %s, so mAP leaves that out.", listed(absent))
 
 
-def _target_of(case: Case, classes: Sequence[str]) -> str | list[str]:
+def _target_of(case: Case, classes: Sequence[str]) -> Target:
     if case.answers:
         return [name for name, is_present in zip(classes, case.answers, strict=True) if is_present]
-    return case.label
-
-
-def _figures(
-    measurer: Measurer, classes: Sequence[str], results: Mapping[Case, Result], left_out: dict[str, Reason]
-) -> Figures:
-    measures = measurer(list(results), list(results.values()), classes) if results else Measures()
-    return Figures(
-        metrics=measures.metrics,
-        confusion=measures.confusion,
-        results={case.slide_id: result for case, result in results.items()},
-        left_out=left_out,
-    )
+    if case.time is not None:
+        return case.time, bool(case.event)
+    return case.label if case.value is None else case.value
 
 
 def _figures_by_group(
-    measurer: Measurer, classes: Sequence[str], results: Mapping[Case, Result], cohort: Cohort
+    manifest: Manifest, scored: Sequence[Entry], results: Scored, cohort: Cohort
 ) -> dict[str, Figures]:
     """Return the figures of each group, if the cases have groups. Those with none make up the group ""."""
-    members: dict[str, list[Case]] = {}
-    for case in (*results, *cohort.dropped):
-        members.setdefault(case.group or "", []).append(case)
-    if not any(members):
+    names = {entry.case.group or "" for entry in scored} | {case.group or "" for case in cohort.dropped}
+    if not any(names):
         return {}
+    members: dict[str, list[Entry]] = {name: [] for name in sorted(names)}
+    left_out: dict[str, dict[str, Reason]] = {name: {} for name in names}
+    for entry in scored:
+        members[entry.case.group or ""].append(entry)
+    for case in cohort.dropped:
+        left_out[case.group or ""][case.slide_id] = cohort.left_out[case.slide_id]
     groups = {}
-    for name, cases in sorted(members.items()):
-        scored = {case: results[case] for case in cases if case in results}
-        left_out = {case.slide_id: cohort.left_out[case.slide_id] for case in cases if case not in results}
-        groups[name] = _figures(measurer, classes, scored, left_out)
+    for name, entries in members.items():
+        own = {entry.name: results[entry.name] for entry in entries}
+        predictions = predictions_of(manifest, [entry.case for entry in entries], list(own.values()))
+        groups[name] = Figures.of(predictions, own, left_out[name])
     return groups

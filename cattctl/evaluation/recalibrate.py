@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.metrics import roc_auc_score
 
-from cattctl.aliases import Floats, Labels, Probabilities
+from cattctl.aliases import Floats, Labels, Probabilities, Unit
 from cattctl.cohort.cases import Case
 from cattctl.cohort.folds import patients_of, stratified_folds
 from cattctl.cohort.targets import class_numbers
@@ -70,7 +70,9 @@ def require_enough(cases: Sequence[Case], classes: Sequence[str]) -> None:
         )
 
 
-def write_recalibrated(bundle: Bundle, path: Path, cases: Sequence[Case], seen: Observations) -> dict[str, float]:
+def write_recalibrated(
+    bundle: Bundle, path: Path, cases: Sequence[Case], seen: Observations, *, unit: Unit, pooled_share: float
+) -> dict[str, float]:
     """Write a copy of the bundle that is calibrated on these slides. Return its figures, cross-validated on them."""
     manifest = bundle.manifest
     decision = manifest.decision
@@ -92,6 +94,8 @@ def write_recalibrated(bundle: Bundle, path: Path, cases: Sequence[Case], seen: 
     copy = replace(
         manifest,
         name=path.stem,
+        unit=unit,
+        pooled_share=pooled_share,
         decision=local_decision,
         operating_point=point,
         calibration=calibrate.with_bands(calibration, labels, raw, local_decision),

@@ -184,6 +184,8 @@ class SlideContents(Contents):
             value_rule=run.value_rule,
             risk_rule=run.risk_rule,
             operating_point=self._operating_point,
+            unit=run.unit,
+            pooled_share=run.pooled_share,
             verified=classes_checked and encoder_is_shown,
             classes_checked=classes_checked,
             check=check.figures if check and not has_own_features else {},
@@ -201,6 +203,8 @@ class SlideContents(Contents):
         )
         if not self.encoder:
             return manifest
+        if run.pooled_share:
+            return replace(manifest, no_stop_rule="it learned from patients' pooled slides, and a case is scored whole")
         try:
             return replace(manifest, stop_rule=learn_stop_rule(self._folder, run, manifest, self._options))
         except NoRule as reason:

@@ -4,8 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from cattctl import CattctlError
-from cattctl.cohort.case_table import read_cases
+from cattctl import CattctlError, read_cases
 
 
 @pytest.fixture

@@ -72,6 +72,8 @@ FAULTS = {
     "find_unverified_features": [lambda findings: replace(findings, bag=Bag(findings.bag.features))],
     "find_unverified_model": [with_manifest(verified=False), with_manifest(classes_checked=False)],
     "find_graph_in_doubt": [with_score(graphs=(Graph("encoder", "int8", {}, score_error=1, doubt="its AUC falls"),))],
+    "find_lone_slide": [with_manifest(unit="patient", pooled_share=0.11)],
+    "find_pooled_slides": [lambda findings: replace(findings, case_slides=2)],
     "find_uncertain_prediction": [
         with_score(raw=np.array([0.4, 0.6])),
         with_score(graphs=(Graph("encoder", "int8", {}, score_error=0.5),)),

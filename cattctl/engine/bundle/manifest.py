@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from cattctl.aliases import Icc, Link, Order, Precision, Probabilities
+from cattctl.aliases import Icc, Link, Order, Precision, Probabilities, Unit
 from cattctl.engine.bundle.calibration import Calibration
 from cattctl.engine.bundle.novelty import Reference
 from cattctl.engine.bundle.rules import RiskRule, ValueRule
@@ -268,6 +268,10 @@ class Manifest:
     decision: Decision | None = None
     value_rule: ValueRule | None = None
     risk_rule: RiskRule | None = None
+
+    # What the head learned from, or was last calibrated on.
+    unit: Unit = "slide"
+    pooled_share: float = 0.0  # of the patients, who had several slides in their bag
 
     # For a head that learned from another tool's features, or was imported.
     # `verified` is False if nothing shows that this encoder made those features, or that the classes are in order.

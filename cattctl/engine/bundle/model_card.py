@@ -33,6 +33,7 @@ class ModelCard:
     Attributes:
         name: The model's name in results.
         kind: "slide", "features", "encoder" or "image".
+        unit: "patient" if it learned from each patient's slides as one bag, and otherwise "slide".
         sha256: The hash of the bundle, which each result carries too.
         task: "classification", "multilabel", "regression" or "survival". An encoder has none.
         classes: The classes or labels, in order. An encoder has none, and nor has a regression or survival model.
@@ -55,6 +56,7 @@ class ModelCard:
         self._manifest = manifest
         self.name = manifest.name
         self.kind = manifest.kind
+        self.unit = manifest.unit
         self.sha256 = sha256
         self.task = _task_name(manifest)
         self.classes = manifest.decision.classes if manifest.decision else ()
@@ -83,6 +85,7 @@ class ModelCard:
         lines = [("Model", f"{self.name}, which {WHAT_EACH_KIND_DOES[self.kind]}")]
         lines += _head_lines(manifest)
         lines += _operating_point_lines(manifest)
+        lines += _unit_lines(manifest)
         lines += _encoder_lines(manifest)
         lines += _training_lines(manifest)
         lines += _reliability_lines(manifest)
@@ -165,6 +168,15 @@ def _describe_estimate(estimate: Estimate) -> str:
     return f"{estimate.value:.3f} (95% interval {low:.3f} to {high:.3f})"
 
 
+def _unit_lines(manifest: Manifest) -> Lines:
+    if manifest.kind not in ("slide", "features"):
+        return []
+    if manifest.unit == "slide":
+        return [("Unit", "one slide")]
+    pooled = f"{manifest.pooled_share:.0%} had several slides"
+    return [("Unit", f"a patient, with all their slides as one bag ({pooled}). Score with `infer --cases`")]
+
+
 def _encoder_lines(manifest: Manifest) -> Lines:
     """Say what makes the features, and how far it has been shown to be right."""
     lines = []
@@ -238,7 +250,9 @@ def _reliability_lines(manifest: Manifest) -> Lines:
         return []
     if isinstance(task := task_of(manifest), MultiLabel):
         return _label_lines(task, has_reference=bool(manifest.references))
-    lines = _calibration_lines(manifest.calibration, manifest.decision.classes) if manifest.decision else []
+    lines = (
+        _calibration_lines(manifest.calibration, manifest.decision.classes, manifest.unit) if manifest.decision else []
+    )
     if (rule := manifest.numeric_rule) and not rule.learned:
         cause = "it was not measured" if rule.learned is None else "it did no better than chance"
         lines.append(("Not learned", f"{cause} on held-out patients, so every result is `review`"))
@@ -265,11 +279,11 @@ def _label_lines(task: MultiLabel, *, has_reference: bool) -> Lines:
     return lines
 
 
-def _calibration_lines(calibration: Calibration | None, classes: Sequence[str]) -> Lines:
+def _calibration_lines(calibration: Calibration | None, classes: Sequence[str], unit: str) -> Lines:
     if not calibration:
         return [("Calibration", "none; odds under two to one are uncertain. `evaluate --recalibrate` adds one")]
     origin = "local" if calibration.local else "out-of-fold"
-    text = f"on {calibration.slides} {origin} slides"
+    text = f"on {calibration.slides} {origin} {unit}s"
     figures = calibration.figures
     if {"ece", "ece_before", "uncertain"} <= figures.keys():
         text += f": error {figures['ece']:.3f}, from {figures['ece_before']:.3f}"

@@ -105,7 +105,9 @@ def _describe_prediction(score: Score, result: Result) -> str:
         line = f"{name}, probability {score.probabilities[name]:.3f}, threshold {score.thresholds[name]:.3f}"
     if result.stopped_early:
         line += f", from {result.tiles_scored:,} of {result.tiles:,} tiles"
-    codes = ", ".join(reason.code for reason in result.reasons)
+    if result.slides:
+        line = f"The whole case: {line}"
+    codes = ", ".join(dict.fromkeys(reason.code for reason in result.reasons))
     return f"{line}  (review: {codes})" if codes else line
 
 

@@ -45,13 +45,18 @@ class Viewer:
     galleries: list[Gallery]
 
 
-def slide_report(result: Result, manifest: Manifest | None, viewer: Viewer | None) -> str:
-    """Return the page. It has no viewer for stored features, or for a slide that was not scored."""
+def slide_report(
+    result: Result, manifest: Manifest | None, viewer: Viewer | None, page: str = "slide.html", **more: object
+) -> str:
+    """Return the page. It has no viewer for stored features, or for a slide that was not scored.
+
+    Another `page` extends slide.html, and may take `more` values.
+    """
     script = (files(__package__) / "viewer.js").read_text("utf-8")
     # The page's policy lets no script run but the one with this hash.
     script_hash = "sha256-" + base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     return render(
-        "slide.html",
+        page,
         result=result,
         manifest=manifest,
         viewer=viewer,
@@ -61,6 +66,7 @@ def slide_report(result: Result, manifest: Manifest | None, viewer: Viewer | Non
         version=VERSION,
         script=script,
         script_hash=script_hash,
+        **more,
     )
 
 
@@ -77,7 +83,7 @@ def slide_viewer(positions: TilePositions, score: Score, read_close_ups: ReadClo
 
     heat = score_heat(score)
     layer = heat_layer(positions.thumbnail, positions, heat, opacity=1)
-    return Viewer(positions.thumbnail, _data_url(positions.thumbnail.image), _data_url(layer), heat.colours, galleries)
+    return Viewer(positions.thumbnail, data_url(positions.thumbnail.image), data_url(layer), heat.colours, galleries)
 
 
 def _tiles_to_show(positions: TilePositions, score: Score) -> dict[str, list[TopTile]]:
@@ -102,10 +108,11 @@ def _suspicious_tiles(positions: TilePositions, score: Score) -> list[TopTile]:
 
 
 def _close_up_url(pixels: Pixels | None) -> str | None:
-    return None if pixels is None else _data_url(Image.fromarray(pixels))
+    return None if pixels is None else data_url(Image.fromarray(pixels))
 
 
-def _data_url(image: Image.Image) -> str:
+def data_url(image: Image.Image) -> str:
+    """Return the picture as a page holds it."""
     kind = "png" if image.mode == "RGBA" else "jpeg"
     content = io.BytesIO()
     # Saving keeps its settings on the image, and another model's report may be saving this one.
