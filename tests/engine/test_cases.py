@@ -23,7 +23,7 @@ from tests.engine.test_head import make_head, numbered_bag
 from tests.helpers import assert_fits_the_schema, cattctl, codes, glass, json_lines, reseal, write_slide
 from tests.other_tools import write_h5
 
-FEATURES_BUNDLE = Path(__file__).parents[1] / "stored/bundle-4/features.catt"
+FEATURES_BUNDLE = Path(__file__).parents[1] / "stored/bundle-4/rare-class.catt"
 
 
 def changed(bundle, folder, **changes):
@@ -72,6 +72,7 @@ def test_a_case_scores_as_its_tiles_in_one_bag_in_any_order_and_as_in_training(a
         engine._selection.heads[0] = lambda features: {k: v.numpy() for k, v in folded(torch.tensor(features)).items()}
         scores = [engine.infer_case("p", listed, arrays=True) for listed in permutations(files.values())]
     for result in scores:
+        assert result.succeeded, result.reasons
         assert [slide.slide for slide in result.slides] == ["b", "c", "a"]
         assert result.arrays.raw_probabilities.tolist() == scores[0].arrays.raw_probabilities.tolist()
     assert scores[0].arrays.raw_probabilities == pytest.approx(in_one_bag("bca"), abs=1e-5)
