@@ -11,7 +11,7 @@ import cattctl
 from cattctl.aliases import Unit
 from cattctl.cli import options
 from cattctl.cli.console import ProgressBar
-from cattctl.cli.table_options import table_options
+from cattctl.cli.table_options import survival_options, table_options
 from cattctl.cohort.cases import failures
 
 log = logging.getLogger(__name__)
@@ -39,10 +39,7 @@ log = logging.getLogger(__name__)
 @options.inputs
 @options.images
 @table_options
-@click.option("--time-column", metavar="COLUMN", help="For survival: the column of times.")
-@click.option("--event-column", metavar="COLUMN", help="For survival: the column that says who had the event.")
-@click.option("--event-value", metavar="A,B", help="For survival: the values that mean the event.")
-@click.option("--clinical", metavar="A,B", help="For survival: columns whose C-index is given beside the model's.")
+@survival_options
 @click.option(
     "--unit",
     type=click.Choice(get_args(Unit)),
