@@ -51,7 +51,7 @@ SIDE = 112  # in pixels, to which every frame is brought
 BLOCK = 8
 STRIDE = 2  # between the pixels of a block that are read
 MARGIN = 3  # how far the filters reach
-MIDDLE = 0.85  # of the way to the view's edge. Beyond it lie the scope's corners, and most text
+MIDDLE = 0.8  # of the way to the view's edge. Beyond it lie the scope's corners, and most text
 DIRECTIONS = np.arange(8) * np.pi / 8  # in which sharpness is measured, since motion blurs only one
 
 Planes = NDArray[np.float32]  # their last two axes are the rows and the columns

@@ -27,3 +27,13 @@ def _answer(result: Result, label: str) -> Answer:
     if label in (result.uncertain_labels or ()):
         return "uncertain"
     return "present" if label in (result.prediction or ()) else "absent"
+
+
+def word_labels(result: Result) -> str:
+    """Return the answer for the whole image, such as "polyp, possibly cancer"."""
+    if not was_judged(result):
+        return "cannot be judged"
+    answers = label_answers(result)
+    words = [label for label, answer in answers.items() if answer == "present"]
+    words += [f"possibly {label}" for label, answer in answers.items() if answer == "uncertain"]
+    return ", ".join(words) or "no label"
