@@ -32,6 +32,7 @@ FIRST_COLUMNS = ("slide", "status", "prediction")
 VALUE_COLUMNS = ("value", "interval_low", "interval_high", "interval_coverage")
 RISK_COLUMNS = ("risk",)
 CLASS_PREFIXES = ("p_", "threshold_")  # Each is followed by a class's name.
+UNCERTAINTY_PREFIX = "uncertainty_"  # It is followed by the name of an image's label.
 CURVE_PREFIX = "p_no_event_by_"  # It is followed by a time.
 QUALITY_COLUMNS = ("tissue_mm2", "ink_share", "blurred_share", "damaged_tiles", "unscored_share")
 LAST_COLUMNS = (
@@ -208,7 +209,7 @@ def _is_our_table(path: Path) -> bool:
     """Tell by its header whether cattctl wrote the table. One that a user has given another column is theirs."""
     with suppress(OSError, csv.Error), path.open(encoding="utf-8", errors="replace", newline="") as file:
         header = next(csv.reader(file), [])
-        fixed = tuple(name for name in header if not name.startswith(CLASS_PREFIXES))
+        fixed = tuple(name for name in header if not name.startswith((*CLASS_PREFIXES, UNCERTAINTY_PREFIX)))
         of_numbers = ((), VALUE_COLUMNS, RISK_COLUMNS, VALUE_COLUMNS + RISK_COLUMNS)
         ours = [FIRST_COLUMNS + columns + LAST_COLUMNS for columns in of_numbers]
         return fixed in (*ours, FIRST_COLUMNS + RELEASED_LAST_COLUMNS)
@@ -233,8 +234,10 @@ def _table(results: list[Result]) -> str:
     classes = list(dict.fromkeys(name for result in results for name in result.probabilities or ()))
     class_columns = [prefix + name for prefix in CLASS_PREFIXES for name in classes]
     number_columns = _number_columns(results)
-    header = [*FIRST_COLUMNS, *number_columns, *class_columns, *LAST_COLUMNS]
-    return csv_text([header, *(_cells(result, number_columns, classes) for result in results)])
+    labels = list(dict.fromkeys(name for result in results for name in result.uncertainty or ()))
+    label_columns = [UNCERTAINTY_PREFIX + name for name in labels]
+    header = [*FIRST_COLUMNS, *number_columns, *class_columns, *label_columns, *LAST_COLUMNS]
+    return csv_text([header, *(_cells(result, number_columns, classes, labels) for result in results)])
 
 
 def _number_columns(results: list[Result]) -> list[str]:
@@ -259,10 +262,11 @@ def _numbers(result: Result) -> dict[str, float | None]:
     return cells
 
 
-def _cells(result: Result, number_columns: list[str], classes: list[str]) -> list[object]:
+def _cells(result: Result, number_columns: list[str], classes: list[str], labels: list[str]) -> list[object]:
     prediction = ";".join(result.prediction) if isinstance(result.prediction, list) else result.prediction
     probabilities = result.probabilities or {}
     thresholds = result.thresholds or {}
+    uncertainty = result.uncertainty or {}
     numbers = _numbers(result)
     return [
         result.slide,
@@ -271,6 +275,7 @@ def _cells(result: Result, number_columns: list[str], classes: list[str]) -> lis
         *(numbers.get(column) for column in number_columns),
         *(probabilities.get(name) for name in classes),
         *(thresholds.get(name) for name in classes),
+        *(uncertainty.get(name) for name in labels),
         ";".join(reason.code for reason in result.reasons),
         " ".join(reason.message for reason in result.reasons),
         result.tiles,

@@ -1,6 +1,7 @@
 """Where an image model looked for each label."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,7 @@ from cattctl.engine.bundle.manifest import ImageRule
 from cattctl.engine.head import Score
 from cattctl.engine.outputs.contents import HEATMAP
 from cattctl.engine.outputs.drawing import MARGIN, NOTICE, write_line
+from cattctl.engine.outputs.label_answers import label_answers
 from cattctl.files import Names
 from cattctl.results import Result
 
@@ -26,22 +28,17 @@ FOOTER = 58
 Attention = NDArray[np.float32]  # one label's share for each patch, row by row
 
 
-def draw_label_maps(picture: Image.Image, score: Score, rule: ImageRule, result: Result) -> dict[str, Image.Image]:
+def draw_label_maps(picture: Image.Image, overlays: Mapping[str, Image.Image], result: Result) -> dict[str, Image.Image]:
     """Return a picture for each label, and a sheet of them all beside the image itself, by the names of their files."""
-    assert score.uncertainty
+    assert result.probabilities and result.thresholds
     names = Names()
     panels = {}
-    for label, probability in score.probabilities.items():
-        attention = score.evidence_for(label)
-        answer = "present" if label in score.prediction else "absent"
+    for label, answer in label_answers(result).items():
         panels[f"maps/{names.claim(label[:60])}.png"] = _panel(
-            overlay(picture, score, label, rule),
-            title=f"{label:.28}: {answer}",
-            subtitle=f"probability {probability:.3f}, uncertainty {score.uncertainty[label]:.3f}",
-            footer=[
-                "Yellow is where it looked, for the label or against it.",
-                f"At its peak, {_peak(attention):.1f}x an even share.",
-            ],
+            overlays[label],
+            title=f"{label:.24}: {answer}",
+            subtitle=f"probability {result.probabilities[label]:.3f}, threshold {result.thresholds[label]:.3f}",
+            footer=["Yellow marks what speaks most for the label.", "It is not an outline of the finding."],
         )
 
     codes = ", ".join(reason.code for reason in result.reasons)

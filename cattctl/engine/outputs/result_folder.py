@@ -32,9 +32,10 @@ from cattctl.engine.outputs.dicom import DicomOutputs
 from cattctl.engine.outputs.geojson import write_tiles
 from cattctl.engine.outputs.heatmap import draw_heatmap
 from cattctl.engine.outputs.html import is_our_page
+from cattctl.engine.outputs.html.image import image_report
 from cattctl.engine.outputs.html.slide import slide_report, slide_viewer
 from cattctl.engine.outputs.index import remove_indexes_of
-from cattctl.engine.outputs.label_maps import draw_label_maps
+from cattctl.engine.outputs.label_maps import draw_label_maps, overlay
 from cattctl.engine.outputs.places import Mark, Place, Places
 from cattctl.engine.outputs.slide_folder import input_marks, stored_input_marks
 from cattctl.engine.outputs.video_files import is_foreign_table
@@ -207,9 +208,12 @@ def _image_files(
 ) -> Iterator[File]:
     """Yield an image's files. They too are made only when they are asked for."""
     assert manifest.image
+    overlays = {}
     if score and picture:
-        for name, drawn in draw_label_maps(picture, score, manifest.image, result).items():
+        overlays = {label: overlay(picture, score, label, manifest.image) for label in score.classes}
+        for name, drawn in draw_label_maps(picture, overlays, result).items():
             yield name, png(drawn)
+    yield REPORT, text(image_report(result, manifest, picture if score else None, overlays))
 
 
 def _save(result: Result, files: Iterable[File], folder: Path, work_key: str | None = None) -> Result:

@@ -18,6 +18,7 @@ from playwright.sync_api import sync_playwright
 from cattctl import Request, Result, write_index
 from cattctl.engine.slides import open_slide
 from tests.helpers import assert_fits_the_schema, cattctl, glass, reseal, tissue, write_slide
+from tests.images import frame
 
 SCRIPT = "<script>alert(1)<\\script><img src=x onerror=alert(2)>\"'&#?%41"
 CLASS, FORMULA = "</title></script><script>alert(3)</script>", "=cmd|' calc'!A1"
@@ -176,3 +177,35 @@ def test_the_schema_names_every_field_and_refuses_a_score_with_a_rejection(batch
     for wrong in ({"status": "rejected"}, {"status": "ok"}, {"probabilities": {"a": 2}}):
         with pytest.raises(jsonschema.ValidationError):
             assert_fits_the_schema(result | wrong)
+
+
+def test_each_image_gets_a_report_with_its_thresholds_and_maps(page, image_bundle, tmp_path):
+    def rename(manifest):
+        return replace(manifest, decision=replace(manifest.decision, classes=(CLASS, "green", "blue")))
+
+    red = frame(np.random.default_rng(5), ["red"])
+    red.save(tmp_path / "good.png")
+    red.point(lambda level: level // 6).save(tmp_path / "dim.png")
+    (tmp_path / "empty.png").touch()
+    out = tmp_path / "out"
+    cattctl("infer", tmp_path, "-m", reseal(image_bundle, tmp_path / "m.catt", rename), "-o", out, status=1)
+
+    page.goto((out / "index.html").as_uri())
+    assert page.locator("td:nth-child(3)").all_inner_texts()[1:] == ["cannot be judged", CLASS]
+    page.get_by_role("link", name="good").click()
+    result = result_of(out / "good")
+    assert page.inner_text("#prediction") == CLASS
+    for row, threshold in zip(page.locator(".row").all_inner_texts(), result["thresholds"].values(), strict=True):
+        assert f"(threshold {100 * threshold:.3g}%)" in row
+    assert page.locator("figure:visible").all_inner_texts() == [f"{CLASS}: present"]
+    assert page.locator("img").evaluate_all("all => all.map((each) => each.naturalWidth)") == [400] * 4
+    page.set_viewport_size({"width": 380, "height": 700})
+    assert page.locator("html").evaluate("page => page.scrollWidth") <= 380
+
+    page.goto((out / "dim/report.html").as_uri())
+    assert "too dark" in page.inner_text("#reasons")
+    assert "absent" not in page.inner_text("body")
+    page.goto((out / "empty/report.html").as_uri())
+    assert "unreadable" in page.inner_text("#reasons")
+    with (out / "results.csv").open() as table:
+        assert float(list(csv.DictReader(table))[-1]["uncertainty_green"]) == result["uncertainty"]["green"]

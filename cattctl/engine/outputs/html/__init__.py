@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cattctl.engine.outputs import wording
+from cattctl.engine.outputs.label_answers import label_answers, word_labels
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -40,4 +41,6 @@ def _templates() -> "Environment":
     )
     for words in (wording.percent, wording.word_numbers, wording.value_text, wording.time_text, wording.few_points):
         templates.filters[words.__name__] = words
+    templates.filters["label_answers"] = label_answers
+    templates.filters["word_labels"] = word_labels
     return templates

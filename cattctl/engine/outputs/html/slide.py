@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import io
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.resources import files
@@ -17,6 +16,7 @@ from cattctl.engine.outputs.colours import NEUTRAL, SLATE, Colour, negative_clas
 from cattctl.engine.outputs.drawing import early_stop_notice
 from cattctl.engine.outputs.heatmap import heat_layer
 from cattctl.engine.outputs.html import render
+from cattctl.engine.outputs.html.pictures import data_url
 from cattctl.engine.tiling.positions import TilePositions
 from cattctl.engine.tiling.thumbnail import Thumbnail
 from cattctl.results import Result, TopTile
@@ -109,12 +109,3 @@ def _suspicious_tiles(positions: TilePositions, score: Score) -> list[TopTile]:
 
 def _close_up_url(pixels: Pixels | None) -> str | None:
     return None if pixels is None else data_url(Image.fromarray(pixels))
-
-
-def data_url(image: Image.Image) -> str:
-    """Return the picture as a page holds it."""
-    kind = "png" if image.mode == "RGBA" else "jpeg"
-    content = io.BytesIO()
-    # Saving keeps its settings on the image, and another model's report may be saving this one.
-    image.copy().save(content, kind, quality=90, compress_level=3)
-    return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"

@@ -1,0 +1,33 @@
+"""What pictures and pages call each of an image's labels."""
+
+from dataclasses import replace
+
+import pytest
+
+from cattctl.engine.outputs.label_answers import NOT_JUDGED, label_answers, word_labels
+from cattctl.results import Model, Reason, Result, Runtime, Seconds
+
+NEGATIVE = Result(
+    slide="frame",
+    status="ok",
+    reasons=[],
+    prediction=[],
+    probabilities={"polyp": 0.1, "ulcer": 0.1, "blood": 0.1},
+    model=Model("model", ""),
+    runtime=Runtime(backend="cpu", precision="fp32"),
+    seconds=Seconds(0),
+)
+
+
+def test_only_a_label_that_can_be_relied_on_is_present_or_absent():
+    mixed = replace(NEGATIVE, prediction=["polyp", "ulcer"], uncertain_labels=["polyp"])
+    assert label_answers(mixed) == {"polyp": "uncertain", "ulcer": "present", "blood": "absent"}
+    assert word_labels(mixed) == "ulcer, possibly polyp"
+    assert word_labels(NEGATIVE) == "no label"
+
+
+@pytest.mark.parametrize("code", sorted(NOT_JUDGED))
+def test_a_bad_frame_is_never_a_clean_negative(code):
+    spoiled = replace(NEGATIVE, status="review", reasons=[Reason(code, "")])
+    assert set(label_answers(spoiled).values()) == {"not judged"}
+    assert word_labels(spoiled) == "cannot be judged"
