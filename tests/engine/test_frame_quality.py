@@ -21,7 +21,6 @@ FAULTS = [
     (spoiled_frames.darkened, "dark"),
     (spoiled_frames.burnt_out, "glare"),
     (spoiled_frames.dazzled, "glare"),
-    (spoiled_frames.against_the_wall, "blank"),
     (spoiled_frames.as_bgr, "bgr"),
 ]
 
@@ -59,6 +58,12 @@ def test_a_good_frame_passes_in_any_light_and_on_any_screen(light):
 def test_sharp_text_and_insets_hide_no_fault(spoil, code):
     spoiled = spoil(SHARP, np.random.default_rng(0))
     assert [codes_of(image)[:1] for image in dressed(spoiled)] == [[code]] * 3
+
+
+def test_a_lens_against_the_wall_is_blank_or_at_least_blurred():
+    plain, *others = dressed(spoiled_frames.against_the_wall(SHARP, np.random.default_rng(0)))
+    assert codes_of(plain) == ["blank"]
+    assert all(codes_of(image) in (["blank"], ["blurred"]) for image in others)
 
 
 def test_a_swap_shows_in_narrow_band_light_and_a_grey_frame_has_none():

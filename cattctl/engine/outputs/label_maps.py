@@ -28,7 +28,9 @@ FOOTER = 58
 Attention = NDArray[np.float32]  # one label's share for each patch, row by row
 
 
-def draw_label_maps(picture: Image.Image, overlays: Mapping[str, Image.Image], result: Result) -> dict[str, Image.Image]:
+def draw_label_maps(
+    picture: Image.Image, overlays: Mapping[str, Image.Image], result: Result
+) -> dict[str, Image.Image]:
     """Return a picture for each label, and a sheet of them all beside the image itself, by the names of their files."""
     assert result.probabilities and result.thresholds
     names = Names()
