@@ -1,6 +1,7 @@
 """Step 4: the reasons why a result is not `ok`.
 
-`CHECKS` lists every reason for `review`. To add one, write a function from `Findings` to a message and give it a row.
+`CHECKS` lists the reasons for `review`. To add one, write a function from `Findings` to a message and give it a row.
+An image's own faults come before them, from frame_quality.py, because a video needs those before it scores a frame.
 A rejection is raised where it is found, and `explain_failure` turns it, or any other exception, into a reason.
 """
 
@@ -8,13 +9,12 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
-
 from cattctl.aliases import Pixels
 from cattctl.engine.bundle.manifest import Manifest
 from cattctl.engine.bundle.tasks import MultiLabel
 from cattctl.engine.features import compatibility
 from cattctl.engine.features.bag import Bag
+from cattctl.engine.frame_quality import find_faults
 from cattctl.engine.head import Score
 from cattctl.engine.tiling.grid import MICRONS_AT_1X
 from cattctl.engine.tiling.positions import TilePositions
@@ -32,7 +32,6 @@ MOST_UNSCORED = 0.2
 MOST_POOLED = 0.1
 
 MAGNIFICATION_TOLERANCE = 1.5  # a factor. Scanners' "20x" is anything from 0.44 to 0.55 mpp
-LEAST_CONTRAST = 24  # an image whose colours span fewer than this many of the 255 levels is blank
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ class Check:
 
 def review(findings: Findings) -> list[Reason]:
     """Return the reasons for a person to look. With none, the result is `ok`."""
-    reasons = []
+    reasons = [] if findings.image is None else find_faults(findings.image)
     for check in CHECKS:
         if check.needs_score and findings.score is None:
             continue
@@ -254,19 +253,6 @@ def find_mpp_mismatch(findings: Findings) -> str | None:
     )
 
 
-def find_blank_image(findings: Findings) -> str | None:
-    """Report an image that is nearly all one colour."""
-    if findings.image is None:
-        return None
-    # Only the middle is judged, since an endoscope's black surround would give any frame contrast.
-    side = len(findings.image)
-    middle = slice(side // 5, side * 4 // 5, 2)
-    darkest, brightest = np.percentile(findings.image[middle, middle], (1, 99), axis=(0, 1))
-    if (brightest - darkest).max() >= LEAST_CONTRAST:
-        return None
-    return "The image is nearly all one colour. Check the light, and the bit depth that it was saved in."
-
-
 # A result lists its reasons in this order.
 CHECKS = [
     Check("unverified_features", find_unverified_features, needs_score=True),
@@ -284,7 +270,6 @@ CHECKS = [
     Check("damaged_tiles", find_damaged_tiles, needs_score=False),
     Check("unscored_tissue", find_unscored_tissue, needs_score=False),
     Check("mpp_mismatch", find_mpp_mismatch, needs_score=False),
-    Check("blank", find_blank_image, needs_score=False),
 ]
 
 

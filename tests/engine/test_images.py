@@ -79,7 +79,7 @@ def test_planes_of_16_bits_are_read_though_pillow_would_scramble_them(tmp_path):
 
 def test_a_red_out_inside_a_black_surround_is_blank(scorer):
     disc = np.hypot(*np.mgrid[-50:50, -50:50]) < 50
-    assert codes(scorer.infer(disc[..., None] * np.array([200, 30, 30], np.uint8))) == ["blank"]
+    assert codes(scorer.infer(disc[..., None] * np.array([200, 30, 30], np.uint8)))[0] == "blank"
 
 
 def test_a_rotated_jpeg_is_set_upright(tmp_path):
@@ -113,11 +113,13 @@ def test_each_bad_input_has_its_reason_and_the_rest_go_on(scorer, frames, slide,
         "wrong_input": [slide, *(tmp_path / f"{name}.tif" for name in ("tiled", "stack", "float")), np.zeros((40, 40))],
         "too_large": [tmp_path / "large.png"],
         "too_coarse": [np.zeros((8, 40, 3), np.uint8)],
-        "blank": [tmp_path / "dark.png", np.full((40, 40, 3), (200, 0, 0), np.uint8)],
+        "dark": [tmp_path / "dark.png"],
+        "blank": [np.full((40, 40, 3), (200, 0, 0), np.uint8)],
     }
     sources = [each for bad in expected.values() for source in bad for each in (source, frames / "f01.png")]
     results, good = list(scorer.infer_many(sources)), scorer.infer(frames / "f01.png").probabilities
-    assert list(map(codes, results[::2])) == [[code] for code, bad in expected.items() for _ in bad]
+    assert [codes(result)[0] for result in results[::2]] == [code for code, bad in expected.items() for _ in bad]
+    assert "blank" in codes(results[-4])  # The dark image is flat too.
     assert [result.status for result in results[::2]] == ["rejected"] * 10 + ["review"] * 2
     assert all(result.probabilities == pytest.approx(good, abs=1e-5) for result in results[1::2])
     assert "needs one trained on slides" in results[6].reasons[0].message

@@ -91,7 +91,6 @@ FAULTS = {
     "find_damaged_tiles": [with_quality(damaged_tiles=1)],
     "find_unscored_tissue": [with_quality(unscored_share=0.21)],
     "find_mpp_mismatch": [with_quality(stated_magnification=40), with_quality(stated_magnification=10)],
-    "find_blank_image": [lambda findings: replace(findings, image=np.full((32, 32, 3), 200, np.uint8))],
 }
 
 

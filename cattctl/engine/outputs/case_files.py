@@ -14,7 +14,8 @@ from cattctl.engine.outputs.colours import USUAL_SCALE
 from cattctl.engine.outputs.contents import HEATMAP, REPORT, SLIDES, TILES, File, png, text
 from cattctl.engine.outputs.geojson import write_tiles
 from cattctl.engine.outputs.heatmap import draw_heatmap
-from cattctl.engine.outputs.html.slide import ReadCloseUps, data_url, slide_report, slide_viewer
+from cattctl.engine.outputs.html.pictures import data_url
+from cattctl.engine.outputs.html.slide import ReadCloseUps, slide_report, slide_viewer
 from cattctl.engine.tiling.positions import TilePositions
 from cattctl.results import CaseSlide, Result
 
