@@ -15,8 +15,9 @@ from cattctl.errors import CattctlError
 from cattctl.exporting import bf16, parity
 from cattctl.exporting.candidates import Candidate, for_tensorrt, for_torch
 from cattctl.exporting.convert import Onnx
+from cattctl.exporting.encoders import recorded_encoder
 from cattctl.exporting.options import TARGET_PRECISIONS, Options
-from cattctl.models.encoders.encoder import load_encoder
+from cattctl.exporting.own_encoder import ARCHITECTURE
 
 FEATURE_FIGURES = ("feature_error", "min_cosine")  # those of a graph's figures that do not depend on the head
 
@@ -84,11 +85,9 @@ class BorrowedEncoder:
 
     def imitate_bf16(self) -> Runner | None:
         """Return a runner that rounds as bfloat16 does, or None if the run lacks the weights to make one."""
-        if not self._weights.exists():
+        if self.fingerprint.architecture == ARCHITECTURE or not self._weights.exists():
             return None
-        tiling = self.fingerprint.tiling
-        encoder = load_encoder(self.fingerprint.extractor, tiling.size, self._weights, tiling.mpp, tiling.icc)
-        return bf16.simulated(encoder)
+        return bf16.simulated(recorded_encoder(self.fingerprint, self._weights))
 
     def _stored(self, precision: Precision, target: Target) -> tuple[bytes, Any]:
         return self._bundle.graph_and_weights(self._graphs[precision, target])

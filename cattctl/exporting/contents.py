@@ -1,7 +1,6 @@
 """What goes into a bundle of each kind: the networks, the user's own pixels, the marks and the manifest."""
 
 import logging
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,12 +13,13 @@ from cattctl import runs
 from cattctl.aliases import Buffer, Order, Pixels, Precision
 from cattctl.engine.backends import Runner
 from cattctl.engine.bundle.manifest import Fingerprint, Graph, Manifest, Rule, Tiling, TissueRule
-from cattctl.engine.features.compatibility import SIZE_TOLERANCE
+from cattctl.engine.features.compatibility import fits_tiles
 from cattctl.errors import CattctlError, listed
 from cattctl.exporting import marks, training_summary
 from cattctl.exporting.borrowed import BorrowedEncoder
 from cattctl.exporting.early_stop import NoRule, learn_stop_rule
 from cattctl.exporting.encoder_check import EncoderCheck, EncoderChecker
+from cattctl.exporting.encoders import recorded_encoder
 from cattctl.exporting.int8 import calibration, score_check
 from cattctl.exporting.int8.image_check import MAX_IMAGES, ImageChecker
 from cattctl.exporting.int8.score_check import NO_SLIDES, ScoreCheck, SlideChecker
@@ -27,7 +27,7 @@ from cattctl.exporting.operating_point import Wanted, at_operating_point
 from cattctl.exporting.options import Options
 from cattctl.exporting.prevalence import at_stated_prevalence
 from cattctl.exporting.references import References
-from cattctl.models.encoders.encoder import EncoderModule, load_encoder
+from cattctl.models.encoders.encoder import EncoderModule
 from cattctl.models.head import HeadModule
 from cattctl.models.multilabel.model import ImageModel
 from cattctl.results import Request
@@ -327,10 +327,9 @@ def _own_encoder(folder: Path, run: SlideRun) -> EncoderModule | None:
     """Load the encoder that a run names, from its folder or else by download. Return None if that cannot be done."""
     if not run.fingerprint:
         return None
-    tiling = run.fingerprint.tiling
     weights = folder / runs.ENCODER if (folder / runs.ENCODER).exists() else None
     try:
-        return load_encoder(run.fingerprint.extractor, tiling.size, weights, tiling.mpp, tiling.icc)
+        return recorded_encoder(run.fingerprint, weights)
     except CattctlError as error:
         if weights:
             raise
@@ -350,7 +349,7 @@ def _matching_fingerprint(encoder: EncoderModule | BorrowedEncoder, run: SlideRu
     else:
         difference = fingerprint.differences(replace(fingerprint, width=run.head.width))
     microns = fingerprint.tiling.size * fingerprint.tiling.mpp
-    if run.claim and run.claim.microns and not math.isclose(run.claim.microns, microns, rel_tol=SIZE_TOLERANCE):
+    if run.claim and not fits_tiles(run.claim, fingerprint.tiling):
         difference = f"they are {run.claim}, and tile_size times mpp (--tile-size, --mpp) is {microns:g}"
     if difference:
         raise CattctlError(f"{encoder.name} did not make this run's features: {difference}.")

@@ -17,6 +17,7 @@ from cattctl.engine.backends import Runner
 from cattctl.engine.bundle.manifest import Claim, Decision, Rule, Tiling
 from cattctl.engine.features import other_tools
 from cattctl.engine.features.bag import Bag
+from cattctl.engine.features.compatibility import nominal_mpp
 from cattctl.engine.slides import Slide, files_of
 from cattctl.engine.tiling.grid import Grid, lay_grid, resolve_mpp
 from cattctl.engine.tiling.positions import TilePositions
@@ -34,7 +35,10 @@ SLIDES = 5
 TILES_PER_SLIDE = 64
 MIN_TILES = 16
 MIN_PREDICTIONS = 3  # when no features are compared
-SPAN_TOLERANCE = 0.1  # a tool's "20x" is the scanner's own mpp, not exactly 0.5
+SPAN_TOLERANCE = 0.1  # between the width of the user's tiles and that of the bundle's
+# A tool's "20x" is the scanner's own mpp. If the widths are nominally the same, they may really differ by this much.
+SCANNER_TOLERANCE = 0.2
+NOMINAL_TOLERANCE = 0.02  # for the rounding of a span to whole pixels
 MAX_FEATURE_ERROR = 0.25  # docs/benchmarks.md gives what right and wrong settings come to
 MAX_PROBABILITY_ERROR = 0.1
 MAX_MOVE_IN_SPREADS = 0.25  # of a value or a risk, in standard deviations among the training patients
@@ -141,7 +145,7 @@ class EncoderChecker:
             if (coords < 0).any() or (coords >= (slide.levels[0].width, slide.levels[0].height)).any():
                 raise Rejected("wrong_input", "Its coordinates lie outside the slide. Are they of another scan?")
             grid = lay_grid(slide, mpp, self.tiling)
-            has_our_size = math.isclose(positions.span, grid.level0_span, rel_tol=SPAN_TOLERANCE)
+            has_our_size = stands_for(positions.span, mpp, self.tiling)
             span = positions.span if has_our_size else grid.level0_span
             microns = positions.span * mpp
             if bag and not self._is_evidence(case, bag):
@@ -256,6 +260,13 @@ class EncoderChecker:
             f"--weights). Also check that tile_size times mpp ({our_microns:.0f} microns) is the width of your tiles "
             f"(about {their_microns:.0f}). No bundle was written."
         )
+
+
+def stands_for(span: int, slide_mpp: float, tiling: Tiling) -> bool:
+    """Tell whether another tool's tiles, of this span on level 0, are near enough to the bundle's to be the same."""
+    ours = tiling.size * tiling.mpp
+    is_nominally_ours = math.isclose(span * nominal_mpp(slide_mpp), ours, rel_tol=NOMINAL_TOLERANCE)
+    return math.isclose(span * slide_mpp, ours, rel_tol=SCANNER_TOLERANCE if is_nominally_ours else SPAN_TOLERANCE)
 
 
 def feature_error(ours: list[Features], theirs: list[Features]) -> float:

@@ -19,13 +19,16 @@ from cattctl.errors import CattctlError, UsageError, refuse_settings
 from cattctl.exporting.borrowed import BorrowedEncoder
 from cattctl.exporting.builder import Builder, EncoderBuilder, is_kept
 from cattctl.exporting.contents import Contents, EncoderContents, ImageContents, SlideContents
+from cattctl.exporting.encoders import ByColour, choose_encoder, read_norm
 from cattctl.exporting.int8.score_check import NO_SLIDES
 from cattctl.exporting.operating_point import parse_wanted
 from cattctl.exporting.options import TARGET_PRECISIONS, Options
+from cattctl.exporting.own_encoder import OnnxEncoder
 from cattctl.exporting.prevalence import parse_shares
 from cattctl.exporting.references import find_references
 from cattctl.exporting.tensorrt import build_plans
-from cattctl.models.encoders.encoder import EncoderModule, check_encoder_settings, load_encoder
+from cattctl.models.encoders.catalogue import Norm
+from cattctl.models.encoders.encoder import EncoderModule, check_encoder_settings
 from cattctl.results import Request
 from cattctl.threads import limited_threads
 
@@ -49,11 +52,13 @@ def export(
     name: str | None = None,
     note: str | None = None,
     encoder_from: PathLike | None = None,
-    extractor: str | None = None,
+    extractor: PathLike | None = None,
     weights: PathLike | None = None,
     tile_size: int | None = None,
     mpp: float | None = None,
     icc: str | None = None,
+    mean: ByColour | None = None,
+    std: ByColour | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
     cancel: threading.Event | None = None,
@@ -82,11 +87,13 @@ def export(
         note: A notice to show whenever the model is loaded.
         encoder_from: A bundle whose encoder to take as it is, for all its export targets, so that the two models can
             share a pass over each slide. It must be the encoder that made the run's features.
-        extractor: The encoder's name, for a run that does not hold its own, or in place of a run.
+        extractor: The encoder's name or ONNX file, for a run that does not hold its own, or in place of a run.
         weights: A file of that encoder's weights, in place of a download.
         tile_size: The side of its tiles in pixels. By default, the run's or else the encoder's own.
         mpp: The microns per pixel of its tiles, with the same default.
         icc: "srgb" to apply the slides' colour profiles, or "ignore". By default, the run's, or else "ignore".
+        mean: What the encoder subtracts from red, green and blue, on a scale of 0 to 1. An ONNX file needs it.
+        std: What it then divides them by.
         threads: How many CPU cores to use. By default, all that a container's quota allows.
         progress: Called with the name of the step in hand, how much of it is done, and how much there is in all.
         cancel: An event that stops the work when it is set.
@@ -105,6 +112,8 @@ def export(
     predictions = _existing("check_predictions", check_predictions, "file")
     lender = _existing("encoder_from", encoder_from, "file")
     weights_file = Path(weights) if weights else None
+    extractor = os.fspath(extractor) if extractor else None
+    norm = read_norm(mean, std)
     int8_inputs = _calibration_inputs(calibrate)
     shares = parse_shares(prevalence)
     wanted = parse_wanted(sensitivity, specificity)
@@ -121,7 +130,7 @@ def export(
     _check_slide_mpp(slide_mpp, is_used=bool(int8_inputs or slide_folder))
     check_encoder_settings(tile_size, weights_file, mpp, icc)
     _check_encoder_choice(
-        folder, lender, extractor, int8_inputs, weights=weights, tile_size=tile_size, mpp=mpp, icc=icc
+        folder, lender, extractor, int8_inputs, weights=weights, tile_size=tile_size, mpp=mpp, icc=icc, mean=norm
     )
     _check_reference_choice(slide_folder, check_features=check_features, check_predictions=check_predictions)
 
@@ -146,14 +155,16 @@ def export(
             if slide_folder:
                 references = find_references(record, folder, slide_folder, features_folder, predictions, slide_mpp)
             joined: EncoderModule | BorrowedEncoder | None
-            joined = _load_for(record, extractor, tile_size, weights_file, mpp, icc) if extractor else None
+            joined = _load_for(record, extractor, tile_size, weights_file, mpp, icc, norm) if extractor else None
             if lender:
                 joined = BorrowedEncoder(cleanup.enter_context(Bundle(lender)), folder / runs.ENCODER)
                 options = joined.fit(options)
             contents = SlideContents(folder, record, options, joined, references, shares, wanted)
         else:
             assert extractor
-            contents = EncoderContents(load_encoder(extractor, tile_size, weights_file, mpp, icc), options)
+            contents = EncoderContents(choose_encoder(extractor, tile_size, weights_file, mpp, icc, norm), options)
+        if isinstance(contents.encoder, OnnxEncoder) and "torch" in options.targets:
+            raise UsageError("An encoder from an ONNX file cannot have the target torch. Use cpu or tensorrt.")
         _write(contents, path, options)
     return path
 
@@ -174,6 +185,8 @@ def export_encoder(encoder: EncoderModule, path: Path, options: Options) -> None
 def _write(contents: Contents, path: Path, options: Options) -> None:
     """Convert and check each graph, and write the bundle. Every kind of bundle takes these steps."""
     path.parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(contents.encoder, OnnxEncoder):
+        options = contents.encoder.fit(options)
     builder = Builder()
     if contents.head:
         options.report("Converting the head")
@@ -222,7 +235,7 @@ def _add_bf16_encoder(encoders: EncoderBuilder, contents: Contents, options: Opt
     named = "bf16" in options.precisions
     candidate = encoders.in_bf16()
     if candidate is None:
-        cause = "nothing here can run bf16, and the run holds no encoder's weights with which to imitate it"
+        cause = "nothing here can run bf16, and the run holds no PyTorch weights with which to imitate it"
         if named:
             raise CattctlError(f"The scores in bf16 cannot be measured: {cause}.")
         log.warning("The bundle has no bf16 graph: %s.", cause)
@@ -259,13 +272,22 @@ def _refuse_what_the_run_lacks(
 
 
 def _load_for(
-    run: runs.SlideRun, name: str, tile_size: int | None, weights: Path | None, mpp: float | None, icc: str | None
+    run: runs.SlideRun,
+    name: str,
+    tile_size: int | None,
+    weights: Path | None,
+    mpp: float | None,
+    icc: str | None,
+    norm: Norm | None,
 ) -> EncoderModule:
     """Load the encoder to join to a run. What the caller leaves open about its tiles is as the run has it."""
-    if run.fingerprint:
-        tiling = run.fingerprint.tiling
-        return load_encoder(name, tile_size or tiling.size, weights, mpp or tiling.mpp, icc or tiling.icc)
-    return load_encoder(name, tile_size, weights, mpp, icc)
+    recorded = run.fingerprint
+    if not recorded:
+        return choose_encoder(name, tile_size, weights, mpp, icc, norm)
+    if not norm and recorded.extractor in (name, Path(name).name):
+        norm = (recorded.mean, recorded.std)
+    tiling = recorded.tiling
+    return choose_encoder(name, tile_size or tiling.size, weights, mpp or tiling.mpp, icc or tiling.icc, norm)
 
 
 def _expand(paths: Sequence[Path], slide_mpp: float | None, images: bool) -> tuple[Request, ...]:

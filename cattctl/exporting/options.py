@@ -26,7 +26,7 @@ class Options:
     calibrate: tuple[Request, ...] = ()  # the slides or images that set the INT8 ranges
     note: str | None = None
     builds_plans: bool = True  # whether TensorRT builds its plans now, if it is a target
-    borrowed: frozenset[tuple[str, Target]] | None = None  # for another bundle's encoder, the only graphs that it has
+    borrowed: frozenset[tuple[str, Target]] | None = None  # the only graphs that another's bundle or ONNX file can give
     progress: Progress | None = None
     cancel: threading.Event | None = None
 
