@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     from cattctl.evaluation.figures import Evaluation
     from cattctl.exporting.export import export
     from cattctl.runs import Run
+    from cattctl.training.compare import Comparison, compare
     from cattctl.training.importing import import_checkpoint
     from cattctl.training.train import train
 
@@ -56,6 +57,7 @@ __all__ = [
     "CaseRequest",
     "CaseSlide",
     "CattctlError",
+    "Comparison",
     "Curve",
     "Engine",
     "Episode",
@@ -83,6 +85,7 @@ __all__ = [
     "Video",
     "__version__",
     "abandon",
+    "compare",
     "evaluate",
     "export",
     "files_of",
@@ -97,6 +100,7 @@ __all__ = [
 # Each of these is imported from its module on first use. Training needs libraries that scoring does not, and a
 # decoder's process starts sooner without the engine.
 _ON_FIRST_USE = {
+    "Comparison": "cattctl.training.compare",
     "Engine": "cattctl.engine.engine",
     "Evaluation": "cattctl.evaluation.figures",
     "Index": "cattctl.engine.outputs.index",
@@ -107,6 +111,7 @@ _ON_FIRST_USE = {
     "Stage": "cattctl.engine.pipeline",
     "Stream": "cattctl.engine.live",
     "abandon": "cattctl.engine.engine",
+    "compare": "cattctl.training.compare",
     "evaluate": "cattctl.evaluation.evaluate",
     "export": "cattctl.exporting.export",
     "files_of": "cattctl.engine.slides",
@@ -117,7 +122,7 @@ _ON_FIRST_USE = {
     "train": "cattctl.training.train",
     "write_index": "cattctl.engine.outputs.index",
 }
-_NEEDING_PYTORCH = {"Run", "export", "import_checkpoint", "train"}
+_NEEDING_PYTORCH = {"Comparison", "Run", "compare", "export", "import_checkpoint", "train"}
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
 

@@ -34,6 +34,8 @@ from cattctl.threads import limited_threads
 
 log = logging.getLogger(__name__)
 
+Joined = EncoderModule | BorrowedEncoder | None  # an encoder for a run that does not hold its own
+
 
 def export(
     run: PathLike | None = None,
@@ -112,7 +114,6 @@ def export(
     predictions = _existing("check_predictions", check_predictions, "file")
     lender = _existing("encoder_from", encoder_from, "file")
     weights_file = Path(weights) if weights else None
-    extractor = os.fspath(extractor) if extractor else None
     norm = read_norm(mean, std)
     int8_inputs = _calibration_inputs(calibrate)
     shares = parse_shares(prevalence)
@@ -154,8 +155,7 @@ def export(
             references = None
             if slide_folder:
                 references = find_references(record, folder, slide_folder, features_folder, predictions, slide_mpp)
-            joined: EncoderModule | BorrowedEncoder | None
-            joined = _load_for(record, extractor, tile_size, weights_file, mpp, icc, norm) if extractor else None
+            joined: Joined = _load_for(record, extractor, tile_size, weights_file, mpp, icc, norm)
             if lender:
                 joined = BorrowedEncoder(cleanup.enter_context(Bundle(lender)), folder / runs.ENCODER)
                 options = joined.fit(options)
@@ -163,8 +163,6 @@ def export(
         else:
             assert extractor
             contents = EncoderContents(choose_encoder(extractor, tile_size, weights_file, mpp, icc, norm), options)
-        if isinstance(contents.encoder, OnnxEncoder) and "torch" in options.targets:
-            raise UsageError("An encoder from an ONNX file cannot have the target torch. Use cpu or tensorrt.")
         _write(contents, path, options)
     return path
 
@@ -179,6 +177,8 @@ def _reporting_system_errors() -> Iterator[None]:
 
 def export_encoder(encoder: EncoderModule, path: Path, options: Options) -> None:
     """Write the bundle of an encoder that is already loaded, as training does to make its features."""
+    if isinstance(encoder, OnnxEncoder):  # training offers every target that this machine can run
+        options = replace(options, targets=tuple(target for target in options.targets if target != "torch"))
     _write(EncoderContents(encoder, options), path, options)
 
 
@@ -245,7 +245,7 @@ def _add_bf16_encoder(encoders: EncoderBuilder, contents: Contents, options: Opt
 
 
 def _check_encoder_choice(
-    folder: Path | None, lender: Path | None, extractor: str | None, calibrate: list[Path], **of_extractor: object
+    folder: Path | None, lender: Path | None, extractor: PathLike | None, calibrate: list[Path], **of_extractor: object
 ) -> None:
     """Refuse settings that leave the bundle with no encoder, or that would be ignored."""
     if lender:
@@ -273,14 +273,16 @@ def _refuse_what_the_run_lacks(
 
 def _load_for(
     run: runs.SlideRun,
-    name: str,
+    name: PathLike | None,
     tile_size: int | None,
     weights: Path | None,
     mpp: float | None,
     icc: str | None,
     norm: Norm | None,
-) -> EncoderModule:
-    """Load the encoder to join to a run. What the caller leaves open about its tiles is as the run has it."""
+) -> EncoderModule | None:
+    """Load the encoder to join to a run, if one is named. What the caller leaves open is as the run has it."""
+    if not name:
+        return None
     recorded = run.fingerprint
     if not recorded:
         return choose_encoder(name, tile_size, weights, mpp, icc, norm)

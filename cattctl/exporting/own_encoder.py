@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from cattctl.engine.backends.cpu import open_session
 from cattctl.engine.bundle.manifest import Fingerprint
 from cattctl.engine.bundle.onnx_guard import require_self_contained
-from cattctl.errors import CattctlError
+from cattctl.errors import CattctlError, UsageError
 from cattctl.exporting import parity
 from cattctl.exporting.convert import OPSET, Onnx, quietly, remove_notes
 from cattctl.exporting.onnx_file import image_side, read_onnx_encoder
@@ -67,14 +67,15 @@ class OnnxEncoder(EncoderModule):
         return digest.hexdigest()
 
     def fit(self, options: Options) -> Options:
-        """Return the options without the graphs that cannot be made from this one. Refuse INT8 if it was named."""
-        targets = tuple(target for target in options.targets if target != "torch")
-        possible = {(precision, target) for target in targets for precision in TARGET_PRECISIONS[target]}
+        """Return the options without the graphs that cannot be made from this one. Refuse any that was named."""
+        if "torch" in options.targets:
+            raise UsageError("An encoder from an ONNX file cannot have the target torch. Use cpu or tensorrt.")
+        possible = {(precision, target) for target in options.targets for precision in TARGET_PRECISIONS[target]}
         if not self._is_convolutional():
             if options.asks_for_int8:
                 raise CattctlError(f"{self.name} cannot be quantised: among ONNX files, only a CNN under 1.5 GiB can.")
             possible = {(precision, target) for precision, target in possible if precision != "int8"}
-        return replace(options, targets=targets, borrowed=frozenset(possible))
+        return replace(options, borrowed=frozenset(possible))
 
     def whole_graph(self) -> Onnx:
         """Return the graph from a batch of uint8 `tiles` to their `features`, as `convert.encoder_graph` would."""

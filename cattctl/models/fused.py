@@ -100,7 +100,8 @@ class _Pooling(nn.Module):
             Dictionary(self.keys(source), self.entry_votes, self.branch.pool, critical) if self.branch else None
         )
         logits, evidence, mix = causal_attention.fused(queries, probes, self.votes(values), dictionary)
-        return Explained(Logits(logits + self.bias), evidence, critical, mix if self.branch else None)
+        attention = (probes @ queries.mT).softmax(-1).mean(1)  # which the kernel does not keep
+        return Explained(Logits(logits + self.bias), evidence, attention, critical, mix if self.branch else None)
 
 
 class _Dsmil(_Pooling):

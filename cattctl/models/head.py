@@ -131,6 +131,7 @@ class FoldedHead(nn.Module):
         return Explained(
             logits,
             evidence=torch.stack([member.evidence for member in members]),
+            attention=torch.stack([member.attention for member in members]),
             critical=_stack_if_given([member.critical for member in members]),
             dictionary=_stack_if_given([member.dictionary for member in members]),
         )
@@ -153,6 +154,7 @@ class FoldedHead(nn.Module):
         outputs = {
             answer: self.spec.probabilities(logits).mean(0),
             "evidence": evidence,
+            "attention": members.attention.mean(0),
             "logits": logits.bag,
             "total": features.sum(0),  # shows a NaN among features that never leave a GPU, where a ReLU can hide it
         }

@@ -10,7 +10,9 @@ from PIL import Image
 
 from cattctl import Engine, runs
 from cattctl.engine.bundle.archive import Bundle
+from cattctl.engine.bundle.manifest import Tiling
 from cattctl.engine.features.other_tools import read_bag
+from cattctl.exporting.encoder_check import stands_for
 from cattctl.exporting.references import read_predictions
 from cattctl.models.encoders.encoder import load_encoder
 from cattctl.models.importers import Unstated, import_head
@@ -116,6 +118,30 @@ def test_features_read_at_either_level_of_a_pyramid_match(lab, tiny, weights, tm
     assert "passes over the slides with no feature file: other" in done.stderr
     with Bundle(tmp_path / "run/m.catt") as bundle:
         assert bundle.manifest.check["feature_error"] < 0.25
+
+
+def test_the_right_encoder_passes_on_a_20x_scanner_that_is_not_at_half_a_micron(lab, tiny, weights, tmp_path):
+    slide = write_slide(tmp_path / "s.svs", tissue(512, 512), mpp=0.44)
+    features = other_tools.extract(slide, load_encoder("timm:test_resnet", TILE, weights), CORNERS, TILE)
+    other_tools.trident(tmp_path, "s", features, CORNERS, TILE)
+    cattctl(*imported(lab / "dsmil.pth", tiny, tmp_path / "run"), "--check-slides", tmp_path, *FLOAT)
+    with Bundle(tmp_path / "run/m.catt") as bundle:
+        assert bundle.manifest.check["feature_error"] < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("span", "slide_mpp", "tiling", "expected"),
+    [
+        (256, 0.41, Tiling(256, 0.5), True),
+        (512, 0.21, Tiling(256, 0.5), True),
+        (256, 0.59, Tiling(256, 0.5), True),
+        (256, 0.35, Tiling(256, 0.35), True),
+        (256, 0.35, Tiling(256, 0.5), False),  # the head has never seen such tiles, whatever both are called
+        (256, 0.5, Tiling(224, 0.5), False),
+    ],
+)
+def test_only_a_scanner_s_own_resolution_excuses_another_width(span, slide_mpp, tiling, expected):
+    assert stands_for(span, slide_mpp, tiling) == expected
 
 
 def test_coordinates_and_predictions_are_enough(lab, run, tiny, cohort, tmp_path):

@@ -45,6 +45,7 @@ class Explained(NamedTuple):
 
     logits: Logits
     evidence: Tensor  # (tiles, outputs): each tile's share of the bag's logit
+    attention: Tensor  # (tiles,): in proportion to each tile's weight in the pooling
     critical: Tensor | None = None  # (outputs,): the number of the tile that scores highest
     dictionary: Tensor | None = None  # (rows, entries): the bag's attention to CATT's entries
 
@@ -138,7 +139,7 @@ class FoldedReadout(nn.Module):
             evidence = evidence + _shares(entry_attention @ self.entry_votes, weights)
             dictionary = weights @ entry_attention
         logits = Logits(self.bias + evidence.sum(0))
-        return Explained(logits, evidence, critical, dictionary)
+        return Explained(logits, evidence, attention.mean(0), critical, dictionary)
 
 
 def _shares(votes: Tensor, weights: Tensor) -> Tensor:

@@ -58,4 +58,4 @@ class _FoldedMax(nn.Module):
         holds_maximum = (tiles == maxima).to(bag.dtype)
         shares = self.classifier.weight * maxima / holds_maximum.sum(0)
         evidence = holds_maximum @ shares.T
-        return Explained(Logits(self.classifier(maxima)), evidence)
+        return Explained(Logits(self.classifier(maxima)), evidence, attention=holds_maximum.sum(1))

@@ -158,7 +158,8 @@ class _FoldedTransmil(nn.Module):
             logits = logits + self.causal_classifier(self.causal_norm(causal))
             evidence = evidence + entry_shares / _norm_scale(causal, self.causal_norm)
             dictionary = mix.reshape(-1, self.branch.size).mean(0, keepdim=True)
-        return Explained(Logits(logits), evidence, dictionary=dictionary)
+        attention = _by_tile(second.weights.mean(0)[:, None], bag.shape[0])[:, 0]
+        return Explained(Logits(logits), evidence, attention, dictionary=dictionary)
 
 
 class EntryAttention(nn.Module):
