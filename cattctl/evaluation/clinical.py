@@ -12,7 +12,7 @@ from cattctl.engine.bundle.manifest import Estimate
 from cattctl.evaluation import bootstrap
 from cattctl.evaluation.exhibits import Table, with_interval
 from cattctl.evaluation.likelihoods import Cox
-from cattctl.evaluation.outcome_estimates import summary_of
+from cattctl.evaluation.outcome_estimates import estimate_of, estimates_of, summary_of
 from cattctl.evaluation.outcomes import Risks
 
 FOLDS = 5  # for cases that come in a single one
@@ -93,14 +93,11 @@ def _estimates(risks: Risks, inputs: Floats, patients: Labels, weights: Floats) 
     """Return the C-index of the inputs, of the model and of both, and the gain. It is empty with no pairs to rank."""
     alone = _cross_validated(risks, inputs, patients)
     both = _cross_validated(risks, np.column_stack([inputs, risks.risks]), patients)
-    summaries = [summary_of(rows) for rows in (alone, risks, both)]
-    if not summaries[0]:
+    if "c_index" not in summary_of(alone):
         return []
-    means = [summary["c_index"]["mean"] for summary in summaries]
-    draws = [rows.drawn(weights)["c_index"] for rows in (alone, risks, both)]
-    means.append(means[2] - means[0])
-    draws.append(draws[2] - draws[0])
-    return [Estimate(mean, bootstrap.interval(drawn)) for mean, drawn in zip(means, draws, strict=True)]
+    estimates = [estimates_of(rows, weights)["c_index"] for rows in (alone, risks, both)]
+    gains = both.drawn(weights)["c_index"] - alone.drawn(weights)["c_index"]
+    return [*estimates, estimate_of(estimates[2].value - estimates[0].value, gains, len(set(risks.folds)), (-1, 1))]
 
 
 def _cross_validated(risks: Risks, inputs: Floats, patients: Labels) -> Risks:

@@ -9,9 +9,10 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import mean_absolute_error, r2_score, root_mean_squared_error
 
 from cattctl.cohort.cases import Case
-from cattctl.evaluation import survival
+from cattctl.evaluation import bootstrap, survival
 from cattctl.evaluation.clinical import clinical_baselines
 from cattctl.evaluation.likelihoods import Cox, Gaussian
+from cattctl.evaluation.outcome_estimates import estimates_of
 from cattctl.evaluation.outcomes import Risks, Values
 
 
@@ -127,3 +128,18 @@ def test_a_model_gains_only_over_the_columns_that_do_not_already_hold_its_risk()
     assert stage.gain.interval[0] > 0.02
     assert grade.gain.value == pytest.approx(0, abs=0.005)
     assert both.alone.value == pytest.approx(stage.with_model.value, abs=0.01)
+
+
+def test_the_interval_of_a_cross_validated_model_that_knows_nothing_holds_chance():
+    rng = np.random.default_rng(0)
+    folds = np.arange(100) % 2
+    weights = bootstrap.draw_weights(np.arange(100))
+    holds_chance = []
+    for inputs, truth in zip(rng.normal(size=(150, 100, 3)), rng.normal(size=(150, 100)), strict=True):
+        slopes = np.stack([truth[folds != fold] @ inputs[folds != fold] for fold in (0, 1)])
+        values = (inputs * slopes[folds]).sum(1)
+        low, high = estimates_of(Values(np.arange(100), folds, truth, values, values, values), weights)[
+            "pearson"
+        ].interval
+        holds_chance.append(low < 0 < high)
+    assert np.mean(holds_chance) > 0.9

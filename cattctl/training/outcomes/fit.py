@@ -103,7 +103,7 @@ class Fitter:
             held_out = linear.held_out
 
         rule = targets.first_rule(training, blend.of(linear.scores(means), by_member.mean(1)))
-        predictions = targets.predictions(rule, training[validated], held_out)
+        predictions = replace(targets.predictions(rule, training[validated], held_out), folds=parts[validated])
         return Fit(
             _blended_head(HeadModule(self.spec, members, standardiser).cpu(), linear, member_centres, blend),
             targets.finished_rule(rule, training, predictions),

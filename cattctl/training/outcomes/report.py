@@ -41,7 +41,8 @@ def _metrics_table(run: SlideRun, held_out: Outcomes, audit: OutcomeAudit) -> Ta
         f"Held-out cases, {folds} {'splits' if run.training['splits'] else 'folds'}",
         ["", "Mean (95% interval)", "SD"],
         rows,
-        "Intervals are from a bootstrap over patients. They leave out the luck of training.",
+        "Intervals are from a bootstrap over patients. With several folds they are widened, because each patient "
+        "also trains the other folds' models.",
     )
 
 
