@@ -30,7 +30,7 @@ class Remedies:
 def choose_remedies(named: str | None, cases: Sequence[Case], by_default: bool) -> Remedies:
     """Return the remedies that the option `deconfound` names. If it names none, `by_default` allows the site offset."""
     sites = {case.site for case in cases if case.site}
-    sites_and_labels = {(case.site, case.label) for case in cases if case.site}
+    sites_and_labels = {(case.site, case.target) for case in cases if case.site}
     site_fixes_label = len(sites) > 1 and len(sites_and_labels) == len(sites)
     if named:
         names = named.split(",")
