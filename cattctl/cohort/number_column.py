@@ -1,11 +1,14 @@
 """A column of numbers, as spreadsheets write them in any country. The whole column says what a comma means."""
 
+import logging
 import math
 import re
 from collections.abc import Sequence
 
 from cattctl.cohort.cells import is_missing, plain
 from cattctl.cohort.tables import Row
+
+log = logging.getLogger(__name__)
 
 LARGEST = 1e15  # beyond it, a float loses whole numbers
 MINUS = re.compile("[\u2010-\u2013\u2212]")
@@ -29,7 +32,7 @@ class NumberColumn:
     def __init__(self, rows: Sequence[Row], column: str) -> None:
         self._column = column
         texts = [_text_of(row.cells[column]) for row in rows if not row.fault([column])]
-        self._mark = _decimal_mark(texts)
+        self._mark = _decimal_mark(texts, rows[0].headings[column])
         numbers = {_read(text, self._mark or ".") for text in texts}
         self._numbers = sorted(number for number in numbers if number is not None)
 
@@ -94,7 +97,7 @@ def _read(text: str, mark: str) -> float | None:
     return math.copysign(min(abs(number), LARGEST), number)
 
 
-def _decimal_mark(texts: Sequence[str]) -> str | None:
+def _decimal_mark(texts: Sequence[str], heading: str) -> str | None:
     """Return the mark that settles a cell such as 1,234 or 1.234, or None if the column leaves it open."""
     shown = set()
     open_marks = set()
@@ -109,5 +112,6 @@ def _decimal_mark(texts: Sequence[str]) -> str | None:
         return shown.pop() if len(shown) == 1 else None
     # Values that were all rounded to three places are common. Beside 987, though, 1.234 may well be in the thousands.
     if open_marks == {"."} and not any(HUNDREDS.fullmatch(text) for text in texts):
+        log.warning("In the column %s, every point has three digits after it, and is read as a decimal point.", heading)
         return "."
     return None

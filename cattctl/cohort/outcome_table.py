@@ -1,5 +1,7 @@
 """The tables of outcomes: a value for each slide, or a time and an event with the clinical columns beside them."""
 
+import logging
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -10,7 +12,9 @@ from cattctl.cohort.number_column import NumberColumn, describe_cell, is_number
 from cattctl.cohort.rows import USUAL_LAYOUT, Fields, Layout, require_readable
 from cattctl.cohort.slide_rows import TargetColumns, TargetReader, read_slide_rows
 from cattctl.cohort.tables import Row, column_key
-from cattctl.errors import CattctlError, UsageError
+from cattctl.errors import CattctlError, UsageError, listed
+
+log = logging.getLogger(__name__)
 
 TIME = "time"
 MOST_CATEGORIES = 20  # in a clinical column
@@ -97,10 +101,10 @@ def _clinical_reader(path: Path, rows: Sequence[Row], column: str) -> Callable[[
     if not cells:
         raise CattctlError(f"{path}: no row has a value in the clinical column {heading}.")
     numbers = sum(map(is_number, cells))
-    values = {category(cell) for cell in cells}
+    values = Counter(map(category, cells))
     has_few_values = len(values) <= MOST_CATEGORIES
     # Stages such as 1, 2, 3a and 3b are categories. In a column of ages, or alone among grades, a text is a slip.
-    is_slip = 2 * numbers > len(cells) and (not has_few_values or not all(value[0].isdigit() for value in values))
+    is_slip = 2 * numbers > len(cells) and (not has_few_values or not all(value[:1].isdigit() for value in values))
     if numbers == len(cells) or is_slip:
         return NumberColumn(rows, column).number_in
     if not has_few_values:
@@ -108,6 +112,8 @@ def _clinical_reader(path: Path, rows: Sequence[Row], column: str) -> Callable[[
             f"{path}: the clinical column {heading} has {len(values)} different texts. "
             f"It must hold numbers, or at most {MOST_CATEGORIES} categories."
         )
+    if lone := [repr(value) for value, count in values.items() if count == 1]:
+        log.warning("These values of %s have only one row, so check their spelling: %s.", heading, listed(lone))
     return lambda row: category(row.cells[column])
 
 

@@ -100,6 +100,13 @@ def test_the_sense_of_an_event_column_is_never_guessed(tmp_path, heading, cells,
         events(tmp_path, heading, cells, **layout)
 
 
+def test_what_may_be_a_slip_is_read_with_a_warning(tmp_path, caplog):
+    path = table(tmp_path, time=["1.250", "12.125", "7"], event="110", stage=["II", "ii", "II."])
+    assert read_survival_table(path, Layout(clinical=("stage",))).cases[0].time == 1.25
+    assert "column time, every point has three digits" in caplog.text
+    assert "check their spelling: 'ii.'" in caplog.text
+
+
 def test_every_faulty_time_is_named_at_once(tmp_path):
     with pytest.raises(CattctlError, match=r"line 2: '-3' in the column time is a negative.*line 4: '12\+' in"):
         read_survival_table(table(tmp_path, time=["-3", "0", "12+"], event="110"))
