@@ -48,8 +48,10 @@ PREDICTIONS = "predictions.csv"
 METRICS = "metrics.json"
 AUDIT = "audit.json"
 REPORT = "report.html"
+PLOTS = ("roc", "precision-recall", "calibration", "predicted", "errors", "kaplan-meier", "learning")
+FIGURES = tuple(f"figures/{name}.svg" for name in PLOTS)  # A run has those of its task.
 # What training writes beside the settings, on slides or on images.
-TRAINED_FILES = (HEAD, IMAGE_MODEL, PREDICTIONS, METRICS, AUDIT, REPORT)
+TRAINED_FILES = (HEAD, IMAGE_MODEL, PREDICTIONS, METRICS, AUDIT, REPORT, *FIGURES)
 
 
 @dataclass(frozen=True)
@@ -248,12 +250,13 @@ def _files_of_run(folder: Path, stored: dict[str, Any]) -> list[str]:
         case {"imported": True}:
             return [HEAD]
         case {"decision": _, "kind": "image", "calibrations": _}:
-            return [IMAGE_MODEL, PREDICTIONS, METRICS, AUDIT, REPORT]
+            return [IMAGE_MODEL, PREDICTIONS, METRICS, AUDIT, REPORT, *FIGURES]
         case {"decision": _, "kind": "image"}:
             return [IMAGE_MODEL, PREDICTIONS, METRICS, REPORT]
         case {"decision": _, "head": _}:
             folds = [f"folds/{path.name}" for path in folder.glob("folds/[0-9]*.safetensors")]
-            return [HEAD, PREDICTIONS, METRICS, AUDIT, REPORT, *folds]
+            figures = FIGURES if "unit" in stored else ()  # earlier releases wrote neither
+            return [HEAD, PREDICTIONS, METRICS, AUDIT, REPORT, *figures, *folds]
     return []
 
 

@@ -96,7 +96,8 @@ def _what_was_trained(run: "Run") -> str:
     if isinstance(record, ImageRun):
         return f"Trained {record.model.architecture} on {len(record.images)} images, with {_backbone_of(record)}."
     remedies = record.training["deconfound"]
-    return f"Trained {record.head.architecture} on {len(record.learned)} slides, with --deconfound {remedies}."
+    pooled = ", pooled by patient" if record.unit == "patient" else ""
+    return f"Trained {record.head.architecture} on {len(record.learned)} slides{pooled}, with --deconfound {remedies}."
 
 
 def _backbone_of(record: "ImageRun") -> str:

@@ -60,6 +60,11 @@ def head_options(*, multiple: bool) -> Decorator[Any]:
 
 cohort_options = options.together(
     flag("task", "What a slide model predicts: a class, a number, or the risk of an event.", Options.task),
+    flag(
+        "unit",
+        "Learn from each slide alone, or from all of a patient's slides as one bag.",
+        "slide, or patient for survival",
+    ),
     table_options,
     survival_options,
     flag("folds", "The number of cross-validation folds. 0 fits only the final model.", DEFAULT_FOLDS),

@@ -14,6 +14,8 @@ from cattctl.cohort.matching import ids_meant
 from cattctl.cohort.patients import barcode_in
 from cattctl.cohort.split_column import PARTS, part_named
 from cattctl.cohort.tables import MAX_LISTED, NoHeader, read_table, table_bytes
+from cattctl.cohort.units import BETWEEN_IDS
+from cattctl.csv_files import inert
 from cattctl.errors import CattctlError, listed
 
 log = logging.getLogger(__name__)
@@ -230,9 +232,13 @@ def _read_json(path: Path, cases: Sequence[Case]) -> list[Split]:
 
 def _with_ids_of_table(path: Path, split: Split, cases: Sequence[Case]) -> Split:
     """Return the split with each id spelled as the label table spells it."""
-    meant = ids_meant(path, set(split.sides()), {case.slide_id for case in cases})
+    known = {case.slide_id for case in cases}
+    # The predictions of a run on patients have all of a patient's ids in one cell.
+    spelled_out = known | set(map(inert, known))
+    parts = {name: [name] if name in spelled_out else name.split(BETWEEN_IDS) for name in split.sides()}
+    meant = ids_meant(path, {part for own in parts.values() for part in own}, known)
 
     def respelled(ids: frozenset[str]) -> list[str]:
-        return [meant[name] for name in ids]
+        return [meant[part] for name in ids for part in parts[name]]
 
     return _split(path, respelled(split.training), respelled(split.validation), respelled(split.test))

@@ -7,7 +7,9 @@ from typing import Generic, Protocol, TypeVar
 
 from cattctl import runs
 from cattctl.aliases import Probabilities
+from cattctl.cohort.cases import Case
 from cattctl.cohort.folds import Fold
+from cattctl.cohort.units import WHOSE, whose
 from cattctl.csv_files import csv_text
 from cattctl.evaluation.held_out import Summary, summarise
 
@@ -48,7 +50,12 @@ class CrossValidation(Generic[Fit]):
         return cls(folds, fits, summarise(by_fold))
 
     def files(
-        self, id_column: str, ids: Sequence[str], labels: Sequence[str], classes: Sequence[str]
+        self,
+        id_column: str,
+        ids: Sequence[str],
+        labels: Sequence[str],
+        classes: Sequence[str],
+        cases: Sequence[Case] = (),
     ) -> dict[str, str]:
         """Return the text of `predictions.csv` and of `metrics.json`. `ids` and `labels` are those of all cases."""
         tested = {}
@@ -57,6 +64,9 @@ class CrossValidation(Generic[Fit]):
                 tested[case, number] = probabilities
         header = [id_column, "fold", "label", *(f"p_{name}" for name in classes)]
         rows = [[ids[case], number, labels[case], *tested[case, number]] for case, number in sorted(tested)]
+        if cases:
+            header += WHOSE
+            rows = [[*row, *whose(cases[case])] for row, (case, _) in zip(rows, sorted(tested), strict=True)]
         return {
             runs.PREDICTIONS: csv_text([header, *rows]),
             runs.METRICS: json.dumps(self.summary, indent=1) + "\n",

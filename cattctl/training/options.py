@@ -12,7 +12,7 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Self, get_args
 
-from cattctl.aliases import PathLike, TaskName
+from cattctl.aliases import PathLike, TaskName, Unit
 from cattctl.cohort.rows import Layout
 from cattctl.cohort.split_column import NO_COLUMN
 from cattctl.engine.backends import find_backend
@@ -23,6 +23,7 @@ DEFAULT_FOLDS = 5
 
 CHOICES = {
     "task": get_args(TaskName),
+    "unit": get_args(Unit),
     "combine": ("concat", "add", "sub"),
     "pool": ("host", "mean", "critical"),
     "parameters": ("separate", "shared"),
@@ -69,7 +70,7 @@ FOR_IMAGES = (
     *chain.from_iterable(SWITCHES.values()),
 )
 FOR_BAGS = (
-    *("task", "label_column", "site_column", "slide_table", "site_folds"),
+    *("task", "unit", "label_column", "site_column", "slide_table", "site_folds"),
     *("time_column", "event_column", "event_value", "clinical"),
     *("members", "dictionary_size", "combine", "pool", "parameters", "deconfound"),
     *("weight_decay", "dropout", "sample_tiles"),
@@ -91,6 +92,7 @@ class Options:
 
     # The table
     task: TaskName = "classification"
+    unit: Unit | None = None
     id_column: str | None = None
     label_column: str | None = None
     patient_column: str | None = None

@@ -40,7 +40,8 @@ def train(
         cancel: Set it from any thread to stop the work.
         **keywords: Any other flag of `cattctl train`, with the same default: `--tile-size 256` is `tile_size=256`,
             `--fine-tune` is `fine_tune=True`, and `--no-sample` is `sample=False`. `classes` and `splits` take lists.
-            The usual ones are `task`, `arch`, `extractor`, `folds`, `epochs`, `members`, `seed` and `overwrite`.
+            The usual ones are `task`, `unit`, `arch`, `extractor`, `folds`, `epochs`, `members`, `seed` and
+            `overwrite`.
 
     Returns:
         The run. A row whose file is missing or unreadable stops nothing, and is listed in its `left_out`.

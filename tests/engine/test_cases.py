@@ -11,13 +11,16 @@ import pytest
 import torch
 from PIL import Image
 
-from cattctl import CaseRequest, Engine, Result, UsageError
+from cattctl import CaseRequest, Engine, Request, Result, UsageError
+from cattctl.cohort.cases import Case, Cohort
 from cattctl.engine import case_scoring
 from cattctl.engine.bundle.archive import Bundle
 from cattctl.engine.outputs.case_files import share_of
 from cattctl.engine.outputs.colours import score_heat
 from cattctl.models.aggregators.causal_branches import CausalBranch
 from cattctl.models.head import FoldedHead, HeadModule, HeadSpec
+from cattctl.training.bags.dataset import load_dataset
+from cattctl.training.bags.patients import in_unit
 from cattctl.training.bags.recipe import ARCHITECTURES, parts_of
 from tests.engine.test_head import make_head, numbered_bag
 from tests.helpers import assert_fits_the_schema, cattctl, codes, glass, json_lines, reseal, write_slide
@@ -77,6 +80,11 @@ def test_a_case_scores_as_its_tiles_in_one_bag_in_any_order_and_as_in_training(a
         assert result.arrays.raw_probabilities.tolist() == scores[0].arrays.raw_probabilities.tolist()
     assert scores[0].arrays.raw_probabilities == pytest.approx(in_one_bag("bca"), abs=1e-5)
     assert np.allclose(in_one_bag("bca"), in_one_bag("abc"), atol=1e-5) != head.spec.ordered
+
+    cohort = Cohort({Case(name, "x", "p"): Request(path) for name, path in files.items()})
+    (trained_on,) = in_unit(load_dataset(cohort, lambda *_: None), "patient").bags
+    assert head(trained_on.features()).numpy().tolist() == in_one_bag("bca").tolist()
+    assert trained_on.variance == pytest.approx(trained_on.features().numpy().var(0), rel=1e-4)
 
 
 def test_slides_and_their_feature_files_give_one_score_and_one_slide_gives_its_own(pooling, cohort, slide, tmp_path):

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from cattctl.aliases import Labels, Progress
+from cattctl.aliases import Labels, Progress, Unit
 from cattctl.cohort.bag_copies import Outline, copies_among, outline_of
 from cattctl.cohort.cases import Case, Cohort
 from cattctl.cohort.copies import link_equals, mark_copies
@@ -55,6 +55,12 @@ class TrainingBag:
     reasons: tuple[Reason, ...]  # why its slide's quality would send it to review
     stored: Stored
     stain_shifts: NDArray[np.float32] | None = None
+    parts: tuple["TrainingBag", ...] = ()  # a patient's slides, in the order of their rows
+
+    @property
+    def slides(self) -> tuple["TrainingBag", ...]:
+        """The bag of each slide whose tiles it holds."""
+        return self.parts or (self,)
 
     def features(self) -> Tensor:
         """Return a row of features for each tile."""
@@ -81,6 +87,12 @@ class Dataset:
     unnamed: list[str] = field(default_factory=list)  # the files that no row names
     splits: tuple[Split, ...] = ()  # the given ones, once the copies of each slide are on one side
     encoder: EncoderModule | None = None  # for a run to keep
+    unit: Unit = "slide"  # what each bag is of
+
+    @property
+    def slides(self) -> list[TrainingBag]:
+        """The bag of each slide, even if they are pooled."""
+        return [slide for bag in self.bags for slide in bag.slides]
 
     @property
     def cases(self) -> list[Case]:
@@ -93,13 +105,13 @@ class Dataset:
 
     def warnings(self) -> list[str]:
         """Return what a reader of the figures should know of the slides. It names none, for the model card has it."""
-        for_review = [bag for bag in self.bags if bag.reasons]
+        for_review = [bag for bag in self.slides if bag.reasons]
         if not for_review:
             return []
         codes = Counter(reason.code for bag in for_review for reason in bag.reasons)
         counts = listed([f"{count} {code}" for code, count in codes.most_common()])
         return [
-            f"{len(for_review)} of the {len(self.bags)} slides would go to review for their quality ({counts}). "
+            f"{len(for_review)} of the {len(self.slides)} slides would go to review for their quality ({counts}). "
             "The run's report lists them."
         ]
 

@@ -47,7 +47,8 @@ def describe_entries(head: HeadModule, bags: Sequence[TrainingBag]) -> list[Entr
     entries = []
     for rank, number in enumerate(largest_first):
         examples = bags_of[number][:EXAMPLES] if rank < MAX_PICTURED else []
-        pictures = [(bag.case, picture) for bag in examples if (picture := _typical_tile(head, bag))]
+        slides = [bag.slides[0] for bag in examples]
+        pictures = [(bag.case, picture) for bag in slides if (picture := _typical_tile(head, bag))]
         entries.append(Entry(number, [bag.case for bag in bags_of[number]], pictures))
     return entries
 

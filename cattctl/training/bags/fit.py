@@ -14,6 +14,7 @@ from cattctl.cohort.folds import Fold, assign_folds, groups_of
 from cattctl.engine.bundle.manifest import Decision
 from cattctl.errors import CattctlError
 from cattctl.evaluation import metrics
+from cattctl.evaluation.rates import measure_rates, one_hot
 from cattctl.models.head import HeadModule, HeadSpec
 from cattctl.training.bags.dataset import TrainingBag
 from cattctl.training.bags.members import MemberTrainer, epochs_a_fit
@@ -97,7 +98,9 @@ class Fitter:
 
     def measure(self, fold: Fold, fit: TestedFit) -> dict[str, float]:
         """Return the metrics of the fold's test slides."""
-        return metrics.measure(self.labels[fold.test], fit.probabilities, fit.predictions)
+        labels = self.labels[fold.test]
+        truth, called = (one_hot(numbers, len(self.classes)) for numbers in (labels, fit.predictions))
+        return metrics.measure(labels, fit.probabilities, fit.predictions) | measure_rates(truth, called, self.classes)
 
     def _chosen(self, numbers: Labels) -> list[TrainingBag]:
         return [self.bags[number] for number in numbers.tolist()]

@@ -14,6 +14,7 @@ from cattctl.aliases import Labels
 from cattctl.cohort import recognition
 from cattctl.cohort.copies import ids_of_copies
 from cattctl.cohort.folds import Fold, groups_of
+from cattctl.cohort.units import pooled_share
 from cattctl.engine.bundle.manifest import TissueRule
 from cattctl.engine.bundle.novelty import Reference
 from cattctl.errors import CattctlError
@@ -80,7 +81,7 @@ def head_spec(study: Study, classes: int, bags: Sequence[TrainingBag], folds: Se
         average=recipe.average,
         erased=erased_count(width) if study.remedies.stain else 0,
     )
-    if spec.ordered and len({bag.has_positions for bag in bags}) > 1:
+    if spec.ordered and len({slide.has_positions for bag in bags for slide in bag.slides}) > 1:
         raise CattctlError("TransMIL depends on the order of the tiles, and only some of the files have coordinates.")
     return spec
 
@@ -93,6 +94,8 @@ def record_fields(
     return {
         "head": heads.final.spec,
         "slides": _run_slides(data.bags, labels, heads, folder),
+        "unit": data.unit,
+        "pooled_share": pooled_share([len(bag.slides) for bag in data.chosen(heads.learned)]),
         "fingerprint": first.origin.fingerprint if first.origin else None,
         "claim": first.claim,
         "sorted_tiles": first.has_positions,
@@ -110,7 +113,7 @@ def _reference_of(bags: Sequence[TrainingBag]) -> Reference | None:
 
 def _how_it_was_trained(study: Study, data: Dataset, heads: Heads) -> dict[str, Any]:
     """Return what the report and the model card say of the training."""
-    learned = [bag.case for bag in data.chosen(heads.learned)]
+    learned = [slide.case for bag in data.chosen(heads.learned) for slide in bag.slides]
     origin = data.bags[0].origin
     return {
         "patients": len({case.patient for case in learned} - {None}),
@@ -125,8 +128,8 @@ def _how_it_was_trained(study: Study, data: Dataset, heads: Heads) -> dict[str, 
         "seconds": round(heads.seconds, 1),
         "feature_precision": origin.precision if origin else None,
         "left_out": {slide_id: asdict(reason) for slide_id, reason in data.left_out.items()},
-        "review": {bag.case.slide_id: list(map(asdict, bag.reasons)) for bag in data.bags if bag.reasons},
-        "copies": ids_of_copies(data.cases),
+        "review": {bag.case.slide_id: list(map(asdict, bag.reasons)) for bag in data.slides if bag.reasons},
+        "copies": ids_of_copies([slide.case for slide in data.slides]),
         "unnamed_files": data.unnamed,
         "inputs": study.inputs(),
     }
@@ -140,11 +143,11 @@ def _run_slides(
     inner_fold_of = _fold_of(heads.inner_folds, first=len(heads.folds))
     learned = set(heads.learned.tolist())
     slides = []
-    for number, (bag, label) in enumerate(zip(bags, labels, strict=True)):
+    for number, bag in ((number, slide) for number, case in enumerate(bags) for slide in case.slides):
         content_id = bag.origin.content_id if bag.origin else None
         slide = RunSlide(
             bag.case.slide_id,
-            label,
+            labels[number],
             fold=outer_fold_of.get(number),
             inner_fold=inner_fold_of.get(number),
             test_only=number not in learned,

@@ -1,60 +1,62 @@
-"""A slide run's report."""
+"""A slide run's report, and its figures as files."""
 
-from collections.abc import Sequence
+from dataclasses import replace
 
-import numpy as np
-from numpy.typing import NDArray
-from sklearn.metrics import roc_auc_score, roc_curve
-
-from cattctl.aliases import Probabilities
-from cattctl.evaluation import metrics
+from cattctl import runs
+from cattctl.aliases import Labels
+from cattctl.cohort.folds import patients_of
+from cattctl.evaluation.class_exhibits import Answers, class_exhibits
+from cattctl.evaluation.exhibits import Exhibit, Table, figure_files, with_interval
 from cattctl.evaluation.held_out import HeldOut
-from cattctl.models.head import HeadModule
+from cattctl.evaluation.rates import one_hot
+from cattctl.evaluation.titles import title_of
 from cattctl.runs import SlideRun
 from cattctl.training.audit import Audit
-from cattctl.training.bags.dataset import TrainingBag
+from cattctl.training.bags.dataset import Dataset
 from cattctl.training.bags.entries import describe_entries
-from cattctl.training.report import Points, plot_points, render
-
-MOST_BINS = 10  # of the calibration plot
-SLIDES_A_BIN = 10
+from cattctl.training.bags.record import Heads
+from cattctl.training.report import render
 
 
-def render_report(
-    run: SlideRun, held_out: HeldOut | None, audit: Audit, head: HeadModule, learned: Sequence[TrainingBag]
-) -> str:
-    """Return the report's HTML. `head` is the final one, and `learned` are its bags."""
-    results = _results(run, held_out) if held_out else {"summary": None}
-    entries = describe_entries(head, learned)
-    return render("bags/report.html", run=run, classes=run.decision.classes, audit=audit, entries=entries, **results)
+def report_files(run: SlideRun, held_out: HeldOut | None, audit: Audit, data: Dataset, heads: Heads) -> dict[str, str]:
+    """Return the text of the report and of each figure, by their paths in the run folder."""
+    assert run.decision
+    results = _results(run, held_out, audit, patients_of(data.cases)) if held_out else []
+    page = render(
+        "bags/report.html",
+        run=run,
+        classes=run.decision.classes,
+        cases=data.cases,
+        audit=audit,
+        results=results,
+        entries=describe_entries(heads.final, data.chosen(heads.learned)),
+    )
+    return {runs.REPORT: page, **figure_files(results)}
 
 
-def _results(run: SlideRun, held_out: HeldOut) -> dict[str, object]:
-    """Return the report's tables and plots of the held-out slides."""
+def _results(run: SlideRun, held_out: HeldOut, audit: Audit, patients: Labels) -> list[Exhibit]:
+    """Return the tables and plots of the held-out cases."""
+    assert run.decision
     classes = run.decision.classes
-    present = np.unique(held_out.labels).tolist()
-    plotted = present if len(present) > 2 else present[1:]  # of two classes, one curve says all
-    calibrated = held_out.probabilities
+    probabilities = held_out.probabilities
     if run.calibration:
-        calibrated = run.calibration.apply(calibrated, run.decision.link)
-    return {
-        "summary": held_out.summary(),
-        "confusion": metrics.confusion(held_out.labels, held_out.predictions, len(classes)),
-        "curves": [_roc_curve(held_out, number, classes[number]) for number in plotted],
-        "calibration": [_calibration_curve(calibrated[:, number], held_out.labels == number) for number in plotted],
-    }
+        probabilities = run.calibration.apply(probabilities, run.decision.link)
+    truth = one_hot(held_out.labels, len(classes))
+    called = one_hot(held_out.predictions, len(classes))
+    pooled = class_exhibits(Answers(classes, truth, probabilities, called, patients[held_out.slides]))
+    return [_metrics_table(run, held_out, audit), *(replace(each, title=f"{each.title}, all folds") for each in pooled)]
 
 
-def _roc_curve(held_out: HeldOut, number: int, name: str) -> dict[str, object]:
-    """Return one class's curve against the rest."""
-    has_class = held_out.labels == number
-    scores = held_out.probabilities[:, number]
-    false_rates, true_rates, _ = roc_curve(has_class, scores)
-    return {"name": name, "auc": roc_auc_score(has_class, scores), "points": plot_points(false_rates, true_rates)}
-
-
-def _calibration_curve(scores: Probabilities, has_class: NDArray[np.bool_]) -> Points:
-    """Return, for equal groups of slides from the least likely up, their mean score and their share with the class."""
-    bins = np.clip(len(scores) // SLIDES_A_BIN, 2, MOST_BINS)
-    groups = np.array_split(np.argsort(scores), bins)
-    return plot_points([scores[group].mean() for group in groups], [has_class[group].mean() for group in groups])
+def _metrics_table(run: SlideRun, held_out: HeldOut, audit: Audit) -> Table:
+    folds = run.training["folds"]
+    rows = []
+    for name, found in held_out.summary().items():
+        interval = audit.estimates[name].interval if name in audit.estimates else None
+        deviation = found["std"] if folds > 1 else None
+        rows.append([title_of(name), with_interval(found["mean"], interval), with_interval(deviation, None)])
+    return Table(
+        f"Held-out {run.unit}s, {folds} {'splits' if run.training['splits'] else 'folds'}",
+        ["", "Mean (95% interval)", "SD"],
+        rows,
+        "Intervals are from a bootstrap over patients. They leave out the luck of training.",
+    )

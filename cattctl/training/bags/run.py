@@ -21,8 +21,9 @@ from cattctl.training.bags.dataset import Dataset
 from cattctl.training.bags.evidence_scale import fit_evidence_scale
 from cattctl.training.bags.features import make_dataset
 from cattctl.training.bags.fit import Fitter, TestedFit
+from cattctl.training.bags.patients import in_unit
 from cattctl.training.bags.record import Heads, head_spec, record_fields
-from cattctl.training.bags.report import render_report
+from cattctl.training.bags.report import report_files
 from cattctl.training.bags.study import Study, plan_studies
 from cattctl.training.checkpoints import Checkpoints
 from cattctl.training.cross_validate import CrossValidation, cross_validate
@@ -49,7 +50,7 @@ def train_on_bags(options: Options, device: torch.device, monitor: Monitor) -> R
     cohort, encoder, (study,) = plan_studies([options])
     if not options.overwrite:
         require_same_run(options.output, study.inputs())
-    data = make_dataset(cohort, encoder, [study], options, monitor)
+    data = in_unit(make_dataset(cohort, encoder, [study], options, monitor), study.unit)
     run_task = run_study if study.task == "classification" else run_outcome_study
     trained = run_task(study, data, options.output, device, monitor)
     Checkpoints(options.output).clear()
@@ -114,9 +115,9 @@ def run_study(study: Study, data: Dataset, folder: Path, device: torch.device, m
     monitor("Writing the report", 0, 1)
     record = _record(study, data, heads, final.decision, labels, _held_out(inner, labels) or held_out, folder)
     names = [classes[label] for label in labels]
-    texts = outer.files("slide_id", [case.slide_id for case in cases], names, classes)
+    texts = outer.files("slide_id", [case.slide_id for case in cases], names, classes, cases)
     texts[runs.AUDIT] = json.dumps(asdict(audit), indent=1) + "\n"
-    texts[runs.REPORT] = render_report(record, held_out, audit, final.head, data.chosen(heads.learned))
+    texts |= report_files(record, held_out, audit, data, heads)
     run = runs.save_run(folder, record, heads.weights(data), texts)
     return Trained(run, held_out, audit, heads.seconds)
 

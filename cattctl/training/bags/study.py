@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cattctl.aliases import Labels, TaskName
+from cattctl.aliases import Labels, TaskName, Unit
 from cattctl.cohort.cases import Case, Cohort
 from cattctl.cohort.folds import Fold, Split, cross_validation, groups_of
 from cattctl.cohort.reading import read_cohort
 from cattctl.cohort.split_files import own_splits, read_splits
 from cattctl.cohort.targets import class_numbers, require_classes, warn_of_lone_labels
+from cattctl.cohort.units import choose_unit, patients_among, split_of_patients
 from cattctl.errors import CattctlError, listed
 from cattctl.models.encoders.encoder import EncoderModule, load_encoder
 from cattctl.training import overwriting
@@ -47,6 +48,7 @@ class Study:
     classes: tuple[str, ...] | None  # None sorts the table's labels
     data_inputs: Inputs  # the cases, their files, the encoder and the splits as they were given
     task: TaskName = "classification"
+    unit: Unit = "slide"
     target_name: str | None = None  # the heading of a regression's values, or of the survival times
     clinical: tuple[str, ...] = ()
 
@@ -55,6 +57,7 @@ class Study:
         return {
             "command": "train",
             "task": None if self.task == "classification" else self.task,
+            "unit": None if self.unit == "slide" else self.unit,
             "the target's column": self.target_name,
             "clinical": self.clinical or None,
             "architecture": self.architecture,
@@ -115,8 +118,9 @@ def plan_studies(settings: Sequence[Options]) -> tuple[Cohort, EncoderModule | N
     named_remedies = dict.fromkeys(setting.deconfound for setting in settings)
     by_default = options.task == "classification" and not options.preset
     remedies = {named: choose_remedies(named, cases, by_default) for named in named_remedies}
-    studies = [_study(setting, remedies[setting.deconfound], splits) for setting in settings]
-    studies[0].partition(cases)  # it refuses a cohort that is too small, and the encoder may take a download
+    unit = choose_unit(options.unit, "patient" if options.task == "survival" else "slide", cases)
+    studies = [replace(_study(setting, remedies[setting.deconfound], splits), unit=unit) for setting in settings]
+    _require_enough(studies[0], cases)  # now, since the encoder may take a download
 
     encoder = None
     if options.slides:
@@ -129,6 +133,16 @@ def plan_studies(settings: Sequence[Options]) -> tuple[Cohort, EncoderModule | N
         "precision": options.feature_precision,
     }
     return cohort, encoder, [replace(study, data_inputs=data_inputs) for study in studies]
+
+
+def _require_enough(study: Study, slides: Sequence[Case]) -> None:
+    """Refuse a cohort that is too small for the study's folds, or whose slides cannot be pooled."""
+    if study.unit == "slide":
+        study.partition(slides)
+        return
+    patients = patients_among(slides)
+    splits = tuple(split_of_patients(split, patients) for split in study.splits)
+    replace(study, splits=splits).partition([patient.case for patient in patients])
 
 
 def _read_cohort(options: Options) -> Cohort:

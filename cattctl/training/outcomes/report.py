@@ -12,7 +12,7 @@ from cattctl.runs import SlideRun
 from cattctl.training.outcomes.audit import OutcomeAudit
 
 
-def report_files(run: SlideRun, held_out: Outcomes | None, audit: OutcomeAudit) -> dict[str, str]:
+def report_files(run: SlideRun, held_out: Outcomes | None, audit: OutcomeAudit, cases: int) -> dict[str, str]:
     """Return the text of the report and of each figure, by their paths in the run folder."""
     assert run.numeric_rule
     results: list[Exhibit] = []
@@ -23,7 +23,9 @@ def report_files(run: SlideRun, held_out: Outcomes | None, audit: OutcomeAudit) 
             results.append(baseline_table(audit.clinical))
         if len(audit.sites) > 1:
             sites = _site_tables(audit, METRIC_NAMES[held_out.main])
-    page = render("outcomes/report.html", "cattctl.training", run=run, audit=audit, results=results, sites=sites)
+    page = render(
+        "outcomes/report.html", "cattctl.training", run=run, cases=cases, audit=audit, results=results, sites=sites
+    )
     return {runs.REPORT: page, **figure_files(results)}
 
 
@@ -38,7 +40,7 @@ def _metrics_table(run: SlideRun, held_out: Outcomes, audit: OutcomeAudit) -> Ta
         for name, found in summary_of(held_out).items()
     ]
     return Table(
-        f"Held-out cases, {folds} {'splits' if run.training['splits'] else 'folds'}",
+        f"Held-out {run.unit}s, {folds} {'splits' if run.training['splits'] else 'folds'}",
         ["", "Mean (95% interval)", "SD"],
         rows,
         "Intervals are from a bootstrap over patients. With several folds they are widened, because each patient "

@@ -13,6 +13,7 @@ from cattctl import runs
 from cattctl.aliases import Labels
 from cattctl.cohort.cases import Case
 from cattctl.cohort.folds import final_fold
+from cattctl.cohort.units import WHOSE, whose
 from cattctl.csv_files import csv_text
 from cattctl.engine.bundle.rules import RiskRule, ValueRule
 from cattctl.errors import Cancelled, CattctlError
@@ -101,7 +102,7 @@ def run_outcome_study(
         runs.PREDICTIONS: _predictions_text(cases, held_out or final.validated.rows(np.zeros(0, int))),
         runs.METRICS: json.dumps(summary_of(held_out) if held_out else {}, indent=1) + "\n",
         runs.AUDIT: json.dumps(asdict(audit), indent=1) + "\n",
-        **report_files(record, held_out, audit),
+        **report_files(record, held_out, audit, len(cases)),
     }
     run = runs.save_run(folder, record, heads.weights(data), texts)
     return TrainedOnOutcomes(run, held_out, audit, heads.seconds)
@@ -153,7 +154,7 @@ def _record(
 
 def _predictions_text(cases: Sequence[Case], held_out: Outcomes) -> str:
     columns = held_out.columns()
-    ids = [cases[number].slide_id for number in held_out.cases.tolist()]
-    return csv_text(
-        [["slide_id", "fold", *columns], *zip(ids, held_out.folds.tolist(), *columns.values(), strict=True)]
-    )
+    rows = []
+    for number, *cells in zip(held_out.cases.tolist(), held_out.folds.tolist(), *columns.values(), strict=True):
+        rows.append([cases[number].slide_id, *cells, *whose(cases[number])])
+    return csv_text([["slide_id", "fold", *columns, *WHOSE], *rows])

@@ -25,7 +25,7 @@ from tests.training.helpers import EpochCounter, bags
 
 def test_the_run_folder_holds_out_of_fold_predictions_that_its_metrics_follow_from(run):
     rows = predictions(run)
-    assert list(rows[0]) == ["slide_id", "fold", "label", "p_normal", "p_tumour"]
+    assert list(rows[0]) == ["slide_id", "fold", "label", "p_normal", "p_tumour", "patient_id", "site"]
     assert [row["fold"] for row in rows[::2]] == [row["fold"] for row in rows[1::2]]  # one patient a pair
     folds = [[row for row in rows if row["fold"] == fold] for fold in "012"]
     aucs = [roc_auc_score([row["label"] for row in fold], [float(row["p_tumour"]) for row in fold]) for fold in folds]
