@@ -7,9 +7,11 @@ from cattctl.aliases import Probabilities, Targets
 from cattctl.engine.bundle.calibration import Calibration
 from cattctl.engine.bundle.manifest import Decision
 from cattctl.engine.bundle.tasks import MultiLabel
-from cattctl.evaluation.calibrate import LEAST_AUC, fit_calibration, is_enough, with_bands
+from cattctl.evaluation.calibrate import fit_calibration, is_enough, with_bands
 
-CHANCE = 0.05  # a label is not learned if guessing would reach its AUC more often than this
+# A label is learned if its AUC is at least this, and guessing would reach that AUC no more often than CHANCE.
+LEAST_AUC = 0.6
+CHANCE = 0.05
 
 
 def calibrated_task(decision: Decision, targets: Targets, raw: Probabilities) -> MultiLabel:

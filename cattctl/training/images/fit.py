@@ -1,6 +1,7 @@
 """Fitting an image model to a fold: the head first, and then the backbone too if that is asked for."""
 
 import copy
+import math
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from sklearn.metrics import precision_recall_curve
 
-from cattctl.aliases import Probabilities, Targets
+from cattctl.aliases import Floats, Labels, Probabilities, Targets
 from cattctl.cohort.folds import Fold, Split, groups_of
 from cattctl.engine.bundle.manifest import ImageRule
 from cattctl.evaluation import metrics
@@ -113,6 +114,20 @@ class Fitter:
         targets = self._data.targets[fold.test]
         predictions = fit.probabilities > fit.thresholds
         return metrics.measure_labels(targets, fit.probabilities, predictions, self._data.labels)
+
+    @torch.no_grad()
+    def pooled_features(self, model: ImageModel, images: Labels) -> Floats:
+        """Return what the model's own backbone makes of each of these images, as one vector."""
+        feed = self.filled_feed()
+        if model.backbone.network is not self._start.backbone.network:  # it has learned, so no cache has its states
+            feed = Feed(self._data.paths, self.rule, flip=False, device=feed.device)
+        model.eval()
+        batches = np.array_split(images, math.ceil(len(images) / self._study.recipe.batch))
+        pooled = []
+        for states in feed.states(model.backbone, batches):
+            self._monitor.check_cancelled()
+            pooled.append(model.head.pooled(states))
+        return torch.cat(pooled).double().cpu().numpy()
 
     def filled_feed(self) -> Feed:
         """Return the feed. A frozen backbone's states are first made, unless the cache has them."""

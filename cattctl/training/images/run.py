@@ -1,8 +1,10 @@
 """Training on images: cross-validation, the final model, and the run folder."""
 
+import json
 import logging
 import time
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,11 +13,12 @@ import torch
 from cattctl import runs
 from cattctl.cohort.cases import Cohort
 from cattctl.cohort.copies import ids_of_copies
-from cattctl.cohort.folds import Fold, make_image_folds
+from cattctl.cohort.folds import Fold, groups_of, make_image_folds
 from cattctl.cohort.reading import read_cohort
 from cattctl.cohort.split_files import own_splits, read_splits
-from cattctl.engine.bundle.manifest import Decision
 from cattctl.errors import UsageError, listed
+from cattctl.evaluation.calibrate import fit_reference
+from cattctl.evaluation.held_out import summarise
 from cattctl.models.encoders.encoder import weights_sha256
 from cattctl.models.multilabel.backbone import default_backbone, find_backbone
 from cattctl.models.multilabel.model import ImageModel, pretrained_model
@@ -23,9 +26,11 @@ from cattctl.models.multilabel.spec import ImageSpec
 from cattctl.runs import ImageRun, Run, RunImage
 from cattctl.training import audit, overwriting
 from cattctl.training.cross_validate import CrossValidation, cross_validate
+from cattctl.training.images import held_out
 from cattctl.training.images.checks import chosen_switches
 from cattctl.training.images.dataset import ImageSet, load_images
 from cattctl.training.images.fit import Fit, Fitter, Study
+from cattctl.training.images.held_out import Answers, Calibrator
 from cattctl.training.images.recipe import DEFAULT_ARCHITECTURE, DEFAULT_IMAGE_SIZE, FINE_TUNING, choose_recipe
 from cattctl.training.images.report import render_report
 from cattctl.training.monitor import Monitor
@@ -35,55 +40,122 @@ from cattctl.training.overwriting import Inputs
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Plan:
+    """One run, before any image is read."""
+
+    start: ImageModel
+    study: Study
+    inputs: Inputs
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A finished run, with the scores of its folds."""
+
+    run: Run
+    validation: CrossValidation[Fit]
+
+
 def train_on_images(options: Options, device: torch.device, monitor: Monitor) -> Run:
     """Train a multi-label model, and write its run folder."""
+    cohort = read_image_cohort(options)
+    plan = plan_run(options, cohort)
+    if not options.overwrite:
+        overwriting.require_same_run(options.output, plan.inputs)
+    return run_plan(plan, load_images(cohort, monitor), options.output, device, monitor).run
+
+
+def read_image_cohort(options: Options) -> Cohort:
+    """Read the table, and find each row's image."""
     cohort = read_cohort(
         options.labels, options.layout, images=options.images, group_by=options.group_by, classes=options.classes
     )
     log.info("The labels are %s.", listed(cohort.labels))
+    return cohort
+
+
+def plan_run(options: Options, cohort: Cohort) -> Plan:
+    """Load the backbone, and settle how the model is to be trained."""
     spec = _image_spec(options, len(cohort.labels))
     study = _study(options, spec, cohort)
     start = pretrained_model(spec, options.weights)
-    inputs = _inputs(start, study, cohort)
-    if not options.overwrite:
-        overwriting.require_same_run(options.output, inputs)
-    data = load_images(cohort, monitor)
+    return Plan(start, study, _inputs(start, study, cohort))
 
+
+def run_plan(plan: Plan, data: ImageSet, folder: Path, device: torch.device, monitor: Monitor) -> Trained:
+    """Cross-validate, fit and calibrate the final model, and write the run folder."""
+    study = plan.study
+    spec = plan.start.spec
     started = time.perf_counter()
     folds, whole = make_image_folds(data.cases, study.folds, study.splits, study.seed)
     warnings = audit.warnings_of_image_folds(data.cases, data.labels, folds, whole)
     for warning in warnings:
         log.warning("%s", warning)
-    fitter = Fitter(start, study, data, options.output, device, monitor)
-    validation, model, final = _fit_all(fitter, folds, whole, study, monitor)
-    if _has_not_learned(data, [*folds, whole], [*validation.fits, final]):
-        log.warning("%s", audit.UNLEARNED)
-        warnings.append(audit.UNLEARNED)
+    # Where the backbone learns, inner folds would take hours.
+    inner = held_out.inner_folds(data, folds, whole, study.seed) if spec.frozen and not study.tuning else []
+    fitter = Fitter(plan.start, study, data, folder, device, monitor)
+    monitor.expect_epochs((_count_fits(folds) + len(inner)) * study.epochs)
+    validation, model, final = _fit_all(fitter, folds, whole)
+    for_calibration = cross_validate(fitter, inner) if inner else validation
+    calibrator = Calibrator.of(data, for_calibration.folds, for_calibration.fits, whole, final)
+    task = calibrator.task_for(final)
+    if _scores_labels_alike(data, [*folds, whole], [*validation.fits, final]):
+        task = replace(task, unlearned=data.labels)
+        later_warnings = [audit.UNLEARNED]
+    else:
+        later_warnings = audit.warnings_of_labels(task)
+    for warning in later_warnings:
+        log.warning("%s", warning)
+    warnings += later_warnings
 
-    training = {
-        "inputs": inputs,
-        **_how_it_was_trained(study, data, validation, final),
-        "device": device.type,
-        "seconds": round(time.perf_counter() - started, 1),
-        "warnings": warnings,
-    }
-    decision = Decision(data.labels, tuple(final.thresholds), "sigmoid", "each")
-    _, backbone = find_backbone(spec.backbone)
-    record = ImageRun(spec, fitter.rule, decision, _run_images(data, whole), backbone.licence, training)
+    answers = [Answers.of_fold(calibrator, fold, fit) for fold, fit in zip(folds, validation.fits, strict=True)]
+    validation = replace(validation, summary=validation.summary | summarise([each.figures() for each in answers]))
+    used = held_out.used_by(whole)
+    reference = fit_reference(fitter.pooled_features(model, used), groups_of(data.cases)[used])
+    record = ImageRun(
+        model=spec,
+        image=fitter.rule,
+        decision=task.decision,
+        images=_run_images(data, whole),
+        licence=find_backbone(spec.backbone)[1].licence,
+        training={
+            "inputs": plan.inputs,
+            **_how_it_was_trained(study, data, validation, final),
+            "device": device.type,
+            "seconds": round(time.perf_counter() - started, 1),
+            "warnings": warnings,
+        },
+        calibrations=task.calibrations,
+        unlearned=task.unlearned,
+        reference=reference,
+    )
+    texts = _texts(record, data, validation, answers, final, study)
+    run = runs.save_run(folder, record, {runs.IMAGE_MODEL: model.cpu()}, texts)
+    fitter.clean_up()
+    return Trained(run, validation)
+
+
+def _texts(
+    record: ImageRun, data: ImageSet, validation: CrossValidation[Fit], answers: list[Answers], final: Fit, study: Study
+) -> dict[str, str]:
+    """Return the run's text files, by name."""
     labels = [";".join(image.labels) for image in record.images]
     texts = validation.files("file", [case.slide_id for case in data.cases], labels, data.labels)
-    texts[runs.REPORT] = render_report(record, data.targets, validation, final, study.epochs)
-    run = runs.save_run(options.output, record, {runs.IMAGE_MODEL: model.cpu()}, texts)
-    fitter.clean_up()
-    return run
+    estimates = held_out.estimates(data, validation)
+    found = audit.Audit(estimates=estimates, warnings=record.training["warnings"])
+    texts[runs.AUDIT] = json.dumps(asdict(found), indent=1) + "\n"
+    texts[runs.REPORT] = render_report(record, data.targets, validation, answers, estimates, final, study.epochs)
+    return texts
 
 
 def _image_spec(options: Options, labels: int) -> ImageSpec:
     architecture = options.arch or DEFAULT_ARCHITECTURE
     backbone, _ = find_backbone(options.backbone or default_backbone(architecture))
     size = options.image_size or DEFAULT_IMAGE_SIZE
+    frozen = not options.preset
     try:
-        return ImageSpec(architecture, backbone, labels, size, frozen=not options.preset, **chosen_switches(options))
+        return ImageSpec(architecture, backbone, labels, size, frozen, pooled=True, **chosen_switches(options))
     except ValueError as error:
         raise UsageError(f"{architecture} cannot be trained with these switches: {error}.") from error
 
@@ -107,7 +179,7 @@ def _study(options: Options, spec: ImageSpec, cohort: Cohort) -> Study:
 def _inputs(start: ImageModel, study: Study, cohort: Cohort) -> Inputs:
     """Return all that decides the run, mostly under the names of the options. It tells a finished run from another."""
     spec = start.spec
-    named_otherwise = ("labels", "frozen", "size")
+    named_otherwise = ("labels", "frozen", "size", "pooled")
     tuning = study.tuning
     return {
         "command": "train --images",
@@ -129,21 +201,21 @@ def _inputs(start: ImageModel, study: Study, cohort: Cohort) -> Inputs:
     }
 
 
-def _fit_all(
-    fitter: Fitter, folds: list[Fold], whole: Fold, study: Study, monitor: Monitor
-) -> tuple[CrossValidation[Fit], ImageModel, Fit]:
+def _count_fits(folds: list[Fold]) -> int:
+    return 1 if len(folds) == 1 else len(folds) + 1
+
+
+def _fit_all(fitter: Fitter, folds: list[Fold], whole: Fold) -> tuple[CrossValidation[Fit], ImageModel, Fit]:
     """Return the folds' fits, the final model, and that model's fit."""
     if len(folds) == 1:  # the final model is the one that is tested
-        monitor.expect_epochs(study.epochs)
         model, final = fitter.fit(folds[0])
         return CrossValidation.of(fitter, folds, [final]), model, final
-    monitor.expect_epochs((len(folds) + 1) * study.epochs)
     validation = cross_validate(fitter, folds)
     model, final = fitter.fit(whole)
     return validation, model, final
 
 
-def _has_not_learned(data: ImageSet, folds: list[Fold], fits: list[Fit]) -> bool:
+def _scores_labels_alike(data: ImageSet, folds: list[Fold], fits: list[Fit]) -> bool:
     return any(
         audit.scores_labels_alike(data.targets[fold.validation], np.array(fit.validation_probabilities))
         for fold, fit in zip(folds, fits, strict=True)

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,9 @@ from PIL import Image, ImageOps
 from sklearn.metrics import average_precision_score
 
 from cattctl import CattctlError, runs, train
+from cattctl.cohort.folds import Fold
+from cattctl.training.images.fit import Fit
+from cattctl.training.images.held_out import Answers, Calibrator
 from tests.helpers import cattctl, figures, predictions
 
 ORIGINALS = 32
@@ -51,7 +55,7 @@ class Study:
     def train(self, output="run", **settings):
         lines = [f"{name},{cells}" for name, cells in self.rows.items()]
         self._keywords["labels"].write_text("\n".join([self.header, *lines]))
-        return train(**self._keywords, output=self.folder / output, **settings)
+        return train(**(self._keywords | settings), output=self.folder / output)
 
     def split(self, tested):
         lines = [f"{name},{'test' if name in tested else 'train'}" for name in self.rows]
@@ -102,7 +106,27 @@ def test_the_run_holds_out_of_fold_predictions_that_its_metrics_follow_from(imag
     assert found.keys() > {"map", "cp", "cr", "cf1", "op", "or", "of1", "tuned_cf1"}
     assert f"mAP {found['map']['mean']:.3f}" in (image_run / "report.html").read_text()
     files = {path.name for path in image_run.iterdir()}
-    assert files == {"run.json", "model.safetensors", "metrics.json", "predictions.csv", "report.html"}
+    assert files == {"run.json", "model.safetensors", "metrics.json", "predictions.csv", "audit.json", "report.html"}
+    low, high = json.loads((image_run / "audit.json").read_text())["estimates"]["map"]["interval"]
+    assert low <= found["map"]["mean"] <= high
+
+
+def test_a_fold_is_measured_with_a_calibration_that_knows_nothing_of_its_images():
+    rng = np.random.default_rng(0)
+    targets = rng.random((200, 1)) < 0.5
+    raw = np.where(targets, 0.99, 0.01)
+    raw[:100] = 1 - raw[:100]  # The fold's own images are all wrong, and the others all right.
+    calibrator = Calibrator(SimpleNamespace(labels=("a",), targets=targets), np.arange(200), raw)
+    fold = Fold(np.arange(100, 200), np.arange(100))
+    answers = Answers.of_fold(calibrator, fold, Fit([0.5], [], 1, raw[:100].tolist(), []))
+    assert (answers.figures()["uncertain"], answers.figures()["wrong_of_certain"]) == (0, 1)
+
+
+def test_a_model_of_shuffled_labels_has_not_learned(study):
+    study.rows = dict(zip(study.rows, np.random.default_rng(0).permutation(list(study.rows.values())), strict=True))
+    run = study.train(folds=2, epochs=4)
+    assert run.record.unlearned == ("red", "green", "blue")
+    assert any("learned" in warning for warning in run.warnings)
 
 
 def test_an_image_that_cannot_be_read_is_left_out_and_named(frames, train_frames, tmp_path):
@@ -170,7 +194,11 @@ def test_a_table_s_own_split_is_followed_and_its_test_images_teach_nothing(study
     assert list(folds_of(run)) == tested
     for name in tested:
         ImageOps.invert(Image.open(study.images / name)).save(study.images / name)
-    assert weights_of(study.train("other test images")) == weights_of(run)
+    other = study.train("other test images")
+    assert weights_of(other) == weights_of(run)
+    assert other.record.calibrations == run.record.calibrations
+    assert {calibration.slides for calibration in run.record.calibrations if calibration} == {ORIGINALS - len(tested)}
+    assert other.record.reference == run.record.reference is not None
 
 
 def test_a_table_s_own_folds_are_followed_and_copies_share_one_of_them(study):
