@@ -15,7 +15,7 @@ DECISION = Decision(("bold", "shy"), (0.5, 0.5), "sigmoid", "each")
 def scored(rng, images):
     """Return the truth, and the scores of a model that is too sure of one label and too unsure of the other."""
     odds = rng.normal(-1, 3, (images, 2))
-    return rng.random(odds.shape) < sigmoid(odds), sigmoid(odds * (2, 0.3) + (1, 0.3))
+    return rng.random(odds.shape) < sigmoid(odds), sigmoid(odds * (2, 0.3) + (2, 0.3))
 
 
 def test_each_label_s_calibration_and_band_hold_on_new_images():
