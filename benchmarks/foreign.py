@@ -18,7 +18,7 @@ from cattctl.cohort.folds import groups_of, make_image_folds
 from cattctl.cohort.reading import read_cohort
 from cattctl.engine.frame_quality import find_faults
 from cattctl.engine.images import SUFFIXES, fitted, read_image
-from cattctl.evaluation.calibrate import fit_reference
+from cattctl.evaluation.calibrate_labels import fit_image_reference
 from cattctl.models.multilabel.model import pretrained_model
 from cattctl.models.multilabel.spec import ImageSpec
 from cattctl.training.images.dataset import load_images
@@ -94,7 +94,7 @@ def main():
     own = fitter.pooled_features(model, np.arange(len(data.cases)))
     groups = groups_of(data.cases)
     folds, _ = make_image_folds(data.cases, study.folds, study.splits, study.seed)
-    references = [fit_reference(own[used_by(fold)], groups[used_by(fold)]) for fold in folds]
+    references = [fit_image_reference(own[used_by(fold)], groups[used_by(fold)]) for fold in folds]
     novelty = [reference.novelty(own[fold.test]) for reference, fold in zip(references, folds, strict=True)]
     frames = [fitted(read_image(path), fitter.rule) for path in data.paths]
     report("held-out frames", np.concatenate(novelty), frames, np.concatenate([fold.test for fold in folds]))

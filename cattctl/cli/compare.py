@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import click
 
@@ -11,16 +11,20 @@ from cattctl.cli.console import ProgressBar, print_table
 from cattctl.cli.training_options import cohort_options, fail_if_left_out, flag, head_options
 from cattctl.errors import require_extra
 from cattctl.training.bags.recipe import ARCHITECTURES, DEFAULT_ARCHITECTURE, PRESETS
+from cattctl.training.images import recipe as image_recipe
 
 if TYPE_CHECKING:
     from cattctl.training.compare import Row
+    from cattctl.training.images.compare import ImageRow
 
 HEADER = ["Setting", "AUC", "Difference (95% interval)", "Accuracy", "AUC, sites held out", "Seconds"]
+IMAGE_HEADER = ["Setting", "mAP", "Difference (95% interval)", "Uncertain", "Seconds"]
 
 
 @click.command()
 @click.argument("labels", type=options.FILE)
 @options.slides
+@options.images
 @click.option(
     "--output",
     "-o",
@@ -35,10 +39,18 @@ HEADER = ["Setting", "AUC", "Difference (95% interval)", "Accuracy", "AUC, sites
     multiple=True,
 )
 @flag("extractor", "For --slides: an encoder, named as for `train`.", "resnet18", metavar="NAME", multiple=True)
-@flag("arch", "An architecture to train.", DEFAULT_ARCHITECTURE, type=click.Choice(ARCHITECTURES), multiple=True)
+@flag("backbone", "For --images: a network that reads them.", "by --arch", metavar="NAME", multiple=True)
+@flag(
+    "arch",
+    "An architecture to train. multilevel and the choices after it are for --images.",
+    f"{DEFAULT_ARCHITECTURE}; with --images, {image_recipe.DEFAULT_ARCHITECTURE}",
+    type=click.Choice(ARCHITECTURES + image_recipe.ARCHITECTURES),
+    multiple=True,
+)
 @head_options(multiple=True)
 @flag("seeds", "Train each setting with this many seeds, each with its own folds.", 1)
-@flag("preset", "Train as the CATT paper did on that data set.", type=click.Choice(PRESETS))
+@flag("preset", "Use a published recipe, as for `train`.", type=click.Choice(PRESETS + image_recipe.PRESETS))
+@flag("image_size", "For --images: the side to resize them to, in pixels.", image_recipe.DEFAULT_IMAGE_SIZE)
 @options.as_json
 @flag(
     "weights",
@@ -60,16 +72,27 @@ def compare(*, as_json: bool, **keywords: Any) -> None:
         comparison = compare_settings(**keywords, progress=bar)
     if as_json:
         click.echo(json.dumps([asdict(row) for row in comparison.rows]))
+    elif keywords["images"]:
+        print_table([IMAGE_HEADER, *map(_image_cells, cast("list[ImageRow]", comparison.rows))])
     else:
-        print_table([HEADER, *map(_cells, comparison.rows)])
-    fail_if_left_out(comparison.left_out, "slides")
+        print_table([HEADER, *map(_cells, cast("list[Row]", comparison.rows))])
+    fail_if_left_out(comparison.left_out, "images" if keywords["images"] else "slides")
+
+
+def _difference(row: "Row | ImageRow") -> str:
+    return "" if row.low is None else f"{row.difference:+.3f} ({row.low:+.3f} to {row.high:+.3f})"
+
+
+def _image_cells(row: "ImageRow") -> list[str]:
+    mean = f"{row.map:.3f} ± {row.map_std:.3f}"
+    return [row.setting, mean, _difference(row), f"{row.uncertain:.0%}", f"{row.seconds:.1f}"]
 
 
 def _cells(row: "Row") -> list[str]:
     return [
         row.setting,
         "" if row.auc is None else f"{row.auc:.3f} ± {row.auc_std:.3f}",
-        "" if row.low is None else f"{row.difference:+.3f} ({row.low:+.3f} to {row.high:+.3f})",
+        _difference(row),
         f"{row.accuracy:.3f}",
         "" if row.auc_sites_held_out is None else f"{row.auc_sites_held_out:.3f}",
         f"{row.seconds:.1f}",

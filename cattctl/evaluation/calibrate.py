@@ -120,7 +120,9 @@ def _band_edge(probabilities: Floats, is_wrong: NDArray[np.bool_], slides: int) 
     return max(halfway_to_next, lowest_edge)
 
 
-def fit_reference(means: Floats, groups: Labels, tile_variances: Floats | None = None) -> Reference | None:
+def fit_reference(
+    means: Floats, groups: Labels, tile_variances: Floats | None = None, leeway: float = LEEWAY
+) -> Reference | None:
     """Return where these slides' mean features lie, or None if there are too few patients to hide each among.
 
     Its reach is set on slides of patients whom it has not seen. Large slides of alike tissue have almost the same
@@ -135,7 +137,7 @@ def fit_reference(means: Floats, groups: Labels, tile_variances: Floats | None =
     if tile_variances is not None:
         between_samples = _deviations(2 * tile_variances.mean(0) / SAMPLE_TILES)
         reach = np.maximum(reach, between_samples)
-    return _reference_of(means, LEEWAY * reach)
+    return _reference_of(means, leeway * reach)
 
 
 def _reference_of(means: Floats, reach: Floats | None = None) -> Reference:

@@ -3,15 +3,18 @@
 import numpy as np
 from scipy.stats import mannwhitneyu
 
-from cattctl.aliases import Probabilities, Targets
+from cattctl.aliases import Floats, Labels, Probabilities, Targets
 from cattctl.engine.bundle.calibration import Calibration
 from cattctl.engine.bundle.manifest import Decision
+from cattctl.engine.bundle.novelty import Reference
 from cattctl.engine.bundle.tasks import MultiLabel
-from cattctl.evaluation.calibrate import fit_calibration, is_enough, with_bands
+from cattctl.evaluation.calibrate import fit_calibration, fit_reference, is_enough, with_bands
 
 # A label is learned if its AUC is at least this, and guessing would reach that AUC no more often than CHANCE.
 LEAST_AUC = 0.6
 CHANCE = 0.05
+# Single images vary far more than slides' means do, so even a foreign one lies only a little further out.
+IMAGE_LEEWAY = 1.15
 
 
 def calibrated_task(decision: Decision, targets: Targets, raw: Probabilities) -> MultiLabel:
@@ -29,6 +32,11 @@ def calibrated_task(decision: Decision, targets: Targets, raw: Probabilities) ->
         if not _beats_chance(has_label, scores):
             unlearned.append(name)
     return MultiLabel(decision, tuple(calibrations), tuple(unlearned))
+
+
+def fit_image_reference(pooled: Floats, groups: Labels) -> Reference | None:
+    """Return where these images' pooled features lie, or None if there are too few patients to hide each among."""
+    return fit_reference(pooled, groups, leeway=IMAGE_LEEWAY)
 
 
 def _calibration_of(has_label: Targets, scores: Probabilities, threshold: float) -> Calibration:

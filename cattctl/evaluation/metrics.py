@@ -10,6 +10,7 @@ from cattctl.aliases import Labels, Probabilities, Targets
 from cattctl.cohort.cases import Case
 from cattctl.cohort.targets import answers_of, class_numbers
 from cattctl.engine.bundle.tasks import Classification, MultiLabel, Regression, Survival, Task
+from cattctl.evaluation.label_figures import measure_trust
 from cattctl.evaluation.outcomes import Risks, Values
 from cattctl.results import Result
 
@@ -126,7 +127,9 @@ def measure_classification(cases: Sequence[Case], results: Sequence[Result], cla
 def measure_multilabel(cases: Sequence[Case], results: Sequence[Result], classes: Sequence[str]) -> Measures:
     """Compare the results of images with their answers."""
     predictions = np.array([np.isin(classes, result.prediction or []) for result in results])
-    return Measures(measure_labels(answers_of(cases), _probabilities_in(results), predictions, classes))
+    is_uncertain = np.array([np.isin(classes, result.uncertain_labels or []) for result in results])
+    answers = answers_of(cases), _probabilities_in(results), predictions
+    return Measures(measure_labels(*answers, classes) | measure_trust(*answers, is_uncertain))
 
 
 def measure_regression(cases: Sequence[Case], results: Sequence[Result], _classes: Sequence[str]) -> Measures:

@@ -1,11 +1,10 @@
-"""Comparing several settings of a slide model, over the same folds and seeds."""
+"""Comparing several settings of a model, over the same folds and seeds."""
 
 import logging
 import threading
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, fields, replace
+from dataclasses import dataclass, replace
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,10 +13,8 @@ import torch
 from cattctl.aliases import PathLike, Progress
 from cattctl.cohort.cases import Cohort
 from cattctl.cohort.folds import patients_of
-from cattctl.csv_files import csv_text
-from cattctl.errors import UsageError, refuse_settings
+from cattctl.errors import refuse_settings
 from cattctl.evaluation import bootstrap
-from cattctl.files import write_text
 from cattctl.models.encoders.encoder import EncoderModule
 from cattctl.results import Reason
 from cattctl.training.bags.checks import check_bag_options
@@ -28,11 +25,13 @@ from cattctl.training.bags.recipe import DEFAULT_ARCHITECTURE, unused_options
 from cattctl.training.bags.run import Trained, run_study
 from cattctl.training.bags.study import Study, plan_studies
 from cattctl.training.checkpoints import Checkpoints
+from cattctl.training.comparison import plan_folders, require_comparable, write_table
 from cattctl.training.device import choose_device, own_torch_state
 from cattctl.training.feature_sets import feature_sets
+from cattctl.training.images.compare import ImageRow, compare_on_images, image_settings
 from cattctl.training.monitor import Monitor
-from cattctl.training.options import Options, named, one_or_several, read_whole_number
-from cattctl.training.overwriting import COMPARISON, SEED_SUFFIX, digest_of, require_same_comparison
+from cattctl.training.options import Options, one_or_several, read_whole_number
+from cattctl.training.overwriting import digest_of, require_same_comparison
 
 log = logging.getLogger(__name__)
 
@@ -57,9 +56,9 @@ class Row:
 
 @dataclass(frozen=True)
 class Comparison:
-    """A row for each setting, and the slides that no setting could use."""
+    """A row for each setting, and the slides or images that no setting could use."""
 
-    rows: list[Row]
+    rows: list[Row] | list[ImageRow]
     left_out: dict[str, Reason]
 
 
@@ -83,27 +82,38 @@ def compare(
 ) -> Comparison:
     """Train several settings over the same folds and seeds, and measure each against the first.
 
-    The keywords are those of `train`, for slides or features. `features`, `extractor`, `arch`, `dictionary_size`,
+    The keywords are those of `train`. For slide models, `features`, `extractor`, `arch`, `dictionary_size`,
     `combine`, `pool`, `parameters` and `deconfound` may be lists, and every combination of their values is a setting.
     With several encoders, `weights` is a dictionary of their files. `output` gets a run for each setting and seed, and
     `comparison.csv`.
+
+    With `images`, the lists are `arch` and `backbone`, and each row has `map` in place of `auc`.
 
     Example:
         comparison = cattctl.compare("labels.csv", features=["uni/", "virchow2/"], output="runs/")
         print([(row.setting, row.difference, row.low, row.high) for row in comparison.rows])
     """
     seed_count = 1 if seeds is None else read_whole_number("seeds", seeds)
-    refuse_settings("in a comparison, which is of slide models", images=keywords.get("images"))
+    monitor = Monitor(progress, cancel)
+    if keywords.get("images"):
+        return _compare_image_models({"labels": labels, **keywords}, seed_count, monitor)
+    refuse_settings("without --images", backbone=one_or_several(keywords.pop("backbone", None)))
     by_set = {name: _settings(own, name) for name, own in feature_sets({"labels": labels, **keywords}).items()}
     options, *others = (setting for settings in by_set.values() for setting in settings.values())
-    if not others:
-        raise UsageError("There is only one setting. Give an option several values, such as two architectures.")
-    if options.folds == 0:
-        raise UsageError(f"A comparison needs folds, so {named('folds')} cannot be 0.")
+    require_comparable([options, *others])
 
     device = choose_device(options.device)
     with own_torch_state(options.threads, device):
-        return _train_and_tabulate(by_set, options, seed_count, device, Monitor(progress, cancel))
+        return _train_and_tabulate(by_set, options, seed_count, device, monitor)
+
+
+def _compare_image_models(keywords: dict[str, Any], seed_count: int, monitor: Monitor) -> Comparison:
+    settings = image_settings(keywords)
+    options, *others = settings.values()
+    require_comparable([options, *others])
+    device = choose_device(options.device)
+    with own_torch_state(options.threads, device):
+        return Comparison(*compare_on_images(settings, seed_count, device, monitor))
 
 
 def _settings(keywords: dict[str, Any], feature_set: str) -> dict[str, Options]:
@@ -130,7 +140,8 @@ def _train_and_tabulate(
     """Train a run for each setting and seed, and write the table beside them. `options` are the first setting's."""
     plans = _plan_sets(by_set)
     studies = {name: study for plan in plans.values() for name, study in plan.studies.items()}
-    planned = _plan_runs(studies, seed_count, options.output)
+    folders = plan_folders(studies, options, seed_count)
+    planned = {folder: (name, replace(studies[name], seed=seed)) for folder, (name, seed) in folders.items()}
     if not options.overwrite:
         require_same_comparison(options.output, {folder: study.inputs() for folder, (_, study) in planned.items()})
     made = {name: _make_dataset(plans.pop(name), monitor) for name in by_set}  # popping frees each encoder in turn
@@ -142,8 +153,7 @@ def _train_and_tabulate(
     for folder, (name, study) in planned.items():
         by_setting[name].append(run_study(study, datasets[name], folder, device, monitor.renamed(folder.name)))
     rows = _tabulate(by_setting, bootstrap.draw_weights(patients_of(data.cases)))
-    header = [field.name for field in fields(Row)]
-    write_text(options.output / COMPARISON, csv_text([header, *map(astuple, rows)]))
+    write_table(options.output, rows)
     for folder in planned:
         Checkpoints(folder).clear()
     for warning in by_setting[rows[0].setting][0].audit.warnings:
@@ -172,20 +182,6 @@ def _make_dataset(plan: _Plan, monitor: Monitor) -> Dataset:
     if plan.options.weights:
         return data
     return replace(data, encoder=None)  # export fetches a published encoder by name, so each run need not hold a copy
-
-
-def _plan_runs(studies: dict[str, Study], seed_count: int, output: Path) -> dict[Path, tuple[str, Study]]:
-    """Return each run's folder, with its setting's name and its study, in the order of training.
-
-    The settings take turns, so that a slow hour does not fall on one of them.
-    """
-    planned = {}
-    for step in range(seed_count):
-        for name, study in studies.items():
-            seed = study.seed + step
-            folder = f"{name}{SEED_SUFFIX}{seed}" if step else name
-            planned[output / folder] = (name, replace(study, seed=seed))
-    return planned
 
 
 def _tabulate(by_setting: dict[str, list[Trained]], weights: bootstrap.Values) -> list[Row]:

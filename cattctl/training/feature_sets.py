@@ -19,7 +19,7 @@ def feature_sets(keywords: Keywords) -> dict[str, Keywords]:
     """Return, by each set's name, the keywords of a comparison that has that set alone."""
     folders = one_or_several(keywords.get("features"))
     encoders = [os.fspath(encoder) for encoder in one_or_several(keywords.get("extractor"))]
-    weights = _weights_by_encoder(keywords.get("weights"), encoders)
+    weights = weights_by_encoder(keywords.get("weights"), encoders)
     first_encoder = encoders[0] if encoders else None
     first = keywords | {
         "features": folders[0] if folders else None,
@@ -27,13 +27,13 @@ def feature_sets(keywords: Keywords) -> dict[str, Keywords]:
         "weights": weights.get(first_encoder),
     }
     if len(folders) > 1:
-        names = _names_of([Path(os.path.abspath(folder)).parts for folder in folders], "features")  # noqa: PTH100
+        names = names_of([Path(os.path.abspath(folder)).parts for folder in folders], "features")  # noqa: PTH100
         return {name: first | {"features": folder} for name, folder in zip(names, folders, strict=True)}
     if len(encoders) <= 1:
         return {ONLY_SET: first}
 
     sets = {}
-    names = _names_of([Path(encoder).parts for encoder in encoders], "extractor")
+    names = names_of([Path(encoder).parts for encoder in encoders], "extractor")
     for name, encoder in zip(names, encoders, strict=True):
         sets[name] = first | {"extractor": encoder, "weights": weights.get(encoder)}
         if keywords.get("slides") and not keywords.get("cache"):  # or one encoder's files would replace another's
@@ -41,7 +41,7 @@ def feature_sets(keywords: Keywords) -> dict[str, Keywords]:
     return sets
 
 
-def _weights_by_encoder(given: Any, encoders: Sequence[str]) -> dict[str | None, Any]:
+def weights_by_encoder(given: Any, encoders: Sequence[str]) -> dict[str | None, Any]:
     """Return each encoder's file of weights. With several encoders, each file must say whose it is."""
     if isinstance(given, Mapping):
         pairs = list(given.items())
@@ -68,7 +68,7 @@ def _encoder_and_file(value: Any, encoders: Sequence[str]) -> tuple[str | None, 
     return (encoders[0] if encoders else None), value
 
 
-def _names_of(paths: Sequence[tuple[str, ...]], option: str) -> list[str]:
+def names_of(paths: Sequence[tuple[str, ...]], option: str) -> list[str]:
     """Name each path by as few of its last parts as tell them all apart. CLAM calls every such folder `h5_files`."""
     for count in range(1, max(map(len, paths)) + 1):
         names = [_as_folder_name("-".join(parts[-count:])) for parts in paths]

@@ -50,7 +50,7 @@ def test_the_interval_is_paired_so_twins_differ_by_exactly_nothing(tmp_path):
         ({"arch": "mean"}, "only one setting"),
         ({"arch": ["mean", "max"], "combine": "add"}, "--combine cannot be used with these architectures"),
         ({"arch": ["mean", "max"], "folds": 0}, "needs folds"),
-        ({"arch": ["mean", "max"], "images": "."}, "--images cannot be used in a comparison"),
+        ({"arch": ["mean", "max"], "images": "."}, "mean is not an architecture for images"),
         ({"arch": ["dsmil-catt", "abmil-catt"], "pool": "critical"}, "only DSMIL"),
     ],
 )

@@ -75,11 +75,11 @@ class ImageHeadModule(nn.Module):
         return self.shape.width if self.spec.pooled else 0
 
     def pooled(self, states: Tensor) -> Tensor:
-        """Return one vector for each image, from which its novelty is measured.
+        """Return each image's mean patch over all levels, from which its novelty is measured.
 
         It has a length of 1, so that it does not outweigh the logits where a graph's rows are compared.
         """
-        means = self.feature_map(states).mean(1)
+        means = self.patches(states).mean((1, 2))
         return means / (means * means).sum(-1, keepdim=True).sqrt().clamp(min=1e-6)
 
     def forward(self, states: Tensor) -> Tensor:

@@ -26,6 +26,7 @@ from cattctl.training.monitor import Monitor
 
 CROP = 224 / 256  # the share of an image's side that the paper's recipe keeps
 CACHE_SUFFIX = ".states"
+STATES_FOLDER = "features"
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class Fitter:
         # The cache is named after all that decides the states, so any number of runs may share its folder.
         weights = weights_sha256(start.backbone.network)
         self._states_name = digest(data.sha256, start.spec.backbone, weights, self.rule, start.backbone.levels)
-        self._cache = (study.cache or folder / "features") / (self._states_name + CACHE_SUFFIX)
+        self._cache = (study.cache or folder / STATES_FOLDER) / (self._states_name + CACHE_SUFFIX)
         feed_type = CachedFeed if start.spec.frozen else Feed
         self._feed = feed_type(data.paths, self.rule, study.recipe.flip, device)
 
@@ -135,10 +136,10 @@ class Fitter:
             self._feed.fill(self._start.backbone, self._cache, self._monitor, self._data.require_unchanged)
         return self._feed
 
-    def clean_up(self) -> None:
-        """Delete the checkpoints, and the backbone's states unless they are in a cache that the user named."""
+    def clean_up(self, *, keep_states: bool) -> None:
+        """Delete the checkpoints, and the backbone's states unless they are to be kept."""
         self._checkpoints.clear()
-        if self._study.cache or not self._cache.exists():
+        if keep_states or not self._cache.exists():
             return
         self._cache.unlink()
         if not any(self._cache.parent.iterdir()):

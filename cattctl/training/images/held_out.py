@@ -14,6 +14,7 @@ from cattctl.engine.bundle.tasks import MultiLabel
 from cattctl.evaluation import bootstrap
 from cattctl.evaluation.calibrate_labels import calibrated_task
 from cattctl.evaluation.label_figures import drawn_label_metrics, measure_trust
+from cattctl.evaluation.rates import measure_rates
 from cattctl.training.cross_validate import CrossValidation
 from cattctl.training.images.dataset import ImageSet
 from cattctl.training.images.fit import Fit
@@ -69,9 +70,10 @@ class Calibrator:
 
 
 @dataclass(frozen=True)
-class Answers:
-    """What a bundle would answer for some images, beside the truth. Each array has a column for each label."""
+class TestedImages:
+    """What a bundle would answer for some held-out images, beside the truth. Each array has a row for each."""
 
+    patients: Labels
     targets: Targets
     probabilities: Probabilities
     predictions: Targets
@@ -80,23 +82,29 @@ class Answers:
     @classmethod
     def of_fold(cls, calibrator: Calibrator, fold: Fold, fit: Fit) -> Self:
         """Answer a fold's test images, with a calibration and bands that were fitted without them."""
+        data = calibrator.data
         task = calibrator.without(fold.test).task_for(fit)
-        raw = fit.probabilities
-        targets = calibrator.data.targets[fold.test]
-        return cls(targets, task.calibrated(raw), task.is_present(raw), task.is_uncertain(raw))
+        return cls(
+            patients=patients_of(data.cases)[fold.test],
+            targets=data.targets[fold.test],
+            probabilities=task.calibrated(fit.probabilities),
+            predictions=task.is_present(fit.probabilities),
+            is_uncertain=task.is_uncertain(fit.probabilities),
+        )
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
         """Return the rows of all the parts."""
         return cls(*(np.concatenate([getattr(part, column.name) for part in parts]) for column in fields(cls)))
 
-    def of_label(self, number: int) -> Self:
-        """Return one label's answers."""
-        return type(self)(*(getattr(self, column.name)[:, number] for column in fields(self)))
+    def trust(self, labels: int | slice = slice(None)) -> dict[str, float]:
+        """Return how far the answers can be trusted: those of one label, or of all."""
+        columns = (self.targets, self.probabilities, self.predictions, self.is_uncertain)
+        return measure_trust(*(column[:, labels] for column in columns))
 
-    def figures(self) -> dict[str, float]:
-        """Return how far the answers can be trusted."""
-        return measure_trust(self.targets, self.probabilities, self.predictions, self.is_uncertain)
+    def figures(self, names: Sequence[str]) -> dict[str, float]:
+        """Return the figures of trust, and each label's sensitivity and other rates."""
+        return self.trust() | measure_rates(self.targets, self.predictions, names)
 
 
 def estimates(data: ImageSet, validation: CrossValidation[Fit]) -> dict[str, Estimate]:

@@ -3,72 +3,78 @@
 from collections.abc import Sequence
 
 import numpy as np
-from sklearn.calibration import calibration_curve
-from sklearn.metrics import precision_recall_curve
 
-from cattctl.aliases import Targets
 from cattctl.engine.bundle.manifest import Estimate
 from cattctl.engine.bundle.tasks import MultiLabel
+from cattctl.evaluation.class_exhibits import Answers, class_exhibits
+from cattctl.evaluation.exhibits import Axis, Exhibit, Line, Plot, Table, with_interval
 from cattctl.runs import ImageRun
 from cattctl.training.cross_validate import CrossValidation
 from cattctl.training.images.fit import Fit
-from cattctl.training.images.held_out import Answers
-from cattctl.training.report import Points, plot_points, render
+from cattctl.training.images.held_out import TestedImages
+from cattctl.training.report import render
 
-CURVE_BINS = 5
+TRUST = {"ece": "Calibration error", "uncertain": "Share uncertain", "wrong_of_certain": "Share wrong, of the rest"}
 
 
 def render_report(
     run: ImageRun,
-    targets: Targets,
     validation: CrossValidation[Fit],
-    answers: Sequence[Answers],
+    tested: Sequence[TestedImages],
     estimates: dict[str, Estimate],
     final: Fit,
     epochs: int,
 ) -> str:
-    """Return the report's HTML. `answers` are each fold's, and `epochs` those of one fit, with any of fine-tuning."""
+    """Return the report's HTML. `tested` are each fold's, and `epochs` those of one fit, with any of fine-tuning."""
+    labels = run.decision.classes
+    shown: list[Exhibit] = [_label_table(run, estimates)]
+    if tested:
+        pooled = TestedImages.joined(tested)
+        answers = Answers(
+            labels, pooled.targets, pooled.probabilities, pooled.predictions, pooled.patients, are_labels=True
+        )
+        shown += [_trust_table(labels, pooled), *class_exhibits(answers)]
+    shown.append(_learning_plot(validation.fits, final, epochs))
+    return render("images/report.html", run=run, summary=validation.summary, estimates=estimates, shown=shown)
+
+
+def _label_table(run: ImageRun, estimates: dict[str, Estimate]) -> Table:
     task = MultiLabel(run.decision, run.calibrations, run.unlearned)
-    by_label = [Answers.joined(answers).of_label(number) for number in range(targets.shape[1])] if answers else []
-    return render(
-        "images/report.html",
-        run=run,
-        summary=validation.summary,
-        estimates=estimates,
-        thresholds=task.thresholds,
-        bands=task.bands,
-        trust=[each.figures() for each in by_label],
-        reliability=[_calibration_curve(each) for each in by_label],
-        curves=_precision_recall_curves(targets, validation),
-        learning=[_learning_curve(fit, epochs) for fit in (*validation.fits, final)],
-        epochs=epochs,
-        positives=targets.sum(0).tolist(),
+    rows = []
+    for name, (low, high) in task.bands.items():
+        count = sum(name in image.labels for image in run.images)
+        estimate = estimates.get(f"ap_{name}")
+        precision = with_interval(estimate.value, estimate.interval) if estimate else with_interval(None, None)
+        by_chance = count / len(run.images)
+        threshold = task.thresholds[name]
+        rows.append([name, count, precision, f"{by_chance:.3f}", f"{threshold:.3f}", f"{low:.3f} to {high:.3f}"])
+    chosen_on = sum(not (image.learned or image.test_only) for image in run.images)
+    note = (
+        "The thresholds and the uncertain bands are the final model's, as the probabilities that a result shows. "
+        f"The thresholds were chosen on its {chosen_on} validation images."
     )
+    return Table("Labels", ["", "Images", "AP (95% interval)", "By chance", "Threshold", "Uncertain"], rows, note)
 
 
-def _calibration_curve(answers: Answers) -> Points:
-    """Return the share of images that have a label, against the probability that they were given."""
-    shares, probabilities = calibration_curve(answers.targets, answers.probabilities, pos_label=True, n_bins=CURVE_BINS)
-    return plot_points(probabilities, shares)
+def _trust_table(labels: Sequence[str], tested: TestedImages) -> Table:
+    by_label = [(name, tested.trust(number)) for number, name in enumerate(labels)]
+    rows = [
+        [name, *(with_interval(figures.get(key), None) for key in TRUST)]
+        for name, figures in [*by_label, ("All labels", tested.trust())]
+    ]
+    note = (
+        "Here and below, all folds are pooled. "
+        "Each is scored with a calibration and bands that were fitted without its images."
+    )
+    return Table("Trust", ["", *TRUST.values()], rows, note)
 
 
-def _precision_recall_curves(targets: Targets, validation: CrossValidation[Fit]) -> list[Points]:
-    """Return each label's curve, over all folds' test images. A label with no positive there has no points."""
-    if not validation.folds:
-        return []
-    tested = np.concatenate([targets[fold.test] for fold in validation.folds])
-    probabilities = np.concatenate([fit.probabilities for fit in validation.fits])
-    curves = []
-    for has_label, scores in zip(tested.T, probabilities.T, strict=True):
-        if has_label.any():
-            precision, recall, _ = precision_recall_curve(has_label, scores)
-            curves.append(plot_points(recall, precision))
-        else:
-            curves.append([])
-    return curves
-
-
-def _learning_curve(fit: Fit, epochs: int) -> Points:
-    """Return the validation mAP by epoch. The first stage of a head that has two is not measured."""
-    first_measured = epochs - len(fit.validation_maps) + 1
-    return plot_points(np.arange(first_measured, epochs + 1) / epochs, fit.validation_maps)
+def _learning_plot(fits: Sequence[Fit], final: Fit, epochs: int) -> Plot:
+    """Plot the validation mAP by epoch. The first stage of a head that has two is not measured."""
+    named = {f"Fold {number}": fit for number, fit in enumerate(fits) if fit is not final} | {"Final model": final}
+    lines = []
+    for name, fit in named.items():
+        measured = np.arange(epochs - len(fit.validation_maps), epochs) + 1
+        lines.append(Line(name, measured, fit.validation_maps, "joined"))
+    x_axis = Axis.spanning("Epoch", [0, epochs])
+    return Plot("learning", "Learning", x_axis, Axis("Validation mAP"), lines, note="Each keeps its best epoch.")

@@ -17,7 +17,7 @@ from cattctl.cohort.folds import Fold, groups_of, make_image_folds
 from cattctl.cohort.reading import read_cohort
 from cattctl.cohort.split_files import own_splits, read_splits
 from cattctl.errors import UsageError, listed
-from cattctl.evaluation.calibrate import fit_reference
+from cattctl.evaluation.calibrate_labels import fit_image_reference
 from cattctl.evaluation.held_out import summarise
 from cattctl.models.encoders.encoder import weights_sha256
 from cattctl.models.multilabel.backbone import default_backbone, find_backbone
@@ -30,7 +30,7 @@ from cattctl.training.images import held_out
 from cattctl.training.images.checks import chosen_switches
 from cattctl.training.images.dataset import ImageSet, load_images
 from cattctl.training.images.fit import Fit, Fitter, Study
-from cattctl.training.images.held_out import Answers, Calibrator
+from cattctl.training.images.held_out import Calibrator, TestedImages
 from cattctl.training.images.recipe import DEFAULT_ARCHITECTURE, DEFAULT_IMAGE_SIZE, FINE_TUNING, choose_recipe
 from cattctl.training.images.report import render_report
 from cattctl.training.monitor import Monitor
@@ -48,13 +48,18 @@ class Plan:
     study: Study
     inputs: Inputs
 
+    def with_seed(self, seed: int) -> "Plan":
+        """Return the same run with another seed."""
+        return Plan(self.start, replace(self.study, seed=seed), self.inputs | {"seed": seed})
+
 
 @dataclass(frozen=True)
 class Trained:
-    """A finished run, with the scores of its folds."""
+    """A finished run, with the scores of its folds. The fitter's files are still to be cleaned up."""
 
     run: Run
     validation: CrossValidation[Fit]
+    fitter: Fitter
 
 
 def train_on_images(options: Options, device: torch.device, monitor: Monitor) -> Run:
@@ -63,7 +68,9 @@ def train_on_images(options: Options, device: torch.device, monitor: Monitor) ->
     plan = plan_run(options, cohort)
     if not options.overwrite:
         overwriting.require_same_run(options.output, plan.inputs)
-    return run_plan(plan, load_images(cohort, monitor), options.output, device, monitor).run
+    trained = run_plan(plan, load_images(cohort, monitor), options.output, device, monitor)
+    trained.fitter.clean_up(keep_states=options.cache is not None)
+    return trained.run
 
 
 def read_image_cohort(options: Options) -> Cohort:
@@ -89,9 +96,7 @@ def run_plan(plan: Plan, data: ImageSet, folder: Path, device: torch.device, mon
     spec = plan.start.spec
     started = time.perf_counter()
     folds, whole = make_image_folds(data.cases, study.folds, study.splits, study.seed)
-    warnings = audit.warnings_of_image_folds(data.cases, data.labels, folds, whole)
-    for warning in warnings:
-        log.warning("%s", warning)
+    warnings = _logged(audit.warnings_of_image_folds(data.cases, data.labels, folds, whole))
     # Where the backbone learns, inner folds would take hours.
     inner = held_out.inner_folds(data, folds, whole, study.seed) if spec.frozen and not study.tuning else []
     fitter = Fitter(plan.start, study, data, folder, device, monitor)
@@ -102,17 +107,15 @@ def run_plan(plan: Plan, data: ImageSet, folder: Path, device: torch.device, mon
     task = calibrator.task_for(final)
     if _scores_labels_alike(data, [*folds, whole], [*validation.fits, final]):
         task = replace(task, unlearned=data.labels)
-        later_warnings = [audit.UNLEARNED]
+        warnings += _logged([audit.UNLEARNED])
     else:
-        later_warnings = audit.warnings_of_labels(task)
-    for warning in later_warnings:
-        log.warning("%s", warning)
-    warnings += later_warnings
+        warnings += _logged(audit.warnings_of_labels(task))
 
-    answers = [Answers.of_fold(calibrator, fold, fit) for fold, fit in zip(folds, validation.fits, strict=True)]
-    validation = replace(validation, summary=validation.summary | summarise([each.figures() for each in answers]))
+    tested = [TestedImages.of_fold(calibrator, fold, fit) for fold, fit in zip(folds, validation.fits, strict=True)]
+    as_shown = summarise([each.figures(data.labels) for each in tested])
+    validation = replace(validation, summary=validation.summary | as_shown)
     used = held_out.used_by(whole)
-    reference = fit_reference(fitter.pooled_features(model, used), groups_of(data.cases)[used])
+    reference = fit_image_reference(fitter.pooled_features(model, used), groups_of(data.cases)[used])
     record = ImageRun(
         model=spec,
         image=fitter.rule,
@@ -130,14 +133,24 @@ def run_plan(plan: Plan, data: ImageSet, folder: Path, device: torch.device, mon
         unlearned=task.unlearned,
         reference=reference,
     )
-    texts = _texts(record, data, validation, answers, final, study)
+    texts = _texts(record, data, validation, tested, final, study)
     run = runs.save_run(folder, record, {runs.IMAGE_MODEL: model.cpu()}, texts)
-    fitter.clean_up()
-    return Trained(run, validation)
+    return Trained(run, validation, fitter)
+
+
+def _logged(warnings: list[str]) -> list[str]:
+    for warning in warnings:
+        log.warning("%s", warning)
+    return warnings
 
 
 def _texts(
-    record: ImageRun, data: ImageSet, validation: CrossValidation[Fit], answers: list[Answers], final: Fit, study: Study
+    record: ImageRun,
+    data: ImageSet,
+    validation: CrossValidation[Fit],
+    tested: list[TestedImages],
+    final: Fit,
+    study: Study,
 ) -> dict[str, str]:
     """Return the run's text files, by name."""
     labels = [";".join(image.labels) for image in record.images]
@@ -145,7 +158,7 @@ def _texts(
     estimates = held_out.estimates(data, validation)
     found = audit.Audit(estimates=estimates, warnings=record.training["warnings"])
     texts[runs.AUDIT] = json.dumps(asdict(found), indent=1) + "\n"
-    texts[runs.REPORT] = render_report(record, data.targets, validation, answers, estimates, final, study.epochs)
+    texts[runs.REPORT] = render_report(record, validation, tested, estimates, final, study.epochs)
     return texts
 
 

@@ -1,5 +1,6 @@
 """What a run on images records and holds out, what it shares with other runs, and what may replace it."""
 
+import csv
 import json
 import shutil
 from pathlib import Path
@@ -11,9 +12,10 @@ from PIL import Image, ImageOps
 from sklearn.metrics import average_precision_score
 
 from cattctl import CattctlError, runs, train
+from cattctl.cohort.cases import Case
 from cattctl.cohort.folds import Fold
+from cattctl.training.images import held_out
 from cattctl.training.images.fit import Fit
-from cattctl.training.images.held_out import Answers, Calibrator
 from tests.helpers import cattctl, figures, predictions
 
 ORIGINALS = 32
@@ -114,12 +116,28 @@ def test_the_run_holds_out_of_fold_predictions_that_its_metrics_follow_from(imag
 def test_a_fold_is_measured_with_a_calibration_that_knows_nothing_of_its_images():
     rng = np.random.default_rng(0)
     targets = rng.random((200, 1)) < 0.5
+    cases = [Case(f"{number}.png", "") for number in range(200)]
     raw = np.where(targets, 0.99, 0.01)
     raw[:100] = 1 - raw[:100]  # The fold's own images are all wrong, and the others all right.
-    calibrator = Calibrator(SimpleNamespace(labels=("a",), targets=targets), np.arange(200), raw)
+    calibrator = held_out.Calibrator(SimpleNamespace(labels=("a",), targets=targets, cases=cases), np.arange(200), raw)
     fold = Fold(np.arange(100, 200), np.arange(100))
-    answers = Answers.of_fold(calibrator, fold, Fit([0.5], [], 1, raw[:100].tolist(), []))
-    assert (answers.figures()["uncertain"], answers.figures()["wrong_of_certain"]) == (0, 1)
+    answers = held_out.TestedImages.of_fold(calibrator, fold, Fit([0.5], [], 1, raw[:100].tolist(), []))
+    assert (answers.trust()["uncertain"], answers.trust()["wrong_of_certain"]) == (0, 1)
+
+
+def test_compare_trains_each_architecture_as_train_does_and_pairs_their_maps(study, train_frames):
+    alone = study.train(folds=2, arch="plain", seed=1)
+    output = study.folder / "compared"
+    inputs = study.folder / "labels.csv", "--images", study.images, *train_frames[4:], "--folds", 2, "--epochs", 1
+    said = cattctl("compare", *inputs, "--arch", "multilevel", "--arch", "plain", "--seeds", 2, "-o", output).stdout
+    assert figures(output / "plain.seed-1") == alone.metrics
+    with (output / "comparison.csv").open(encoding="utf-8-sig") as table:
+        first, second = csv.DictReader(table)
+    maps = [figures(output / name)["map"]["mean"] for name in ("plain", "plain.seed-1")]
+    assert float(second["map"]) == pytest.approx(np.mean(maps))
+    assert float(second["low"]) < float(second["map"]) - float(first["map"]) < float(second["high"])
+    assert f"{float(second['difference']):+.3f} (" in said
+    assert not [*output.rglob("*.states"), *output.rglob("*.resume")]
 
 
 def test_a_model_of_shuffled_labels_has_not_learned(study):
@@ -174,8 +192,8 @@ def test_a_given_split_does_not_train_on_copies_of_its_test_images(study, notice
     study.add_copies(tested[:2])
     run = study.train(splits=study.split(tested))
     assert "f00-saved.jpg" in notices.text
-    held_out = {name for name, image in images_of(run).items() if image.test_only}
-    assert held_out == {name for name in study.rows if f"{name[:3]}.png" in tested}
+    only_tested = {name for name, image in images_of(run).items() if image.test_only}
+    assert only_tested == {name for name in study.rows if f"{name[:3]}.png" in tested}
 
 
 def test_copies_whose_labels_differ_are_named(study, notices):
