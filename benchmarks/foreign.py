@@ -19,6 +19,7 @@ from cattctl.cohort.reading import read_cohort
 from cattctl.engine.frame_quality import find_faults
 from cattctl.engine.images import SUFFIXES, fitted, read_image
 from cattctl.evaluation.calibrate_labels import fit_image_reference
+from cattctl.models.multilabel.backbone import find_backbone
 from cattctl.models.multilabel.model import pretrained_model
 from cattctl.models.multilabel.spec import ImageSpec
 from cattctl.training.images.dataset import load_images
@@ -86,7 +87,8 @@ def main():
     parser.add_argument("--backbone", default="facebook/dinov2-small")
     options = parser.parse_args()
     data = load_images(read_cohort(options.labels, images=options.images), Monitor())
-    spec = ImageSpec("multilevel", options.backbone, len(data.labels), frozen=True, pooled=True)
+    backbone, _ = find_backbone(options.backbone)
+    spec = ImageSpec("multilevel", backbone, len(data.labels), frozen=True, pooled=True)
     model = pretrained_model(spec, None)
     study = Study(FROZEN, cache=options.output)
     fitter = Fitter(model, study, data, options.output, torch.device("cpu"), Monitor())

@@ -50,13 +50,13 @@ def test_the_interval_is_paired_so_twins_differ_by_exactly_nothing(tmp_path):
         ({"arch": "mean"}, "only one setting"),
         ({"arch": ["mean", "max"], "combine": "add"}, "--combine cannot be used with these architectures"),
         ({"arch": ["mean", "max"], "folds": 0}, "needs folds"),
-        ({"arch": ["mean", "max"], "images": "."}, "mean is not an architecture for images"),
+        ({"arch": ["mean", "max"], "images": ".", "features": None}, "mean is not an architecture for images"),
         ({"arch": ["dsmil-catt", "abmil-catt"], "pool": "critical"}, "only DSMIL"),
     ],
 )
 def test_a_comparison_that_means_nothing_is_refused(tmp_path, keywords, cause):
     with pytest.raises(UsageError, match=cause):
-        compare(**bags(tmp_path, ["a", "b"] * 6), **keywords)
+        compare(**bags(tmp_path, ["a", "b"] * 6) | keywords)
 
 
 def test_sets_of_features_are_paired_on_the_cases_that_all_can_read(tmp_path):
