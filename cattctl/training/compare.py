@@ -21,6 +21,7 @@ from cattctl.training.bags.checks import check_bag_options
 from cattctl.training.bags.dataset import Dataset
 from cattctl.training.bags.features import make_dataset
 from cattctl.training.bags.pairing import keep_shared_files, pair_datasets
+from cattctl.training.bags.patients import in_unit
 from cattctl.training.bags.recipe import DEFAULT_ARCHITECTURE, unused_options
 from cattctl.training.bags.run import Trained, run_study
 from cattctl.training.bags.study import Study, plan_studies
@@ -146,6 +147,7 @@ def _train_and_tabulate(
         require_same_comparison(options.output, {folder: study.inputs() for folder, (_, study) in planned.items()})
     made = {name: _make_dataset(plans.pop(name), monitor) for name in by_set}  # popping frees each encoder in turn
     paired = pair_datasets(made, next(iter(studies.values())).splits)
+    paired = {name: in_unit(data, next(iter(studies.values())).unit) for name, data in paired.items()}
     datasets = {setting: paired[name] for name, settings in by_set.items() for setting in settings}
     data = next(iter(paired.values()))  # they all have the same cases
 

@@ -18,6 +18,7 @@ from PIL import Image
 from cattctl import Cancelled, CattctlError, Engine, runs
 from cattctl.engine import images
 from cattctl.engine.bundle.manifest import ImageRule
+from cattctl.engine.bundle.tasks import task_of
 from cattctl.engine.outputs import label_maps
 from cattctl.errors import Rejected
 from cattctl.kernels import variance_modulation
@@ -46,7 +47,10 @@ def test_the_engine_gives_the_trained_model_s_scores(scorer, image_run):
     logits, variance = model(torch.tensor(images.fitted(RED, run.image))[None])[0, :6].split(3)
     result = scorer.infer(np.asarray(RED), external_id="7")
     assert (result.status, result.prediction, result.external_id, scorer.kind) == ("ok", ["red"], "7", "image")
-    assert list(result.probabilities.values()) == pytest.approx(logits.sigmoid().tolist(), abs=1e-5)
+    pairs = zip(run.calibrations, logits.sigmoid().tolist(), strict=True)
+    red, green, blue = (calibration.apply([1 - raw, raw], "softmax")[1] for calibration, raw in pairs)
+    assert list(result.probabilities.values()) == pytest.approx([red, green, blue], abs=1e-5)
+    assert list(result.uncertainty.values()) == pytest.approx([1 - red, green, blue], abs=1e-5)
     assert list(result.variance.values()) == pytest.approx(variance.tolist(), abs=1e-5)
 
 
@@ -80,6 +84,11 @@ def test_planes_of_16_bits_are_read_though_pillow_would_scramble_them(tmp_path):
 def test_a_red_out_inside_a_black_surround_is_blank(scorer):
     disc = np.hypot(*np.mgrid[-50:50, -50:50]) < 50
     assert codes(scorer.infer(disc[..., None] * np.array([200, 30, 30], np.uint8)))[0] == "blank"
+
+
+def test_a_foreign_picture_is_unlike_training_and_the_frames_are_not(scorer, frames):
+    assert "unlike_training" in codes(scorer.infer(tissue(64, 80)))
+    assert np.mean([result.novelty > 1 for result in scorer.infer_many(frames.glob("*.png"))]) < 0.025
 
 
 def test_a_rotated_jpeg_is_set_upright(tmp_path):
@@ -156,14 +165,20 @@ def test_auto_scores_only_a_close_call_again_and_forced_int8_says_so(image_bundl
     exact = list(scorer.infer_many(paths))
 
     def near_the_first(manifest):
-        thresholds = (exact[0].probabilities["red"], *manifest.decision.thresholds[1:])
-        return replace(manifest, decision=replace(manifest.decision, thresholds=thresholds))
+        red, _, _ = task_of(manifest).uncalibrated(list(exact[0].probabilities.values()))
+        return replace(
+            manifest, decision=replace(manifest.decision, thresholds=(red, *manifest.decision.thresholds[1:]))
+        )
 
     path = reseal(image_bundle, tmp_path / "m.catt", near_the_first)
-    with Engine(path) as auto, Engine(path, precision="int8") as forced:
-        for found, rough, expected in zip(auto.infer_many(paths), forced.infer_many(paths), exact, strict=True):
-            assert found.runtime.rescored == (found.runtime.precision == "fp32") == (codes(rough) == ["uncertain"])
-            assert found.probabilities == pytest.approx((expected if rough.reasons else rough).probabilities, abs=1e-5)
+    with Engine(path) as auto, Engine(path, precision="int8") as forced, Engine(path, precision="fp32") as in_float:
+        for found, rough, expected in zip(*(each.infer_many(paths) for each in (auto, forced, in_float)), strict=True):
+            rescored = found.runtime.rescored
+            assert rescored == (found.runtime.precision == "fp32")
+            assert found.probabilities == pytest.approx((expected if rescored else rough).probabilities, abs=1e-5)
+            assert found.prediction == expected.prediction
+            assert rescored or not any("rounding" in reason.message for reason in rough.reasons)
+        assert "rounding in int8" in forced.infer(paths[0]).reasons[0].message
         assert auto.infer(paths[0]).runtime.rescored and not all(r.runtime.rescored for r in auto.infer_many(paths))
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from cattctl.engine.backends import Runner
-from cattctl.engine.bundle.manifest import most_moved
+from cattctl.engine.bundle.margins import margin_for
+from cattctl.engine.bundle.tasks import MultiLabel
 from cattctl.engine.image_head import Row
 from cattctl.exporting import parity
 from cattctl.exporting.int8.calibration import readable_images
@@ -19,7 +20,6 @@ from cattctl.runs import ImageRun, RunImage
 MIN_IMAGES = 16
 MAX_IMAGES = 320
 MAX_MAP_LOSS = 0.01
-COVERED = 0.995  # of the scores. The very worst of thousands would have `auto` score half of all images twice
 VERIFY_MARGIN = 1.5  # on the worst move here, since a site may verify on more images
 
 
@@ -27,7 +27,7 @@ class ImageChecker:
     """Scores a run's images in float and in INT8."""
 
     def __init__(self, run: ImageRun, images: Sequence[RunImage]) -> None:
-        self._decision = run.decision
+        self._task = MultiLabel(run.decision, run.calibrations, run.unlearned)
         pixels = readable_images([Path(image.path) for image in images], run.image)
         readable = [image for image in images if Path(image.path) in pixels]
         self._pixels = np.array(list(pixels.values()))
@@ -46,8 +46,8 @@ class ImageChecker:
         in_int8 = self._score(quantised)
         if not np.isfinite(in_int8.logits).all():
             return NOT_FINITE
-        shifts = np.abs(in_float.logits - in_int8.logits)
-        covered_move, worst_move = most_moved(np.quantile(shifts, (COVERED, 1), method="higher")).tolist()
+        shift = float(np.abs(in_float.logits - in_int8.logits).max())
+        worst_move = margin_for(shift, self._task.decision)
         before = metrics.mean_average_precision(self._targets, in_float.logits)
         after = metrics.mean_average_precision(self._targets, in_int8.logits)
         figures = {
@@ -56,16 +56,14 @@ class ImageChecker:
             "map": after,
             "largest_move": float(np.abs(in_float.probabilities - in_int8.probabilities).max()),
             "move_limit": worst_move * VERIFY_MARGIN,
-            "close_calls": float(
-                np.mean([self._decision.margin(row) <= covered_move for row in in_int8.probabilities])
-            ),
+            "close_calls": float(np.mean([not self._task.is_settled(row, shift) for row in in_int8.probabilities])),
         }
         doubt = f"its mAP falls from {before:.3f} to {after:.3f}" if before - after > MAX_MAP_LOSS else None
-        return ScoreCheck(figures, covered_move, doubt)
+        return ScoreCheck(figures, worst_move, doubt)
 
     def _score(self, runner: Runner) -> Row:
         cores = usable_cores()
         parts = np.array_split(self._pixels, min(cores, len(self._pixels)))
         with ThreadPoolExecutor(cores) as threads:
             rows = np.concatenate(list(threads.map(partial(parity.encode, runner), parts)))
-        return Row(rows, len(self._decision.classes))
+        return Row(rows, len(self._task.decision.classes))

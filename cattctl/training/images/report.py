@@ -7,8 +7,8 @@ import numpy as np
 from cattctl.engine.bundle.manifest import Estimate
 from cattctl.engine.bundle.tasks import MultiLabel
 from cattctl.evaluation.class_exhibits import Answers, class_exhibits
-from cattctl.evaluation.exhibits import Axis, Exhibit, Line, Plot, Table, with_interval
-from cattctl.runs import ImageRun
+from cattctl.evaluation.exhibits import Axis, Exhibit, Line, Plot, Table, figure_files, with_interval
+from cattctl.runs import REPORT, ImageRun
 from cattctl.training.cross_validate import CrossValidation
 from cattctl.training.images.fit import Fit
 from cattctl.training.images.held_out import TestedImages
@@ -17,15 +17,18 @@ from cattctl.training.report import render
 TRUST = {"ece": "Calibration error", "uncertain": "Share uncertain", "wrong_of_certain": "Share wrong, of the rest"}
 
 
-def render_report(
+def report_files(
     run: ImageRun,
     validation: CrossValidation[Fit],
     tested: Sequence[TestedImages],
     estimates: dict[str, Estimate],
     final: Fit,
     epochs: int,
-) -> str:
-    """Return the report's HTML. `tested` are each fold's, and `epochs` those of one fit, with any of fine-tuning."""
+) -> dict[str, str]:
+    """Return the text of the report and of each plot, by its file's name.
+
+    `tested` are each fold's, and `epochs` those of one fit, with any of fine-tuning.
+    """
     labels = run.decision.classes
     shown: list[Exhibit] = [_label_table(run, estimates)]
     if tested:
@@ -35,7 +38,8 @@ def render_report(
         )
         shown += [_trust_table(labels, pooled), *class_exhibits(answers)]
     shown.append(_learning_plot(validation.fits, final, epochs))
-    return render("images/report.html", run=run, summary=validation.summary, estimates=estimates, shown=shown)
+    page = render("images/report.html", run=run, summary=validation.summary, estimates=estimates, shown=shown)
+    return {REPORT: page, **figure_files(shown)}
 
 
 def _label_table(run: ImageRun, estimates: dict[str, Estimate]) -> Table:

@@ -32,7 +32,7 @@ from cattctl.training.images.dataset import ImageSet, load_images
 from cattctl.training.images.fit import Fit, Fitter, Study
 from cattctl.training.images.held_out import Calibrator, TestedImages
 from cattctl.training.images.recipe import DEFAULT_ARCHITECTURE, DEFAULT_IMAGE_SIZE, FINE_TUNING, choose_recipe
-from cattctl.training.images.report import render_report
+from cattctl.training.images.report import report_files
 from cattctl.training.monitor import Monitor
 from cattctl.training.options import Options, named
 from cattctl.training.overwriting import Inputs
@@ -154,12 +154,11 @@ def _texts(
 ) -> dict[str, str]:
     """Return the run's text files, by name."""
     labels = [";".join(image.labels) for image in record.images]
-    texts = validation.files("file", [case.slide_id for case in data.cases], labels, data.labels)
+    texts = validation.files("file", [case.slide_id for case in data.cases], labels, data.labels, data.cases)
     estimates = held_out.estimates(data, validation)
     found = audit.Audit(estimates=estimates, warnings=record.training["warnings"])
     texts[runs.AUDIT] = json.dumps(asdict(found), indent=1) + "\n"
-    texts[runs.REPORT] = render_report(record, validation, tested, estimates, final, study.epochs)
-    return texts
+    return texts | report_files(record, validation, tested, estimates, final, study.epochs)
 
 
 def _image_spec(options: Options, labels: int) -> ImageSpec:

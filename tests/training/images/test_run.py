@@ -107,8 +107,9 @@ def test_the_run_holds_out_of_fold_predictions_that_its_metrics_follow_from(imag
     assert found["ap_red"] == pytest.approx({"mean": np.mean(red), "std": np.std(red)})
     assert found.keys() > {"map", "cp", "cr", "cf1", "op", "or", "of1", "tuned_cf1"}
     assert f"mAP {found['map']['mean']:.3f}" in (image_run / "report.html").read_text()
-    files = {path.name for path in image_run.iterdir()}
+    files = {path.name for path in image_run.iterdir() if path.is_file()}
     assert files == {"run.json", "model.safetensors", "metrics.json", "predictions.csv", "audit.json", "report.html"}
+    assert (image_run / "figures/calibration.svg").exists()
     low, high = json.loads((image_run / "audit.json").read_text())["estimates"]["map"]["interval"]
     assert low <= found["map"]["mean"] <= high
 
@@ -280,12 +281,12 @@ def test_runs_that_share_a_cache_never_get_each_other_s_states_or_damaged_ones(s
 def test_a_finished_run_is_replaced_only_by_the_same_one_or_on_request(study):
     study.train(folds=0)
     run = study.train(folds=0)
-    finished = {path: path.read_bytes() for path in run.path.iterdir()}
+    finished = {path: path.read_bytes() for path in run.path.rglob("*.*")}
 
     def assert_refused(cause, **settings):
         with pytest.raises(CattctlError, match=cause):
             study.train(folds=0, **settings)
-        assert {path: path.read_bytes() for path in run.path.iterdir()} == finished
+        assert {path: path.read_bytes() for path in run.path.rglob("*.*")} == finished
 
     assert_refused("seed is 0 there, and 1 here", seed=1)
     assert_refused("architecture is multilevel there, and plain here", arch="plain")
