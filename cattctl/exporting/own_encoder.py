@@ -158,12 +158,15 @@ def _encoder_of(
 def _require_tiles_apart(encoder: OnnxEncoder) -> None:
     """Refuse a graph in which a tile's features depend on its batch, since batches differ between machines."""
     tiles = torch.from_numpy(parity.probe_tiles(encoder.tile_size))
-    advice = "Export the model in eval mode, with a dynamic batch axis."
+    advice = (
+        "Export the model in eval mode, with a dynamic batch axis. In PyTorch, give torch.onnx.export an example of "
+        'two images, and dynamic_shapes=({0: "batch"},).'
+    )
     try:
         together = encoder(tiles).numpy()
         alone = torch.cat([encoder(tile) for tile in tiles.split(1)]).numpy()
     except RuntimeError as error:
-        raise CattctlError(f"{encoder.name} cannot encode several tiles at once. {advice} It says: {error}") from error
+        raise CattctlError(f"{encoder.name} cannot encode several tiles at once. {advice}") from error
     if not np.isfinite(alone).all():
         raise CattctlError(f"{encoder.name} gives NaN or infinity. Check it, and mean and std (--mean, --std).")
     if together.shape != alone.shape or parity.relative_error(together, alone) > parity.FLOAT_LIMIT:
