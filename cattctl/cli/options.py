@@ -152,12 +152,20 @@ tiles = together(
         type=click.Choice(get_args(Icc)),
         help="Ignore each slide's colour profile, or use it to convert the tiles to sRGB.  [default: ignore]",
     ),
+    click.option(
+        "--mean",
+        metavar="R,G,B",
+        help="What to subtract from each colour, on a scale of 0 to 1. An ONNX file needs it.  "
+        "[default: the encoder's]",
+    ),
+    click.option("--std", metavar="R,G,B", help="What to divide each colour by, after --mean is subtracted."),
 )
 extractor = together(
     click.option(
         "--extractor",
         metavar="NAME",
-        help="The encoder, which turns tiles into features: resnet18, uni, virchow2 and others, or timm:NAME.",
+        help="The encoder, which turns tiles into features: resnet18, uni, virchow2, conch and others, timm:NAME, "
+        "timm:hf-hub:OWNER/NAME, or your own FILE.onnx.",
     ),
     click.option("--weights", type=FILE, help="A file with the encoder's weights, in place of a download."),
     tiles,

@@ -15,6 +15,7 @@ from cattctl.cohort.cases import Cohort
 from cattctl.cohort.folds import patients_of
 from cattctl.errors import refuse_settings
 from cattctl.evaluation import bootstrap
+from cattctl.exporting.own_encoder import OnnxEncoder
 from cattctl.models.encoders.encoder import EncoderModule
 from cattctl.results import Reason
 from cattctl.training.bags.checks import check_bag_options
@@ -181,7 +182,7 @@ def _plan_sets(by_set: dict[str, dict[str, Options]]) -> dict[str, _Plan]:
 
 def _make_dataset(plan: _Plan, monitor: Monitor) -> Dataset:
     data = make_dataset(plan.cohort, plan.encoder, list(plan.studies.values()), plan.options, monitor)
-    if plan.options.weights:
+    if plan.options.weights or isinstance(plan.encoder, OnnxEncoder):
         return data
     return replace(data, encoder=None)  # export fetches a published encoder by name, so each run need not hold a copy
 

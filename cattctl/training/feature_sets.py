@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from cattctl.errors import UsageError
+from cattctl.errors import UsageError, refuse_settings
+from cattctl.exporting.own_encoder import is_onnx_file
 from cattctl.training.options import named, one_or_several
 from cattctl.training.overwriting import SEED_SUFFIX
 
@@ -32,10 +33,14 @@ def feature_sets(keywords: Keywords) -> dict[str, Keywords]:
     if len(encoders) <= 1:
         return {ONLY_SET: first}
 
+    if not any(map(is_onnx_file, encoders)):
+        refuse_settings("with several encoders and no ONNX file", mean=keywords.get("mean"), std=keywords.get("std"))
     sets = {}
     names = names_of([Path(encoder).parts for encoder in encoders], "extractor")
     for name, encoder in zip(names, encoders, strict=True):
         sets[name] = first | {"extractor": encoder, "weights": weights.get(encoder)}
+        if not is_onnx_file(encoder):  # a named encoder keeps its own normalisation
+            sets[name] |= {"mean": None, "std": None}
         if keywords.get("slides") and not keywords.get("cache"):  # or one encoder's files would replace another's
             sets[name]["cache"] = Path(keywords["output"], "features", name)
     return sets

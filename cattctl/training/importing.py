@@ -11,9 +11,9 @@ from cattctl import runs
 from cattctl.aliases import PathLike, Progress
 from cattctl.engine.bundle.manifest import Decision
 from cattctl.errors import CattctlError, UsageError, refuse_settings
+from cattctl.exporting.encoders import ByColour, choose_encoder, read_norm
 from cattctl.files import sha256_of
 from cattctl.models.aggregators.nystrom import Keep
-from cattctl.models.encoders.encoder import load_encoder
 from cattctl.models.head import HeadSpec
 from cattctl.models.importers import Unstated, import_head
 from cattctl.runs import Run
@@ -41,11 +41,13 @@ def import_checkpoint(
     keep: Keep | None = None,
     value_relu: bool = False,
     average: bool = False,
-    extractor: str | None = None,
+    extractor: PathLike | None = None,
     weights: PathLike | None = None,
     tile_size: int | None = None,
     mpp: float | None = None,
     icc: str | None = None,
+    mean: ByColour | None = None,
+    std: ByColour | None = None,
     overwrite: bool = False,
     progress: Progress | None = None,
     cancel: threading.Event | None = None,
@@ -63,11 +65,13 @@ def import_checkpoint(
         value_relu: For DSMIL with a linear query: whether its code is from September 2022 or later.
         average: For DSMIL: whether it was trained with dsmil-wsi's `--average`. The thresholds are then for the sum
             of two probabilities, from 0 to 2.
-        extractor: The encoder that made its features. It needs `tile_size` and `mpp`.
+        extractor: The name or ONNX file of the encoder that made its features. It needs `tile_size` and `mpp`.
         weights: A file of the encoder's weights, in place of a download.
         tile_size: The side of the training tiles, in pixels.
         mpp: The training tiles' microns per pixel.
         icc: "srgb" if the slides' colour profiles were applied to the tiles, and otherwise "ignore".
+        mean: What the encoder subtracts from red, green and blue, on a scale of 0 to 1. An ONNX file needs it.
+        std: What it then divides them by.
         overwrite: Whether to replace a finished run that has other settings or weights.
         progress: Called with a step's name, how much of it is done, and its total.
         cancel: Set it from any thread to stop the work.
@@ -82,7 +86,8 @@ def import_checkpoint(
     path = read_input_file(checkpoint)
     folder = read_output_folder(output)
     names = _read_classes(classes)
-    _check_encoder_options(extractor, weights=weights, tile_size=tile_size, mpp=mpp, icc=icc)
+    norm = read_norm(mean, std)
+    _check_encoder_options(extractor, weights=weights, tile_size=tile_size, mpp=mpp, icc=icc, mean=norm)
     if keep is not None:
         read_choice("keep", keep, CHOICES["keep"])
     overwrite = read_true_or_false("overwrite", overwrite)
@@ -97,7 +102,7 @@ def import_checkpoint(
     stated_thresholds = _read_thresholds(thresholds, head.spec)
     encoder = None
     if extractor:
-        encoder = load_encoder(extractor, tile_size, Path(weights) if weights else None, mpp, icc)
+        encoder = choose_encoder(extractor, tile_size, Path(weights) if weights else None, mpp, icc, norm)
     if encoder and encoder.width != head.spec.width:
         raise CattctlError(f"{path} takes {head.spec.width} features, but {encoder.name} makes {encoder.width}.")
 
@@ -134,7 +139,7 @@ def _read_classes(classes: str | Sequence[str]) -> tuple[str, ...]:
     return names
 
 
-def _check_encoder_options(extractor: str | None, **options: object) -> None:
+def _check_encoder_options(extractor: PathLike | None, **options: object) -> None:
     """Refuse an encoder without its tiles, and its options without an encoder."""
     if not extractor:
         refuse_settings("without --extractor", **options)

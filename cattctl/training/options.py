@@ -74,7 +74,7 @@ FOR_BAGS = (
     *("time_column", "event_column", "event_value", "clinical"),
     *("members", "dictionary_size", "combine", "pool", "parameters", "deconfound"),
     *("weight_decay", "dropout", "sample_tiles"),
-    *("extractor", "tile_size", "mpp", "icc", "slide_mpp", "backend", "precision"),
+    *("extractor", "tile_size", "mpp", "icc", "mean", "std", "slide_mpp", "backend", "precision"),
 )
 
 
@@ -131,10 +131,12 @@ class Options:
     sample_tiles: int | None = None
 
     # A slide model's encoder
-    extractor: str | None = None
+    extractor: PathLike | None = None
     tile_size: int | None = None
     mpp: float | None = None
     icc: str | None = None
+    mean: str | float | Sequence[float] | None = None
+    std: str | float | Sequence[float] | None = None
     slide_mpp: float | None = None
 
     # An image model

@@ -61,6 +61,7 @@ def encoder_inputs(encoder: EncoderModule | None) -> Inputs:
         "the encoder": fingerprint.architecture,
         "the encoder's weights": digest_of(fingerprint.weights_sha256),
         "the encoder's pooling": fingerprint.pooling,
+        "the encoder's mean and std": [*fingerprint.mean, *fingerprint.std],
         "tile_size": fingerprint.tiling.size,
         "mpp": fingerprint.tiling.mpp,
         "icc": fingerprint.tiling.icc,

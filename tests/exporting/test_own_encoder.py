@@ -1,7 +1,5 @@
 """A user's own ONNX file as an encoder."""
 
-import shutil
-
 import numpy as np
 import onnx
 import pytest
@@ -143,17 +141,18 @@ def test_a_named_encoder_keeps_a_stated_normalisation(weights):
     assert runs.fingerprint_of(recorded_encoder(fingerprint, weights)) == fingerprint
 
 
-def test_it_is_compared_exported_and_scored_with_once_its_file_is_gone(cohort, weights, slide, tmp_path):
+def test_it_is_compared_exported_and_scored_with_once_its_file_is_gone(cohort, slide, tmp_path):
     path = saved(small_cnn(), tmp_path)
-    encoders = "--extractor", "timm:test_resnet", "--weights", f"timm:test_resnet={weights}", "--extractor", path
+    onnx.save(small_cnn(("n", 3, 16, 16)), tmp_path / "coarse.onnx")
+    (tmp_path / "labels.csv").write_text("".join((cohort / "labels.csv").read_text().splitlines(keepends=True)[:9]))
+    encoders = "--extractor", tmp_path / "coarse.onnx", "--extractor", path
     tiles = "--mean", "0.7,0.5,0.6", "--std", "0.2,0.3,0.25", "--tile-size", TILE
-    quick = "--arch", "mean", "--members", 1, "--folds", 2
-    cattctl("compare", cohort / "labels.csv", "--slides", cohort, *encoders, *tiles, *quick, "-o", tmp_path / "out")
-    assert runs.load_run(tmp_path / "out/timm-test_resnet_mean").fingerprint.mean != NORM[0]
+    quick = "--arch", "mean", "--members", 1, "--folds", 2, "--threads", 1
+    cattctl("compare", tmp_path / "labels.csv", "--slides", cohort, *encoders, *tiles, *quick, "-o", tmp_path / "out")
+    assert runs.load_run(tmp_path / "out/coarse_mean").fingerprint.input_size == 16
 
     path.unlink()
-    shutil.move(tmp_path / "out/mine_mean", tmp_path / "run")
-    export = "export", tmp_path / "run", "-o", tmp_path / "m.catt"
+    export = "export", tmp_path / "out/mine_mean", "-o", tmp_path / "m.catt"
     assert "cannot have the target torch" in cattctl(*export, "--target", "torch", status=2).stderr
     cattctl(*export, "--precision", "int8")
     with Engine(tmp_path / "m.catt", precision="fp32") as engine:

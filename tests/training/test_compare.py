@@ -93,6 +93,8 @@ def test_each_encoder_has_its_own_name_weights_and_folder_of_features():
         "model": ("timm:hf-hub:owner/model", None, "out/features/model"),
         "ctranspath": ("ctranspath", "a=b.pth", "out/features/ctranspath"),
     }
+    stated = feature_sets({"extractor": ["uni", "mine.onnx"], "mean": 0, "std": 1})
+    assert {name: own["std"] for name, own in stated.items()} == {"uni": None, "mine": 1}
     (only,) = feature_sets({"extractor": ("uni",), "weights": ("epoch=3.pth",), "features": ()}).values()
     assert only == {"extractor": "uni", "weights": "epoch=3.pth", "features": None}
 
@@ -103,6 +105,7 @@ def test_each_encoder_has_its_own_name_weights_and_folder_of_features():
         ({"extractor": ["uni", "ctranspath"], "weights": "c.pth"}, "as ENCODER=FILE"),
         ({"extractor": ["uni", "ctranspath"], "weights": {"virchow": "c.pth"}}, "virchow, which is not one"),
         ({"extractor": "uni", "weights": ["a.pth", "b.pth"]}, "two files for one encoder"),
+        ({"extractor": ["uni", "virchow"], "mean": 0, "std": 1}, "no ONNX file"),
         ({"features": ["bags", "./bags/"]}, "the same value twice"),
     ],
 )

@@ -4,7 +4,7 @@ from cattctl.errors import UsageError
 from cattctl.training.bags.recipe import ARCHITECTURES, DEFAULT_ARCHITECTURE, PRESETS, unused_options
 from cattctl.training.options import FOR_IMAGES, Options, named
 
-FOR_ENCODING = ("extractor", "weights", "tile_size", "mpp", "icc", "cache", "precision")
+FOR_ENCODING = ("extractor", "weights", "tile_size", "mpp", "icc", "mean", "std", "cache", "precision")
 
 
 def check_bag_options(options: Options) -> None:

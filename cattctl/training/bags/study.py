@@ -15,7 +15,8 @@ from cattctl.cohort.split_files import own_splits, read_splits
 from cattctl.cohort.targets import class_numbers, require_classes, warn_of_lone_labels
 from cattctl.cohort.units import choose_unit, patients_among, split_of_patients
 from cattctl.errors import CattctlError, listed
-from cattctl.models.encoders.encoder import EncoderModule, load_encoder
+from cattctl.exporting.encoders import choose_encoder, read_norm
+from cattctl.models.encoders.encoder import EncoderModule
 from cattctl.training import overwriting
 from cattctl.training.bags.deconfound import Remedies, choose_remedies
 from cattctl.training.bags.recipe import DEFAULT_ARCHITECTURE, Recipe, choose_recipe, for_outcomes
@@ -125,7 +126,8 @@ def plan_studies(settings: Sequence[Options]) -> tuple[Cohort, EncoderModule | N
     encoder = None
     if options.slides:
         name = options.extractor or DEFAULT_ENCODER
-        encoder = load_encoder(name, options.tile_size, options.weights, options.mpp, options.icc)
+        norm = read_norm(options.mean, options.std)
+        encoder = choose_encoder(name, options.tile_size, options.weights, options.mpp, options.icc, norm)
     data_inputs = {
         **overwriting.split_inputs(splits),
         **overwriting.cohort_inputs(cohort),
