@@ -1,6 +1,6 @@
 """Whether a bundle that is exported for a sensitivity or a specificity gives it on new patients.
 
-    python -m benchmarks.operating_point LABELS FEATURES -o WORK/ [--level 0.95] [--arch dsmil-catt] [--seed 0]
+    python -m benchmarks.operating_point LABELS FEATURES -o WORK/ [--level 0.95] [--arch NAME] [--members N] [--seed 0]
 
 It trains a model on each four fifths of the patients, exports it for each goal, and scores the other fifth.
 """
@@ -37,7 +37,7 @@ def figures(outcomes):
     }
 
 
-def measure(labels, features, output, level, arch, seed):
+def measure(labels, features, output, level, arch, members, seed):
     """Yield each fifth's figures beside those on its bundle's card, and then the figures of all the fifths."""
     with labels.open(newline="") as file:
         rows = list(csv.DictReader(file))
@@ -46,11 +46,11 @@ def measure(labels, features, output, level, arch, seed):
     patients = np.array([row["patient_id"] for row in rows])
     pooled = {"sensitivity": [], "specificity": []}
     for number, fold in enumerate(stratified_folds(classes, patients, FOLDS, seed)):
-        work = output / f"{arch}-{seed}-{number}"
+        work = output / f"{arch}-{members}-{seed}-{number}"
         known = write_rows(work / "known.csv", rows, fold.training)
         unseen = write_rows(work / "unseen.csv", rows, fold.test)
         if not (work / "run/run.json").exists():
-            cattctl.train(known, features=features, arch=arch, site_folds=0, output=work / "run")
+            cattctl.train(known, features=features, arch=arch, members=members, site_folds=0, output=work / "run")
         for goal, everyone in pooled.items():
             model = cattctl.export(work / "run", output=work / f"{goal}.catt", **{goal: level})
             point = cattctl.ModelCard.read(model).to_dict()["operating_point"]
@@ -74,6 +74,7 @@ def main():
     parser.add_argument("-o", "--output", type=Path, required=True)
     parser.add_argument("--level", type=float, default=0.95)
     parser.add_argument("--arch", default="dsmil-catt")
+    parser.add_argument("--members", type=int)
     parser.add_argument("--seed", type=int, default=0)
     for line in measure(**vars(parser.parse_args())):
         print(json.dumps(line), flush=True)
