@@ -176,7 +176,7 @@ def test_the_card_says_what_it_predicts(survival, regression):
     assert lines["Held out"] == "c_index 0.700 ± 0.020"
     assert lines["Risk groups"] == "low up to 0, then high; a risk within 0.08 of a cut is uncertain"
     assert lines["int8 encoder"].startswith("moves a risk by up to")
-    assert dict(ModelCard.read(regression).lines())["Interval"] == "90%, from -8 to +12 about the value"
+    assert dict(ModelCard.read(regression).lines())["Interval"] == "90%, from 8 below the value to 12 above it"
 
 
 def test_what_is_only_for_classes_is_refused(survival_run, survival, tmp_path):

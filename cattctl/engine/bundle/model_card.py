@@ -11,7 +11,7 @@ from cattctl.aliases import MEASURED_PRECISIONS, PathLike
 from cattctl.engine.bundle.archive import Bundle
 from cattctl.engine.bundle.calibration import Calibration
 from cattctl.engine.bundle.manifest import Estimate, Graph, Manifest, TrainingSummary
-from cattctl.engine.bundle.rules import RiskRule, ValueRule
+from cattctl.engine.bundle.rules import RiskRule, ValueRule, number_text
 from cattctl.engine.bundle.tasks import MultiLabel, Survival, task_of
 
 Lines = list[tuple[str, str]]  # a title and a text each
@@ -133,17 +133,16 @@ def _head_lines(manifest: Manifest) -> Lines:
 def _value_lines(rule: ValueRule) -> Lines:
     interval = "none, so every result is `review`: training held out too few patients"
     if rule.errors:
-        below, above = rule.errors
-        interval = f"{100 * rule.coverage:g}%, from {below:+.3g} to {above:+.3g} about the value"
-    trained = f"{rule.lowest:g} to {rule.highest:g} in training"
-    return [("Predicts", f"{rule.name}, which was {trained}"), ("Interval", interval)]
+        below, above = (number_text(abs(error), 3) for error in rule.errors)
+        interval = f"{100 * rule.coverage:g}%, from {below} below the value to {above} above it"
+    return [("Predicts", f"{rule.name}, which was {rule.range_text} in training"), ("Interval", interval)]
 
 
 def _risk_lines(rule: RiskRule) -> Lines:
     groups = [f"{name} up to {cut:.3g}" for name, cut in zip(rule.groups, rule.cuts, strict=False)]
     uncertain = f"a risk within {Survival(rule).band:.3g} of a cut is uncertain"
     return [
-        ("Predicts", f"a risk, and a survival curve up to {rule.name} {rule.times[-1]:g}"),
+        ("Predicts", f"a risk, and a survival curve up to {rule.name} {number_text(rule.times[-1])}"),
         ("Risk groups", f"{', '.join(groups)}, then {rule.groups[-1]}; {uncertain}"),
     ]
 

@@ -15,6 +15,11 @@ from cattctl.aliases import Floats
 LARGEST_RISK = 100  # Every curve has fallen to 0 long before, and a larger one could overflow.
 
 
+def number_text(number: float, digits: int = 6) -> str:
+    """Return a number with so many significant digits, and no exponent."""
+    return np.format_float_positional(number, digits, fractional=False, trim="-")
+
+
 @dataclass(frozen=True, kw_only=True)
 class ValueRule:
     """What a regression model's output means, in the units of its label column."""
@@ -36,13 +41,18 @@ class ValueRule:
             raise ValueError("a value rule needs a scale and a spread above 0, and a range in order")
         if not 0 < self.coverage < 1:
             raise ValueError("an interval's coverage must be between 0 and 1")
-        if self.errors is not None and (len(self.errors) != 2 or self.errors[0] > self.errors[1]):
-            raise ValueError("an interval needs two errors, in order")
+        if self.errors is not None and (len(self.errors) != 2 or not self.errors[0] <= 0 <= self.errors[1]):
+            raise ValueError("an interval needs two errors, one on each side of the value")
 
     @property
     def gives(self) -> str:
         """The name of its answer, in a result and in messages."""
         return "value"
+
+    @property
+    def range_text(self) -> str:
+        """The range of the training values, such as "5 to 75"."""
+        return f"{number_text(self.lowest)} to {number_text(self.highest)}"
 
     def value(self, outputs: ArrayLike) -> float:
         """Return the value that the head's one output stands for."""

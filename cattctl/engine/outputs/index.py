@@ -18,7 +18,7 @@ from cattctl.aliases import PathLike
 from cattctl.csv_files import csv_text
 from cattctl.engine.outputs.contents import HEATMAP, REPORT, RESULT, text
 from cattctl.engine.outputs.html import STATUS_WORDS, is_our_page, render
-from cattctl.engine.outputs.wording import time_text
+from cattctl.engine.outputs.wording import few_points, time_text
 from cattctl.errors import CattctlError
 from cattctl.files import INDEXES, TABLES, whole_file, write_text
 from cattctl.results import Result
@@ -247,7 +247,7 @@ def _number_columns(results: list[Result]) -> list[str]:
         columns += VALUE_COLUMNS
     if any(result.risk is not None for result in results):
         columns += RISK_COLUMNS
-    times = {time for result in results if result.survival for time in result.survival.times if time > 0}
+    times = {time for result in results if result.survival for time, _ in few_points(result.survival)}
     return columns + [CURVE_PREFIX + time_text(time) for time in sorted(times)]
 
 

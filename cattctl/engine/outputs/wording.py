@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cattctl.engine.bundle.rules import LARGEST_RISK
+from cattctl.engine.bundle.rules import LARGEST_RISK, number_text
 from cattctl.results import Curve, Interval, Result
 
-MOST_DECIMALS = 6  # A smaller number is written with an exponent.
 LONGEST_NAME = 30  # so that the status still fits on a heatmap's line
 SHOWN_TIMES = 5  # at most, where the whole curve has no room
 
@@ -42,14 +41,14 @@ def _shortened(name: str) -> str:
 def value_text(value: float, interval: Interval | None) -> str:
     """Return a value with as many decimals as give the width of its interval three digits."""
     if interval is None or interval.high <= interval.low:
-        return f"{value:.6g}"
+        return number_text(value)
     decimals = max(0, 2 - math.floor(math.log10(interval.high - interval.low)))
-    return f"{value:.{decimals}f}" if decimals <= MOST_DECIMALS else f"{value:.6g}"
+    return f"{value:.{decimals}f}"
 
 
 def hazard_ratio_text(risk: float) -> str:
     """Return the hazard ratio that a risk stands for."""
-    return f"{math.exp(min(risk, LARGEST_RISK)):.3g}"
+    return number_text(math.exp(np.clip(risk, -LARGEST_RISK, LARGEST_RISK)), 3)
 
 
 def time_text(time: float) -> str:
@@ -60,8 +59,15 @@ def time_text(time: float) -> str:
 def few_points(curve: Curve) -> list[tuple[float, float]]:
     """Return some evenly spread times of the curve after its start, each with its probability."""
     points = [point for point in zip(curve.times, curve.probabilities, strict=True) if point[0] > 0]
-    step = max(1, math.ceil(len(points) / SHOWN_TIMES))
+    least = max(1, math.ceil(len(points) / SHOWN_TIMES))
+    round_steps = (step for step in range(least, len(points) // 2 + 1) if _is_round(points[step - 1][0]))
+    step = next(round_steps, least)
     return points[step - 1 :: step]
+
+
+def _is_round(time: float) -> bool:
+    """Tell whether a time has only one digit besides zeros, or is whole years of months or of days."""
+    return time == float(f"{time:.1g}") or time % 12 == 0 or time % 365 == 0
 
 
 def percent(probability: float) -> str:

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cattctl import Interval
+from cattctl import Curve, Interval
 from cattctl.engine.bundle.manifest import Decision, Graph
 from cattctl.engine.bundle.margins import margin_for, shift_for, with_scaled_margin
 from cattctl.engine.bundle.tasks import Regression, Survival
-from cattctl.engine.outputs.wording import value_text
+from cattctl.engine.outputs.wording import few_points, value_text
 from tests.numeric import RISK, VALUE
 
 
@@ -108,3 +108,12 @@ def test_a_margin_gives_its_shift_back(threshold, shift, has_rivals):
 )
 def test_a_value_has_the_digits_that_its_interval_bears(value, width, text):
     assert value_text(value, Interval(value, value + width, 0.9)) == text
+
+
+@pytest.mark.parametrize(
+    ("step", "steps", "shown"),
+    [(1, 60, [12, 24, 36, 48, 60]), (182.5, 21, [1095, 2190, 3285]), (0.5, 2, [0.5, 1]), (1, 0, [])],
+)
+def test_a_few_round_times_stand_for_a_curve(step, steps, shown):
+    curve = Curve([step * number for number in range(steps + 1)], [1.0] * (steps + 1))
+    assert [time for time, _ in few_points(curve)] == shown

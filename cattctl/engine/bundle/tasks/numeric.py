@@ -99,7 +99,7 @@ class Regression(NumericTask):
         """Return a sentence on why the value cannot be relied on, or None if it can."""
         rule = self.rule
         if self._room(outputs) < 0:
-            return f"The value lies outside those that the model learned from, {rule.lowest:g} to {rule.highest:g}."
+            return f"The value lies outside those that the model learned from, {rule.range_text}."
         if rule.errors is None:
             return "The value has no interval, because training held out too few patients to set one."
         return None
