@@ -1,9 +1,9 @@
 """Frames a second from file to score, against the same model in eager PyTorch, and what INT8 does to mAP.
 
-    python -m benchmarks.frames RUN BUNDLE [--rounds 3]
+    python -m benchmarks.frames RUN BUNDLE [--rounds 3] [--only SIDE ...]
 
 Each side runs in its own process, and is timed after a few frames. Sides take turns, and the median round counts.
-mAP is of the images that the run's final model neither learned from nor was chosen on, so train with one split.
+The frames are those that the run's final model neither learned from nor was chosen on, so train with one split.
 """
 
 import argparse
@@ -11,7 +11,7 @@ import json
 import subprocess
 import sys
 import time
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -47,7 +47,7 @@ def eager(options, workers, batch=BATCH):
     def score_files(paths):
         loader = torch.utils.data.DataLoader(paths, batch, num_workers=cores() if workers else 0, collate_fn=collate)
         logits = torch.cat([model(images)[:, : run.model.labels] for images in loader])
-        return {"probabilities": logits.sigmoid().tolist()}
+        return {"probabilities": logits.sigmoid().tolist(), "thresholds": run.decision.thresholds}
 
     @torch.inference_mode()
     def score_array(array):
@@ -60,17 +60,20 @@ def engine(options, precision):
     from cattctl import Engine
 
     for_files = Engine(options.bundle, precision=precision)
-    for_arrays = Engine(options.bundle, precision=precision, batch_size=1)
+
+    @cache
+    def for_arrays():
+        return Engine(options.bundle, precision=precision, batch_size=1)
 
     def score_files(paths):
         results = list(for_files.infer_many(paths))
         return {
             "probabilities": [list(result.probabilities.values()) for result in results],
-            "uncertainty": [list(result.uncertainty.values()) for result in results],
-            "close": [result.runtime.rescored or result.status == "review" for result in results],
+            "thresholds": list(results[0].thresholds.values()),
+            "rescored": [result.runtime.rescored for result in results],
         }
 
-    return score_files, for_arrays.infer
+    return score_files, lambda array: for_arrays().infer(array)
 
 
 SIDES = {
@@ -90,6 +93,7 @@ def time_side(options, paths):
     started = time.perf_counter()
     scores = score_files(paths)
     rate = len(paths) / (time.perf_counter() - started)
+    peak = peak_mb()  # before a second engine is loaded for single frames
 
     latencies = []
     step = max(1, len(paths) // LIVE_FRAMES)
@@ -98,41 +102,34 @@ def time_side(options, paths):
         started = time.perf_counter()
         score_array(array)
         latencies.append(1000 * (time.perf_counter() - started))
-    return {"frames_per_second": rate, "frame_ms": np.median(latencies[1:]), "peak_mb": peak_mb(), **scores}
+    return {"frames_per_second": rate, "frame_ms": np.median(latencies[1:]), "peak_mb": peak, **scores}
 
 
 def report(rounds, folder):
     """Print a line of figures for each side. `rounds` holds what `time_side` returned in each round, by side."""
-    from sklearn.metrics import roc_auc_score
-
     from cattctl import runs
     from cattctl.evaluation.metrics import mean_average_precision
 
     run = runs.load_run(folder)
-    thresholds = run.decision.thresholds
-    is_tested = np.array([image.test_only for image in run.images])
-    targets = np.array([np.isin(run.decision.classes, image.labels) for image in run.images])[is_tested]
+    targets = np.array([np.isin(run.decision.classes, image.labels) for image in run.images if image.test_only])
 
     rates = {side: np.array([each["frames_per_second"] for each in found]) for side, found in rounds.items()}
-    best_eager_rates = np.max([rate for side, rate in rates.items() if side.startswith("eager")], 0)
-    exact_predictions = np.array(rounds["fp32"][0]["probabilities"]) > thresholds
+    eager_rates = [rate for side, rate in rates.items() if side.startswith("eager")]
+    exact = rounds["fp32"][0]
+    exact_predictions = np.greater(exact["probabilities"], exact["thresholds"])
     for side, found in rounds.items():
         scores = found[0]
         probabilities = np.array(scores["probabilities"])
-        predictions = probabilities > thresholds
+        predictions = probabilities > scores["thresholds"]
         figures = {}
         for name in ("frames_per_second", "frame_ms", "peak_mb"):
             figures[name] = np.median([each[name] for each in found])
-        figures["ratios"] = rates[side] / best_eager_rates
+        if eager_rates:
+            figures["ratios"] = rates[side] / np.max(eager_rates, 0)
         figures["changed_predictions"] = (predictions != exact_predictions).sum()
-        figures["map"] = mean_average_precision(targets, probabilities[is_tested])
-        if "close" in scores:
-            is_close = np.array(scores["close"])
-            is_wrong = predictions[is_tested] != targets
-            uncertainty = np.array(scores["uncertainty"])[is_tested]
-            figures["close_share"] = is_close.mean()
-            figures["close_share_tested"] = is_close[is_tested].mean()
-            figures["uncertainty_auc"] = roc_auc_score(is_wrong.ravel(), uncertainty.ravel())
+        figures["map"] = mean_average_precision(targets, probabilities)
+        if "rescored" in scores:
+            figures["rescored"] = np.mean(scores["rescored"])
         print(json.dumps({"side": side} | {name: np.round(value, 3).tolist() for name, value in figures.items()}))
 
 
@@ -141,16 +138,17 @@ def main():
     parser.add_argument("run", type=Path)
     parser.add_argument("bundle", type=Path)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", nargs="+", choices=SIDES, default=SIDES, metavar="SIDE", help="fp32 always runs")
     parser.add_argument("--side", choices=SIDES, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.side:
         # `cattctl.runs` would import PyTorch.
         images = json.loads((options.run / "run.json").read_text())["images"]
-        print(json.dumps(time_side(options, [Path(image["path"]) for image in images])))
+        print(json.dumps(time_side(options, [Path(image["path"]) for image in images if image["test_only"]])))
         return
-    rounds = {side: [] for side in SIDES}
+    rounds = {side: [] for side in (*options.only, "fp32")}
     for _ in range(options.rounds):
-        for side in SIDES:
+        for side in rounds:
             command = [sys.executable, "-m", "benchmarks.frames", options.run, options.bundle, "--side", side]
             rounds[side].append(json.loads(subprocess.check_output(command)))
     report(rounds, options.run)

@@ -218,7 +218,8 @@ def _describe(result: Result) -> str:
     if result.probabilities:
         lines.append(_describe_probabilities(result.probabilities, result.thresholds or {}))
     if result.uncertainty:
-        lines.append("uncertainty: " + ", ".join(f"{name} {value:.3f}" for name, value in result.uncertainty.items()))
+        chances = ", ".join(f"{name} {value:.3f}" for name, value in result.uncertainty.items())
+        lines.append(f"uncertainty (the chance of a mistake): {chances}")
     lines += describe_video(result)
     if result.succeeded:
         lines.append(_describe_runtime(result))

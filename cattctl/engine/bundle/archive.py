@@ -60,7 +60,8 @@ def graph_member(graph: Graph) -> str:
 def weights_member(graph: Graph) -> str:
     """Return the name of the member that holds a graph's weights.
 
-    PyTorch's precisions share one. An ONNX graph has one only if it is too large for a single file.
+    PyTorch's precisions share one. An ONNX graph has one if it is too large for a single file, or if it is
+    an image model's in fp32.
     """
     if graph.target == "torch":
         return f"graphs/{graph.role}.safetensors"

@@ -26,6 +26,8 @@ def upgraded_manifest(stored: dict[str, Any]) -> dict[str, Any]:
     # Of the DSMIL heads that cattctl trained, those with a softmax are those that average.
     averages = str(stored.get("architecture")).startswith("dsmil") and decision.link == "softmax"
     upgraded = stored | {"averages_strongest_tile": averages}
+    if decision.rule == "each":
+        upgraded["graphs"] = [_covering_every_move(parse_record(Graph, graph)) for graph in stored["graphs"]]
     if not stored.get("calibration"):
         return upgraded
 
@@ -124,6 +126,12 @@ def _at_real_shares(
         return replace(calibration, prevalence=shares)
     equal = (1 / len(shares),) * len(shares)
     return replace(calibration, prevalence=equal).at_prevalence(shares, decision.link)
+
+
+def _covering_every_move(graph: Graph) -> dict[str, Any]:
+    """Return an image model's graph with the margin of its largest measured move. Its own covered 99.5% of them."""
+    largest_move = graph.parity.get("move_limit", 0) / 1.5  # as format 4 allowed for `verify`
+    return _as_json(replace(graph, score_error=max(graph.score_error, largest_move)))
 
 
 def _with_wider_margin(graph: Graph, old: Decision, new: Decision) -> Graph:
