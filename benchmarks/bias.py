@@ -1,11 +1,13 @@
 """What each remedy gains when a site's stain reverses, and what it costs when there is no bias.
 
-    python -m benchmarks.bias BIASED_TRAIN/ REVERSED_TEST/ PLAIN_TRAIN/ PLAIN_TEST/ -o WORK/
+    python -m benchmarks.bias --train TRAIN/... --test TEST/ -o WORK/ [--deconfound REMEDY...]
 
-Each folder holds mosaics of 96 px, 1 mpp tiles, and labels.csv with `slide_id`, `site` and `label`.
+Each folder holds mosaics of 96 px, 1 mpp tiles, and labels.csv with `slide_id`, `site` and `label`. Each training cohort
+gets a seed of its own. Run it once with tinted cohorts whose bias reverses in the test, and once with plain ones.
 """
 
 import argparse
+import statistics
 from pathlib import Path
 
 import cattctl
@@ -28,7 +30,7 @@ def auc(train: Path, test: Path, remedy: str, seed: int, work: Path) -> float:
         **MOSAIC_TILES,
     )
     model = cattctl.export(run, output=work / "model.catt", precision="fp32")
-    features = work / test.name
+    features = work / test.name / ("normalised" if "stain" in remedy else "as-scanned")
     with cattctl.Engine(model) as engine:
         for result in engine.extract_many(cattctl.slides_in(test), features):
             assert result.succeeded, result
@@ -37,17 +39,16 @@ def auc(train: Path, test: Path, remedy: str, seed: int, work: Path) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("cohorts", type=Path, nargs=4)
+    parser.add_argument("--train", type=Path, nargs="+", required=True)
+    parser.add_argument("--test", type=Path, required=True)
     parser.add_argument("-o", "--output", type=Path, required=True)
-    parser.add_argument("--deconfound", choices=REMEDIES, action="append")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--deconfound", choices=REMEDIES, nargs="+", default=REMEDIES)
     options = parser.parse_args()
-    biased_train, reversed_test, plain_train, plain_test = options.cohorts
-    print("| `--deconfound` | Bias reversed | No bias |\n|---|---|---|")
-    for remedy in options.deconfound or REMEDIES:
-        with_bias = auc(biased_train, reversed_test, remedy, options.seed, options.output)
-        without_bias = auc(plain_train, plain_test, remedy, options.seed, options.output)
-        print(f"| `{remedy}` | {with_bias:.3f} | {without_bias:.3f} |", flush=True)
+    print("| `--deconfound` | Mean AUC | Each seed's |\n|---|---|---|")
+    for remedy in options.deconfound:
+        aucs = [auc(train, options.test, remedy, seed, options.output) for seed, train in enumerate(options.train)]
+        each = ", ".join(f"{value:.3f}" for value in aucs)
+        print(f"| `{remedy}` | {statistics.mean(aucs):.3f} | {each} |", flush=True)
 
 
 if __name__ == "__main__":

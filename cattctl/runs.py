@@ -188,7 +188,7 @@ def fingerprint_of(encoder: EncoderModule) -> Fingerprint:
         mean=mean,
         std=std,
         input_size=encoder.input_size,
-        tiling=Tiling(encoder.tile_size, encoder.mpp, encoder.icc),
+        tiling=Tiling(encoder.tile_size, encoder.mpp, encoder.icc, encoder.normalised_stain),
         width=encoder.width,
         resize=encoder.entry.resize,
     )

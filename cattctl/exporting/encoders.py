@@ -43,13 +43,15 @@ def choose_encoder(
 
 def recorded_encoder(fingerprint: Fingerprint, weights: Path | None) -> EncoderModule:
     """Return the encoder that a fingerprint describes, with the weights that its run keeps or else by download."""
-    if fingerprint.architecture == own_encoder.ARCHITECTURE:
-        return own_encoder.restore_onnx_encoder(fingerprint, weights)
-    name = fingerprint.extractor
-    norm = (fingerprint.mean, fingerprint.std)
-    entry = recorded_entry(name, fingerprint.architecture, norm, fingerprint.input_size, fingerprint.resize)
     tiling = fingerprint.tiling
-    return load_entry(name, entry, tiling.size, weights, tiling.mpp, tiling.icc)
+    if fingerprint.architecture == own_encoder.ARCHITECTURE:
+        encoder: EncoderModule = own_encoder.restore_onnx_encoder(fingerprint, weights)
+    else:
+        name = fingerprint.extractor
+        norm = (fingerprint.mean, fingerprint.std)
+        entry = recorded_entry(name, fingerprint.architecture, norm, fingerprint.input_size, fingerprint.resize)
+        encoder = load_entry(name, entry, tiling.size, weights, tiling.mpp, tiling.icc)
+    return encoder.with_normalised_stain(tiling.normalised)
 
 
 def read_norm(mean: ByColour | None, std: ByColour | None) -> Norm | None:

@@ -289,7 +289,8 @@ def _load_for(
     if not norm and recorded.extractor in (name, Path(name).name):
         norm = (recorded.mean, recorded.std)
     tiling = recorded.tiling
-    return choose_encoder(name, tile_size or tiling.size, weights, mpp or tiling.mpp, icc or tiling.icc, norm)
+    encoder = choose_encoder(name, tile_size or tiling.size, weights, mpp or tiling.mpp, icc or tiling.icc, norm)
+    return encoder.with_normalised_stain(tiling.normalised)
 
 
 def _expand(paths: Sequence[Path], slide_mpp: float | None, images: bool) -> tuple[Request, ...]:

@@ -40,7 +40,7 @@ class HeadSpec:
     members: int = 1
     link: Literal["softmax", "sigmoid", "identity"] = "softmax"
     average: bool = False  # whether the strongest tile's probabilities count as much as the bag's
-    erased: int = 0  # the number of directions that are removed from the features
+    erased: int = 0  # directions that are removed from the features. Only stored runs have any
     variant: dict[str, Any] = field(default_factory=dict)  # the aggregator's own arguments, for an imported checkpoint
 
     def __post_init__(self) -> None:

@@ -146,10 +146,15 @@ def _train_and_tabulate(
     planned = {folder: (name, replace(studies[name], seed=seed)) for folder, (name, seed) in folders.items()}
     if not options.overwrite:
         require_same_comparison(options.output, {folder: study.inputs() for folder, (_, study) in planned.items()})
-    made = {name: _make_dataset(plans.pop(name), monitor) for name in by_set}  # popping frees each encoder in turn
+    made: dict[str, Dataset] = {}
+    set_of: dict[str, str] = {}
+    for name in by_set:
+        for part, plan in _split_by_stain(name, plans.pop(name)).items():  # popping frees each encoder in turn
+            made[part] = _make_dataset(plan, monitor)
+            set_of |= dict.fromkeys(plan.studies, part)
     paired = pair_datasets(made, next(iter(studies.values())).splits)
     paired = {name: in_unit(data, next(iter(studies.values())).unit) for name, data in paired.items()}
-    datasets = {setting: paired[name] for name, settings in by_set.items() for setting in settings}
+    datasets = {setting: paired[part] for setting, part in set_of.items()}
     data = next(iter(paired.values()))  # they all have the same cases
 
     by_setting: dict[str, list[Trained]] = {name: [] for name in studies}
@@ -178,6 +183,20 @@ def _plan_sets(by_set: dict[str, dict[str, Options]]) -> dict[str, _Plan]:
         options = next(iter(by_set[name].values()))
         plans[name] = _Plan(options, cohort, encoder, dict(zip(by_set[name], studies, strict=True)))
     return plans
+
+
+def _split_by_stain(name: str, plan: _Plan) -> dict[str, _Plan]:
+    """Return the plan by its name, or two if only some of its settings normalise the stain."""
+    normalised = {setting: study for setting, study in plan.studies.items() if study.remedies.stain}
+    as_scanned = {setting: study for setting, study in plan.studies.items() if not study.remedies.stain}
+    if not (normalised and as_scanned):
+        return {name: plan}
+    # In a cache, the two kinds of features of a slide get different names.
+    options = replace(plan.options, cache=plan.options.cache or plan.options.output / "features")
+    return {
+        f"{name} slides as scanned".strip(): replace(plan, options=options, studies=as_scanned),
+        f"{name} normalised slides".strip(): replace(plan, options=options, studies=normalised),
+    }
 
 
 def _make_dataset(plan: _Plan, monitor: Monitor) -> Dataset:

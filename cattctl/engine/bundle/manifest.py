@@ -32,14 +32,19 @@ class Tiling:
     size: int = 224
     mpp: float = 0.5
     icc: Icc = "ignore"
+    normalised: bool = False  # whether each slide's stain is brought to the same mean colour
 
     def __post_init__(self) -> None:
         if not (1 <= self.size <= MAX_SPAN and self.mpp > 0):
             raise ValueError(f"tiles cannot be {self}")
 
     def __str__(self) -> str:
-        geometry = f"{self.size} px at {self.mpp:g} mpp"
-        return f"{geometry} in sRGB" if self.icc == "srgb" else geometry
+        words = f"{self.size} px at {self.mpp:g} mpp"
+        if self.icc == "srgb":
+            words += " in sRGB"
+        if self.normalised:
+            words += " with the stain normalised"
+        return words
 
 
 @dataclass(frozen=True)
@@ -79,7 +84,7 @@ class Fingerprint:
             ours = getattr(self, compared.name)
             theirs = getattr(expected, compared.name)
             if compared.compare and ours != theirs:
-                found.append(f"{compared.name} is {ours!s:.32}, not {theirs!s:.32}")
+                found.append(f"{compared.name} is {ours!s:.60}, not {theirs!s:.60}")
         return "; ".join(found)
 
 

@@ -93,6 +93,7 @@ class Tiles:
         self._is_open = True
         self._reading_close_ups = threading.Lock()  # several models' reports are written at once
         self._tiling = tiling
+        self._normaliser = tissue_map.normaliser
         self._read_at_once = read_at_once
         self._quality = quality
         self._shares = tissue_map.shares[tissue_map.keep]  # of the section, that each tile holds
@@ -129,6 +130,7 @@ class Tiles:
         """Return the pixels of these tiles. Raise `Rejected` if one is damaged."""
         batch = np.empty((len(numbers), self.size, self.size, 3), np.uint8) if into is None else into
         self._fill(self.origins[numbers], batch)
+        self._normalise(batch)
         return batch
 
     def fill(self, numbers: Numbers, into: Pixels) -> None:
@@ -142,6 +144,7 @@ class Tiles:
         if is_judged.any():
             verdicts = is_blurred(into[is_judged], self._tiling.mpp)
             self._is_blurred.update(zip(numbers[is_judged].tolist(), verdicts.tolist(), strict=True))
+        self._normalise(into)
 
     def finish(self, numbers: Numbers | None = None) -> tuple[NDArray[np.bool_], TilePositions]:
         """Return which of the filled tiles are intact, and where those lie. Raise `Rejected` if all is blurred.
@@ -195,6 +198,10 @@ class Tiles:
 
     def _new_filler(self) -> Fill:
         return self._slide.tile_filler(self.grid.level, self.grid.span, self._read_at_once, self._tiling.icc)
+
+    def _normalise(self, tiles: Pixels) -> None:
+        if self._normaliser:
+            self._normaliser.apply(tiles)
 
     def _find_damage(self, numbers: Numbers, into: Pixels, error: Rejected) -> None:
         """Fill the tiles one by one after a failure, to learn which of them are damaged."""

@@ -10,6 +10,7 @@ from cattctl.engine.slides import Slide
 from cattctl.engine.tiling.grid import lay_grid, resolve_mpp
 from cattctl.engine.tiling.morphology import Mask
 from cattctl.engine.tiling.regions import Region
+from cattctl.engine.tiling.stain import StainNormaliser
 from cattctl.engine.tiling.thumbnail import Thumbnail, read_thumbnail
 from cattctl.engine.tiling.tissue import Masks, find_masks
 from cattctl.errors import Rejected
@@ -27,6 +28,7 @@ class TissueMap:
         thumbnail: The picture of the slide that heatmaps are drawn on.
         mask_thumbnail: The picture at the rule's mpp, over which the masks lie.
         tissue, ink, missed: The masks, as `tissue.Masks` describes them.
+        normaliser: What normalises the stain of the slide's tiles, if the tiling asks for that.
         inside: The mask of the region of interest, if there is one.
         keep: The cells of the grid that are tiles, as (rows, columns).
         shares: The share of the section that each cell holds.
@@ -47,6 +49,9 @@ class TissueMap:
         self.thumbnail, self.mask_thumbnail = _read_thumbnails(slide, rule.mpp / self.mpp, check_cancelled)
 
         masks = find_masks(np.asarray(self.mask_thumbnail.image), rule)
+        self.normaliser = None
+        if tiling.normalised and masks.tissue.any():  # by all the tissue, so that a region cannot change a tile
+            self.normaliser = StainNormaliser.fit(np.asarray(self.mask_thumbnail.image), masks.tissue)
         self.inside = region.mask(self.mask_thumbnail, slide.bounds) if region else None
         if self.inside is not None:
             masks = Masks(*(mask & self.inside for mask in masks))

@@ -1,11 +1,12 @@
 """Frozen tile encoders, which take uint8 RGB and give features, and the loading of their weights."""
 
+import copy
 import hashlib
 import math
 from dataclasses import replace
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import timm
 import torch
@@ -25,7 +26,10 @@ BEFORE_CROP = 256  # the size to which "bicubic-crop" resizes a tile, before it 
 
 
 class EncoderModule(nn.Module):
-    """A network with its normalisation, resizing and pooling. `mpp` and `icc` say which tiles it must be given."""
+    """A network with its normalisation, resizing and pooling.
+
+    `mpp`, `icc` and `normalised_stain` say which tiles it must be given.
+    """
 
     scale: Tensor
     shift: Tensor
@@ -47,6 +51,7 @@ class EncoderModule(nn.Module):
         self.tile_size = tile_size
         self.mpp = mpp
         self.icc = icc
+        self.normalised_stain = False
         self.input_size = entry.input_size or tile_size
         self.pooling = entry.pooling or _own_pooling(network)
         scale, shift = pixel_scale_and_shift(entry.norm, tile_size)
@@ -72,6 +77,12 @@ class EncoderModule(nn.Module):
         else:
             features = self.network(images)
         return features
+
+    def with_normalised_stain(self, normalised: bool) -> Self:
+        """Return an encoder with the same network, for tiles whose stain is or is not normalised."""
+        other = copy.copy(self)
+        other.normalised_stain = normalised
+        return other
 
     def weights_sha256(self) -> str:
         """Return the hash of the network's weights."""

@@ -30,14 +30,5 @@ def check_bag_options(options: Options) -> None:
         raise UsageError("abmil-catt cannot share parameters: ABMIL has no query or key maps for CATT to share.")
     if options.pool == "critical" and architecture != "dsmil-catt":
         raise UsageError(f"{architecture} cannot pool by the critical tile: only DSMIL has one.")
-    if "stain" in (options.deconfound or ""):
-        _check_restaining(options)
-
-
-def _check_restaining(options: Options) -> None:
-    if options.features:
-        raise UsageError(f"Erasing the stain needs {named('slides')}, because it restains tiles and encodes them.")
-    if options.precision == "int8" and not options.encodes_on_cpu:
-        raise UsageError(
-            f"Tiles are restained on the CPU, so to erase the stain in INT8, set {named('backend')} to cpu."
-        )
+    if options.features and "stain" in (options.deconfound or ""):
+        raise UsageError(f"Normalising the stain needs {named('slides')}, because it is done before tiles are encoded.")

@@ -54,7 +54,6 @@ class TrainingBag:
     sketch: tuple[float, ...]
     reasons: tuple[Reason, ...]  # why its slide's quality would send it to review
     stored: Stored
-    stain_shifts: NDArray[np.float32] | None = None
     parts: tuple["TrainingBag", ...] = ()  # a patient's slides, in the order of their rows
 
     @property

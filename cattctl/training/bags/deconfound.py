@@ -1,6 +1,6 @@
 """Choosing what keeps a site's ways from passing for a diagnosis. Neither remedy needs a site after training.
 
-The site offset is part of the loss, and stain erasure is part of the standardiser.
+The site offset is part of the loss, and the stain is normalised as tiles are read.
 """
 
 import logging
@@ -17,7 +17,7 @@ ONE_CLASS_A_SITE = "Every site holds only one class, so nothing can tell a diagn
 
 @dataclass(frozen=True)
 class Remedies:
-    """Whether the site offset and stain erasure are used."""
+    """Whether the site offset is used, and whether the stain is normalised."""
 
     site: bool = False
     stain: bool = False

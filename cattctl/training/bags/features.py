@@ -24,7 +24,6 @@ from cattctl.models.encoders.encoder import EncoderModule
 from cattctl.results import Request
 from cattctl.training.bags.cache import SharedCache
 from cattctl.training.bags.dataset import Dataset, TrainingBag, load_dataset
-from cattctl.training.bags.stain import with_stain_shifts
 from cattctl.training.bags.study import Study
 from cattctl.training.monitor import Monitor
 from cattctl.training.options import Options
@@ -35,10 +34,14 @@ log = logging.getLogger(__name__)
 def make_dataset(
     cohort: Cohort, encoder: EncoderModule | None, studies: Sequence[Study], options: Options, monitor: Monitor
 ) -> Dataset:
-    """Return the bags that all the studies train on. With an encoder, the cohort's files are slides to encode."""
+    """Return the bags that all the studies train on. With an encoder, the cohort's files are slides to encode.
+
+    The studies must agree on whether the stain is normalised.
+    """
     options.output.mkdir(parents=True, exist_ok=True)
     if not encoder:
         return _with_splits(load_dataset(cohort, monitor), studies[0])
+    encoder = encoder.with_normalised_stain(studies[0].remedies.stain)
     if options.feature_precision == "int8":
         return _encode_in_int8(cohort, encoder, studies, options, monitor)
     return _encode(cohort, encoder, studies, options, monitor)
@@ -104,7 +107,7 @@ def _encode(
         export_encoder(encoder, bundle, exporting)
         with Bundle(bundle) as exported:
             runtime = ""
-            if precision != "fp32":  # The cache and the restained tiles must go by the runtime that makes the features.
+            if precision != "fp32":  # The cache must go by the runtime that makes the features.
                 with closing(select(exported, EngineOptions(backend, device, precision, options.batch_size))) as chosen:
                     backend = chosen.backends[0].name
                     runtime = chosen.runtime(precision)
@@ -120,9 +123,7 @@ def _encode(
         )
         with engine:
             features = _extract_features(engine, slides, folder, cache, monitor)
-        data = load_dataset(features, monitor, slides)
-        if any(study.remedies.stain for study in studies):
-            data = replace(data, bags=with_stain_shifts(data.bags, bundle, backend, options.threads, folder, monitor))
+    data = load_dataset(features, monitor, slides)
     return _with_splits(replace(data, encoder=encoder), studies[0])
 
 

@@ -145,7 +145,7 @@ class Fitter:
         """Return a digest of all that decides the fit."""
         inputs: list[object] = [self.classes, self.spec, self.recipe, self.site_offset, self.seed, len(fold.training)]
         for bag in self._chosen(fold.training) + self._chosen(fold.validation):
-            inputs += [bag.case, bag.tiles, bag.mean, bag.variance, bag.stain_shifts]
+            inputs += [bag.case, bag.tiles, bag.mean, bag.variance]
         return digest(*inputs)
 
 

@@ -35,7 +35,6 @@ def _pooled(case: Case, slides: Sequence[TrainingBag]) -> TrainingBag:
     require_bag_fits(sum(tiles), sum(tiles) * len(first.mean))
     mean = np.average([part.mean for part in parts], 0, tiles)
     variance = np.average([part.variance + (part.mean - mean) ** 2 for part in parts], 0, tiles)
-    shifts = [part.stain_shifts for part in parts if part.stain_shifts is not None]
     return replace(
         first,
         case=case,
@@ -44,7 +43,6 @@ def _pooled(case: Case, slides: Sequence[TrainingBag]) -> TrainingBag:
         tiles=sum(tiles),
         mean=mean,
         variance=variance,
-        stain_shifts=np.concatenate(shifts) if shifts else None,
     )
 
 

@@ -25,7 +25,6 @@ from cattctl.runs import RunSlide
 from cattctl.training.bags import dictionary
 from cattctl.training.bags.dataset import Dataset, TrainingBag
 from cattctl.training.bags.recipe import Recipe, parts_of
-from cattctl.training.bags.standardise import erased_count
 from cattctl.training.bags.study import Study
 
 
@@ -79,7 +78,6 @@ def head_spec(study: Study, classes: int, bags: Sequence[TrainingBag], folds: Se
         members=recipe.members,
         link=recipe.link,
         average=recipe.average,
-        erased=erased_count(width) if study.remedies.stain else 0,
     )
     if spec.ordered and len({slide.has_positions for bag in bags for slide in bag.slides}) > 1:
         raise CattctlError("TransMIL depends on the order of the tiles, and only some of the files have coordinates.")

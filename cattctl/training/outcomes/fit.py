@@ -153,7 +153,7 @@ class Fitter:
         """Return a digest of all that decides the members."""
         inputs: list[object] = [self.spec, self.recipe, self.site_offset, self.seed, len(bags)]
         for bag in bags:
-            inputs += [bag.case, bag.tiles, bag.mean, bag.variance, bag.stain_shifts]
+            inputs += [bag.case, bag.tiles, bag.mean, bag.variance]
         return digest(*inputs)
 
 

@@ -8,11 +8,10 @@ import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 
-from cattctl import Cancelled, CattctlError, Engine, runs, train
+from cattctl import Cancelled, CattctlError, Engine, compare, export, runs, train
 from cattctl.engine.features.other_tools import read_bag
-from cattctl.training.bags.stain import restain
 from cattctl.training.losses import class_shares
-from tests.helpers import cattctl, tissue
+from tests.helpers import tissue, write_slide
 from tests.training.helpers import bags, tiny_encoder
 
 SLIDES = 120
@@ -92,31 +91,25 @@ def test_a_site_s_class_shares_lean_on_the_cohort_s():
     np.testing.assert_allclose(shares[:, 1], [0.25 / 3, 1.25 / 2, 0.25, 0.25])
 
 
-def test_restaining_changes_stain_and_leaves_glass():
-    tiles = np.stack([tissue(32, 32), np.full((32, 32, 3), 255, np.uint8)])
-    restained = restain(tiles, np.random.default_rng(0))
-    assert np.abs(restained[0] - tiles[0].astype(int)).mean() > 3
-    assert (restained[1] == 255).all()
+def test_a_model_that_normalises_the_stain_gives_a_tinted_slide_the_same_features(cohort, tiny, tmp_path):
+    settings = {**tiny_encoder(tiny), "folds": 2, "members": 1, "epochs": 2, "arch": "mean"}
+    compare(cohort / "labels.csv", slides=cohort, output=tmp_path, deconfound=["none", "stain"], **settings)
+    pixels = np.pad(tissue(512, 512), ((128, 128), (128, 128), (0, 0)), constant_values=255)
+    tinted = (255 * (pixels / 255) ** np.array([1.4, 0.8, 1.1])).round().astype(np.uint8)
+    slides = [write_slide(tmp_path / f"{name}.svs", each) for name, each in (("plain", pixels), ("tinted", tinted))]
 
-
-def test_stain_erasure_is_in_the_exported_graph_and_blinds_it_to_restaining(cohort, tiny, tmp_path):
-    settings = {**tiny_encoder(tiny), "folds": 0, "members": 1, "deconfound": "stain"}
-    run = train(cohort / "labels.csv", slides=cohort, output=tmp_path, **settings)
-    cattctl("export", tmp_path, "--precision", "fp32", "-o", tmp_path / "m.catt")
-    head = runs.load_head(run.path, run.record)
-    bag = torch.tensor(read_bag(tmp_path / "features/s01.h5").features)
-    with Engine(tmp_path / "m.catt") as engine:
-        result = engine.infer(cohort / "s01.svs")
-    assert result.prediction == "tumour"
-    assert list(result.probabilities.values()) == pytest.approx(head(bag).tolist(), abs=1e-5)
-
-    fitted = head.standardiser
-    shifts = torch.tensor(np.concatenate([np.load(path) for path in tmp_path.glob("features/stain/*")])) / fitted.std
-    erased = shifts @ fitted.erased.T @ fitted.erased
-    most_possible = torch.linalg.svdvals(shifts)[: len(fitted.erased)].square().sum()
-    torch.testing.assert_close(erased.square().sum(), most_possible, atol=0, rtol=1e-4)
-    shifted = fitted(bag[0] + erased * fitted.std)
-    torch.testing.assert_close(shifted, fitted(bag[0]).expand_as(erased), atol=1e-3, rtol=0)
+    plain, normalised = (runs.load_run(tmp_path / f"mean_deconfound-{name}") for name in ("none", "stain"))
+    assert not plain.fingerprint.tiling.normalised and normalised.fingerprint.tiling.normalised
+    model = export(tmp_path / "mean_deconfound-stain", output=tmp_path / "m.catt", precision="fp32")
+    with Engine(model) as engine:
+        first, second = (engine.infer(slide, arrays=True).arrays.features.mean(0) for slide in slides)
+        scored = engine.infer(cohort / "s01.svs", arrays=True).arrays.features
+        stored = [read_bag(tmp_path / "mean_deconfound-stain" / run.slides[1].features) for run in (plain, normalised)]
+        refused = engine.infer(tmp_path / "mean_deconfound-none" / plain.slides[1].features)
+    np.testing.assert_allclose(scored, stored[1].features, atol=1e-4)
+    what_normalising_does = np.linalg.norm(stored[0].features.mean(0) - stored[1].features.mean(0))
+    assert np.linalg.norm(first - second) < what_normalising_does / 4
+    assert refused.reasons[0].code == "feature_mismatch" and "stain normalised" in refused.reasons[0].message
 
 
 def test_the_site_offset_needs_a_site_column(tmp_path):
