@@ -2,8 +2,8 @@
 
     python -m benchmarks.bias --train TRAIN/... --test TEST/ -o WORK/ [--deconfound REMEDY...]
 
-Each folder holds mosaics of 96 px, 1 mpp tiles, and labels.csv with `slide_id`, `site` and `label`. Each training cohort
-gets a seed of its own. Run it once with tinted cohorts whose bias reverses in the test, and once with plain ones.
+Each folder holds mosaics of 96 px, 1 mpp tiles, and labels.csv with `slide_id`, `site` and `label`. Each training
+cohort gets a seed of its own. Run it with tinted cohorts whose bias reverses in the test, and again with plain ones.
 """
 
 import argparse

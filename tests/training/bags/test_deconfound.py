@@ -98,18 +98,23 @@ def test_a_model_that_normalises_the_stain_gives_a_tinted_slide_the_same_feature
     tinted = (255 * (pixels / 255) ** np.array([1.4, 0.8, 1.1])).round().astype(np.uint8)
     slides = [write_slide(tmp_path / f"{name}.svs", each) for name, each in (("plain", pixels), ("tinted", tinted))]
 
-    plain, normalised = (runs.load_run(tmp_path / f"mean_deconfound-{name}") for name in ("none", "stain"))
-    assert not plain.fingerprint.tiling.normalised and normalised.fingerprint.tiling.normalised
-    model = export(tmp_path / "mean_deconfound-stain", output=tmp_path / "m.catt", precision="fp32")
-    with Engine(model) as engine:
+    def bundle(remedy):
+        return export(tmp_path / f"mean_deconfound-{remedy}", output=tmp_path / f"{remedy}.catt", precision="fp32")
+
+    def stored_features(remedy):
+        folder = tmp_path / f"mean_deconfound-{remedy}"
+        return folder / runs.load_run(folder).slides[1].features
+
+    def effect_of_the_tint(engine):
         first, second = (engine.infer(slide, arrays=True).arrays.features.mean(0) for slide in slides)
-        scored = engine.infer(cohort / "s01.svs", arrays=True).arrays.features
-        stored = [read_bag(tmp_path / "mean_deconfound-stain" / run.slides[1].features) for run in (plain, normalised)]
-        refused = engine.infer(tmp_path / "mean_deconfound-none" / plain.slides[1].features)
-    np.testing.assert_allclose(scored, stored[1].features, atol=1e-4)
-    what_normalising_does = np.linalg.norm(stored[0].features.mean(0) - stored[1].features.mean(0))
-    assert np.linalg.norm(first - second) < what_normalising_does / 4
-    assert refused.reasons[0].code == "feature_mismatch" and "stain normalised" in refused.reasons[0].message
+        return np.linalg.norm(first - second)
+
+    with Engine(bundle("none")) as as_scanned, Engine(bundle("stain")) as normalising:
+        assert effect_of_the_tint(normalising) < effect_of_the_tint(as_scanned) / 4
+        scored = normalising.infer(cohort / "s01.svs", arrays=True).arrays.features
+        (reason,) = normalising.infer(stored_features("none")).reasons
+    np.testing.assert_allclose(scored, read_bag(stored_features("stain")).features, atol=1e-4)
+    assert reason.code == "feature_mismatch" and "stain normalised" in reason.message
 
 
 def test_the_site_offset_needs_a_site_column(tmp_path):
