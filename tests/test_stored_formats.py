@@ -121,6 +121,8 @@ def test_nothing_of_a_stored_manifest_is_lost(bundle):
     restated = {"decision", "calibration", "card", "verified"}  # Format 5 says these in other terms.
     assert now.keys() >= then.keys()
     then["graphs"] = [{"shares_fp32": False} | graph for graph in then["graphs"]]  # a field that came later
+    if then["fingerprint"]:
+        then["fingerprint"]["tiling"].setdefault("normalised", False)  # and another
     for name in then.keys() - restated:
         assert now[name] == then[name], name
     assert (now["card"] or {}).items() >= (then["card"] or {}).items()
