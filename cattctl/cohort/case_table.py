@@ -77,7 +77,7 @@ def _read_table(path: Path, id_column: str | None, case_column: str | None) -> l
     aliases = ID_HEADINGS | dict.fromkeys(patients.PEOPLE, PATIENT) | dict.fromkeys(patients.CASES, CASE)
     optional = ["mpp"] if case_column else ["mpp", CASE, PATIENT]
     rows = scan_table(path, Columns([ID, *named], optional, aliases, named, advice=ADVICE))
-    rows = [row for row in rows if any(row.cells.values())]  # others hold only a note, or a total
+    rows = [row for row in rows if any((row.cells | {"mpp": ""}).values())]  # others hold only a note, or the units
     require_rows(path, rows)
     column = CASE if case_column else _choose_column(path, rows)
 

@@ -43,7 +43,7 @@ class _Part:
     bag: Bag
 
     def key(self) -> PoolKey:
-        if inputs.is_stored(self.given.request):
+        if self.given.holds_features:
             content_id = self.bag.origin.content_id if self.bag.origin else None
         else:
             content_id = self.given.identity.content_id
@@ -74,7 +74,7 @@ def _score_case(work: CaseWork, turn: Turn, precision: str, *, arrays: bool) -> 
     loaded = work.loaded
     head = loaded.head
     assert isinstance(head, Head)
-    if len({inputs.is_stored(slide.request) for slide in work.slides}) > 1:
+    if len({slide.holds_features for slide in work.slides}) > 1:
         raise Rejected("wrong_input", "The case has both slides and feature files. Give it only one kind.")
 
     # 1 and 2. Open and encode each slide.
@@ -125,7 +125,7 @@ def _encode_slides(work: CaseWork, turn: Turn, precision: str) -> tuple[list[_Pa
 
 def _bag_of(loaded: Loaded, slide: Input, turn: Turn, precision: str) -> Bag:
     assert isinstance(loaded.head, Head)
-    if inputs.is_stored(slide.request):
+    if slide.holds_features:
         with turn.clock.timing("open"):
             bag = inputs.read_features(slide, loaded.manifest, loaded.decoders, turn.check_cancelled)
     else:

@@ -45,8 +45,8 @@ def _rates_table(answers: Answers) -> Table:
         keys = [f"{rate}_{name}" for rate in RATES]
         rows.append([name, count, *(with_interval(rates.get(key), intervals.get(key)) for key in keys)])
     note = (
-        "Each has Wilson's 95% interval, widened where a patient counts more than once. "
-        "PPV and NPV hold only where each is as common as it is here."
+        "The 95% intervals are Wilson's, widened if a patient counts more than once. "
+        "PPV and NPV hold only at the prevalence of these cases."
     )
     title = "Each label" if answers.are_labels else "Each class against the rest"
     return Table(title, ["", "Cases", *RATES.values()], rows, note)

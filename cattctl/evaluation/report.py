@@ -24,7 +24,7 @@ METRICS = "metrics.json"  # It is written first, and lists the other files.
 PREDICTIONS = "predictions.csv"
 REPORT = "report.html"
 FEWEST_AT_A_SITE = 10  # cases, for a row of its own
-BOOTSTRAP = "In brackets is the 95% interval, from a bootstrap over patients."
+BOOTSTRAP = "The 95% intervals are from a bootstrap over patients."
 
 
 def require_free(folder: Path) -> None:
@@ -84,7 +84,7 @@ def _figures_table(evaluation: Evaluation) -> Table:
     if not comparison:
         names = [name for name in evaluation.metrics if not is_rate(name)]  # those have a table of their own
         rows = [[title_of(name), _figure(evaluation, name)] for name in names]
-        return Table("Figures", ["", "Value"], rows, BOOTSTRAP)
+        return Table("Figures", ["", "Value (95% interval)"], rows, BOOTSTRAP)
     rows = []
     for name, difference in comparison.differences.items():
         figures = [_figure(each, name) for each in evaluation.of_each_model]

@@ -13,7 +13,7 @@ TITLES = METRIC_NAMES | {
     "f1": "F1",
     "map": "mAP",
     "ece": "Calibration error",
-    "accuracy_of_ok": "Accuracy of those that need no review",
+    "accuracy_of_ok": "Accuracy, without those for review",
     "uncertain": "Share of predictions that are uncertain",
     "wrong_of_certain": "Share of the others that are wrong",
     "uncertainty_auc": "AUC of the uncertainty for mistakes",

@@ -50,23 +50,18 @@ class CrossValidation(Generic[Fit]):
         return cls(folds, fits, summarise(by_fold))
 
     def files(
-        self,
-        id_column: str,
-        ids: Sequence[str],
-        labels: Sequence[str],
-        classes: Sequence[str],
-        cases: Sequence[Case] = (),
+        self, id_column: str, cases: Sequence[Case], labels: Sequence[str], classes: Sequence[str]
     ) -> dict[str, str]:
-        """Return the text of `predictions.csv` and of `metrics.json`. `ids` and `labels` are those of all cases."""
+        """Return the text of `predictions.csv` and of `metrics.json`. `labels` has one for each of the cases."""
         tested = {}
         for number, (fold, fit) in enumerate(zip(self.folds, self.fits, strict=True)):
             for case, probabilities in zip(fold.test.tolist(), fit.probabilities, strict=True):
                 tested[case, number] = probabilities
-        header = [id_column, "fold", "label", *(f"p_{name}" for name in classes)]
-        rows = [[ids[case], number, labels[case], *tested[case, number]] for case, number in sorted(tested)]
-        if cases:
-            header += WHOSE
-            rows = [[*row, *whose(cases[case])] for row, (case, _) in zip(rows, sorted(tested), strict=True)]
+        header = [id_column, "fold", "label", *(f"p_{name}" for name in classes), *WHOSE]
+        rows = [
+            [cases[case].slide_id, number, labels[case], *tested[case, number], *whose(cases[case])]
+            for case, number in sorted(tested)
+        ]
         return {
             runs.PREDICTIONS: csv_text([header, *rows]),
             runs.METRICS: json.dumps(self.summary, indent=1) + "\n",

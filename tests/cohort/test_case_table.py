@@ -27,11 +27,12 @@ def read(tmp_path):
     [
         ("slide_id,case_id\na,P1\nc,P2\nb,P1\n", {}),
         ("Cases\n\nPATIENT;FILENAME\nP1;a.svs\nP2;2024/c\n p1 ;b\nP1;b\n", {}),
+        ("slide_id,case_id,mpp\n,,µm\na,P1,\nc,P2,\nb,P1,\n", {}),
         ("slide_id,accession,patient_id\na,P1,7\nc,P2,8\nb,P1,7\n", {}),
         ("slide_id,case,patient_id\na,1,P1\nc,0,P2\nb,1,P1\n", {}),
         ("scan,block,patient_id\na,P1,7\nc,P2,7\nb,P1,7\n", {"id_column": "scan", "case_column": "block"}),
     ],
-    ids=["plain", "untidy", "columns that agree", "case or control", "named columns"],
+    ids=["plain", "untidy", "units", "columns that agree", "case or control", "named columns"],
 )
 def test_each_form_gives_the_same_cases(read, text, columns):
     assert read(text, **columns) == {"P1": ["a.svs", "b.svs"], "P2": ["c.svs"]}

@@ -115,7 +115,7 @@ def run_study(study: Study, data: Dataset, folder: Path, device: torch.device, m
     monitor("Writing the report", 0, 1)
     record = _record(study, data, heads, final.decision, labels, _held_out(inner, labels) or held_out, folder)
     names = [classes[label] for label in labels]
-    texts = outer.files("slide_id", [case.slide_id for case in cases], names, classes, cases)
+    texts = outer.files("slide_id", cases, names, classes)
     texts[runs.AUDIT] = json.dumps(asdict(audit), indent=1) + "\n"
     texts |= report_files(record, held_out, audit, data, heads)
     run = runs.save_run(folder, record, heads.weights(data), texts)

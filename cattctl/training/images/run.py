@@ -154,7 +154,7 @@ def _texts(
 ) -> dict[str, str]:
     """Return the run's text files, by name."""
     labels = [";".join(image.labels) for image in record.images]
-    texts = validation.files("file", [case.slide_id for case in data.cases], labels, data.labels, data.cases)
+    texts = validation.files("file", data.cases, labels, data.labels)
     estimates = held_out.estimates(data, validation)
     found = audit.Audit(estimates=estimates, warnings=record.training["warnings"])
     texts[runs.AUDIT] = json.dumps(asdict(found), indent=1) + "\n"
