@@ -1,5 +1,8 @@
 """An encoder's graphs, made from its PyTorch model or from the user's own graph."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from cattctl.aliases import Pixels
 from cattctl.engine.backends import Runner
 from cattctl.engine.bundle.manifest import Target
@@ -62,7 +65,8 @@ class ConvertedEncoder:
         """Return a target's float16 graph, after its float32 one."""
         if target == "torch":
             return for_torch(portable.describe(self._model, half=True), self._torch_weights)
-        return for_tensorrt(self._whole(fp16.half_encoder(self._plain)))
+        with self._rewriting("fp16"):
+            return for_tensorrt(self._whole(fp16.half_encoder(self._plain)))
 
     def quantised(self, target: Target, tiles: Pixels) -> Candidate:
         """Return a target's INT8 graph. TensorRT's has symmetric scales, and float16 between its INT8 layers."""
@@ -70,7 +74,8 @@ class ConvertedEncoder:
         if is_transformer(self._network):
             exported = convert.encoder_graph(with_int8_linears(self._network, tiles, symmetric))
         elif self._plain.weights is None:
-            exported = Onnx(with_int8_convolutions(self._plain.model, tiles, symmetric))
+            with self._rewriting("INT8"):
+                exported = Onnx(with_int8_convolutions(self._plain.model, tiles, symmetric))
         else:
             raise CattctlError(
                 "A convolutional encoder of over 1.5 GiB cannot be quantised. Give fp32 as precision (--precision)."
@@ -89,6 +94,19 @@ class ConvertedEncoder:
     def imitate_bf16(self) -> Runner | None:
         """Return a runner that rounds as bfloat16 does, on any CPU, or None if there are no layers to round."""
         return None if isinstance(self._model, OnnxEncoder) else bf16.simulated(self._model)
+
+    @contextmanager
+    def _rewriting(self, precision: str) -> Iterator[None]:
+        """Say what to do if a user's own graph has a form that the rewrite does not know."""
+        try:
+            yield
+        except Exception as error:  # ONNX, its runtime and NumPy each have their own errors
+            if not isinstance(self._model, OnnxEncoder):
+                raise
+            raise CattctlError(
+                f"{self._model.name} cannot be rewritten in {precision} ({error!s:.200}). "
+                "Give fp32 as precision (--precision)."
+            ) from error
 
     def _whole(self, exported: Onnx) -> Onnx:
         """Return the network's graph, followed by the head if it is an image model's."""

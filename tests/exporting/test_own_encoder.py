@@ -11,6 +11,7 @@ from cattctl import CattctlError, Engine, UsageError, runs
 from cattctl.engine.bundle.manifest import TissueRule
 from cattctl.engine.tiling.tiles import open_tiles
 from cattctl.exporting import onnx_file
+from cattctl.exporting.converted import ConvertedEncoder
 from cattctl.exporting.encoders import choose_encoder, read_norm, recorded_encoder
 from cattctl.exporting.options import Options
 from cattctl.exporting.parity import probe_tiles
@@ -123,6 +124,20 @@ def test_a_file_that_cannot_be_an_encoder_is_refused_with_the_cause(tmp_path, ma
     (tmp_path / "mine.onnx").write_bytes(make().SerializeToString())
     with pytest.raises(CattctlError, match=cause):
         choose_encoder(tmp_path / "mine.onnx", norm=NORM)
+
+
+def test_a_graph_that_cannot_be_quantised_says_what_to_do(tmp_path):
+    model = small_cnn(last=helper.make_node("Flatten", ["pooled"], ["row"]))
+    along_channels = [
+        helper.make_node("Unsqueeze", ["row", "axis"], ["line"]),
+        helper.make_node("Conv", ["line", "taps", "bias"], ["features"], pads=[1, 1]),
+    ]
+    model.graph.node.extend(along_channels)
+    constants = {"axis": np.array([1]), "taps": np.ones((1, 1, 3), np.float32), "bias": np.ones(1, np.float32)}
+    model.graph.initializer.extend(numpy_helper.from_array(values, name) for name, values in constants.items())
+    graphs = ConvertedEncoder(choose_encoder(saved(model, tmp_path), norm=NORM))
+    with pytest.raises(CattctlError, match=r"mine\.onnx cannot be rewritten in INT8.*Give fp32"):
+        graphs.quantised("cpu", probe_tiles(32))
 
 
 def test_its_normalisation_is_never_guessed(tmp_path):
