@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from cattctl import CattctlError, Engine, ModelCard, Panel, Result, export, runs, write_index
+from cattctl import CattctlError, Engine, ModelCard, Panel, Result, evaluate, export, runs, write_index
 from cattctl.engine.features.other_tools import read_bag
 from cattctl.engine.verify import verify
 from cattctl.exporting.builder import Builder
@@ -25,7 +25,7 @@ from tests.service.parts import audit, serving
 
 @pytest.fixture(scope="module")
 def survival_run(run, tmp_path_factory):
-    """The shared run, with a head whose output is about -1 for a normal slide and 1 for one with a lesion."""
+    """The shared run, with a head whose output is about 0 for a normal slide and 2 for one with a lesion."""
     folder = shutil.copytree(run, tmp_path_factory.mktemp("numeric") / "run")
     record = runs.load_run(folder)
     means = np.stack([read_bag(folder / slide.features).features.mean(0) for slide in record.slides])
@@ -34,8 +34,9 @@ def survival_run(run, tmp_path_factory):
     weight = 2 * direction / (direction @ direction)
     head = HeadModule(HeadSpec("mean", record.head.width, outputs=1, link="identity"))
     head.standardiser.mean.copy_(torch.from_numpy(means.mean(0)))
-    head.members[0].classifier.weight.copy_(torch.from_numpy(weight)[None])
-    head.members[0].classifier.bias.zero_()
+    for part in (head.members[0], head.linear):
+        part.classifier.weight.copy_(torch.from_numpy(weight / 2)[None])
+        part.classifier.bias.fill_(0.5)
     record = replace(
         record, head=head.spec, decision=None, calibration=None, held_out=(), evidence_scale=None, risk_rule=RISK
     )
@@ -68,7 +69,7 @@ def test_the_answer_is_pytorch_s_and_the_tiles_evidence_adds_up_to_it(survival_r
     assert (value.status, value.prediction, value.target) == ("ok", None, VALUE.name)
     assert value.value == pytest.approx(40 + 10 * output, abs=1e-3)
     assert value.arrays.evidence.shape == (value.tiles, 1)
-    assert value.arrays.evidence.sum() == pytest.approx(value.value - 40, abs=1e-3)
+    assert value.arrays.evidence.sum() == pytest.approx(value.value - 50, abs=1e-3)
     assert value.top_tiles[0].score == pytest.approx(value.arrays.evidence.max())
     for result in (risk, value):
         assert_fits_the_schema(result.to_dict())
@@ -179,7 +180,9 @@ def test_the_card_says_what_it_predicts(survival, regression):
     assert dict(ModelCard.read(regression).lines())["Interval"] == "90%, from 8 below the value to 12 above it"
 
 
-def test_what_is_only_for_classes_is_refused(survival_run, survival, tmp_path):
+def test_what_is_only_for_classes_is_refused(survival_run, survival, cohort, tmp_path):
+    with pytest.raises(CattctlError, match="only for a model with classes"):
+        evaluate(cohort / "labels.csv", model=survival, slides=cohort, recalibrate=tmp_path / "ours.catt")
     with pytest.raises(CattctlError, match="cannot stop early: a value or a risk"):
         Engine(survival, early_stop=True)
     for setting in ({"prevalence": "high=0.1"}, {"sensitivity": 0.9}):
