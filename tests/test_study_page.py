@@ -3,12 +3,15 @@
 import csv
 import json
 import re
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from cattctl import runs
-from tests.helpers import cattctl
+from cattctl import evaluate, runs
+from tests.helpers import cattctl, reseal
+from tests.numeric import VALUE
 from tests.test_manual import CODE_BLOCK, ROOT, prose, shell_commands
 
 PAGE = ROOT / "docs/researcher/study.md"
@@ -16,7 +19,7 @@ SITES = ("igc", "mayo", "nyu", "asterand")  # the page sets the second and the f
 QUICK = {"--arch": "mean", "--members": 1, "--folds": 2, "--site-folds": 0, "--learning-rate": 0.02}
 
 
-def write_cohort(patients=160):
+def write_cohort(patients=120):
     """Write files like the lung cohort's. One feature shows the subtype, and another the risk."""
     rng = np.random.default_rng(0)
     bags = {}
@@ -58,9 +61,9 @@ def test_the_study_runs_as_the_page_gives_it(tmp_path, monkeypatch):
     subtype, survival = (
         json.loads(Path(name, "metrics.json").read_text()) for name in ("validation", "survival-validation")
     )
-    assert (subtype["unit"], subtype["scored"], subtype["left_out"]) == ("patient", 80, {})
+    assert (subtype["unit"], subtype["scored"], subtype["left_out"]) == ("patient", 60, {})
     assert subtype["auc"] > 0.95
-    assert (survival["unit"], survival["scored"], len(survival["clinical"])) == ("patient", 80, 3)
+    assert (survival["unit"], survival["scored"], len(survival["clinical"])) == ("patient", 60, 3)
     assert survival["intervals"]["c_index"][0] > 0.6
     with Path("validation/predictions.csv").open() as file:
         evaluated = {row["patient_id"]: float(row["p_LUSC"]) for row in csv.DictReader(file)}
@@ -73,3 +76,11 @@ def test_the_study_runs_as_the_page_gives_it(tmp_path, monkeypatch):
         cattctl("evaluate", "mixed.csv", "--features", "bags.npz", "-m", "subtype.catt", "--json").stdout
     )
     assert (mixed["scored"], list(mixed["left_out"])) == (1, ["P0-0", "P1-0"])
+
+    # The survival model's one output also serves as a regression's, here of a column that it knows nothing of.
+    as_regression = partial(replace, risk_rule=None, value_rule=replace(VALUE, name="age"))
+    model = reseal(Path("survival.catt"), Path("age.catt"), as_regression)
+    ages = evaluate("outcomes.csv", slide_table="external.csv", features="bags.npz", model=model, output="age")
+    assert ages.intervals["pearson"][0] < 0 < ages.intervals["pearson"][1]
+    assert Path("age/predictions.csv").read_text().startswith("slide_id,label,value,low,high,status")
+    assert Path("age/figures/predicted.svg").exists()

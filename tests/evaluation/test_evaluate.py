@@ -141,12 +141,15 @@ def test_a_training_slide_that_is_asked_for_and_cannot_be_scored_is_a_failure(bu
     assert (report["scored_from_training"], report["left_out"]["s01"]["code"]) == (1, "too_coarse")
 
 
-def test_a_bundle_for_images_is_measured_by_label(image_bundle, frames, bundle):
+def test_a_bundle_for_images_is_measured_by_label(image_bundle, frames, bundle, tmp_path):
     command = "evaluate", frames / "labels.csv", "--images", frames, "--include-training", "--model"
     report = evaluate(frames / "labels.csv", images=frames, model=image_bundle, include_training=True).to_dict()
     assert report["scored"] == 96
     assert report["map"] > 0.9
     assert report["tuned_of1"] > 0.8
     assert report["results"][0]["file"] == "f00.png"
-    assert "ap_blue" in cattctl(*command, image_bundle).stdout
+    assert report["intervals"]["sensitivity_blue"][0] < report["sensitivity_blue"]
+    assert "ap_blue" in cattctl(*command, image_bundle, "-o", tmp_path).stdout
+    assert (tmp_path / "figures/precision-recall.svg").read_text().count("<polyline") == 3
+    assert (tmp_path / "predictions.csv").read_text().startswith("file,label,p_")
     assert "--slides or --features" in cattctl(*command, bundle, status=2).stderr

@@ -10,13 +10,21 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from cattctl import CattctlError, ModelCard, UsageError, evaluate
+from cattctl import CattctlError, Engine, ModelCard, UsageError, evaluate
 from cattctl.engine.bundle.archive import Bundle
 from cattctl.evaluation import bootstrap
 from cattctl.evaluation.exhibits import Axis, Line, Plot
 from tests.helpers import cattctl, reseal
 
 STORED = Path(__file__).parents[1] / "stored/bundle-4/rare-class.catt"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def in_one_process():
+    """Starting a decoder's process would take most of the time of each evaluation."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("cattctl.evaluation.evaluate.Engine", lambda path, **_: Engine(path))
+        yield
 
 
 @pytest.fixture(scope="module")
