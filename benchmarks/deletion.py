@@ -35,7 +35,7 @@ def maps_of(head, states, label, rng):
         "random patches": rng.random(side**2),
         "random blobs": gaussian_filter(rng.random((side, side)), side / 8, mode="wrap").ravel(),
         "the middle": -np.hypot(*(np.indices((side, side)) - (side - 1) / 2)).ravel(),
-        "attention": attention.mean(0).numpy(),
+        "attention": head.scores(states).maps[0, label].numpy(),  # what a bundle gives
         "attention, smoothed": gaussian_filter(attention.mean(0).numpy().reshape(side, side), 1).ravel(),
         "attention of the last blocks": attention[-LAST_BLOCKS:].mean(0).numpy(),
         "attention x score": evidence.mean(0).numpy(),

@@ -246,3 +246,16 @@ def test_a_map_glows_where_the_attention_is_and_an_even_one_nowhere():
     glow = np.ptp(np.asarray(label_maps._overlay(picture, attention.ravel().astype(np.float32), rule)), axis=2)
     assert np.argwhere(glow == glow.max()).mean(0) == pytest.approx((38, 353), abs=4) and not glow[160:].any()
     assert not np.ptp(np.asarray(label_maps._overlay(picture, np.full(16, 1 / 16, np.float32), rule)), axis=2).any()
+
+
+def test_a_broad_map_lights_only_its_strongest_part():
+    slope = np.tile(np.linspace(0, 2, 16, dtype=np.float32) ** 2, 16)
+    glow = label_maps._glow(slope / slope.sum(), 400, 320)
+    assert (glow > 0).mean() == pytest.approx(label_maps.MOST_LIT, abs=0.01)
+    assert glow[:, -1].all()
+
+
+def test_the_map_of_a_label_that_is_far_below_its_threshold_is_faint(scorer, tmp_path):
+    scorer.infer(np.asarray(RED), output=tmp_path)
+    red, green = (np.ptp(np.asarray(Image.open(tmp_path / f"frame/maps/{name}.png")), 2) for name in ("red", "green"))
+    assert green.max() < 40 < red.max()

@@ -1,4 +1,4 @@
-"""Where an image model looked for each label."""
+"""Drawing what speaks most for each of an image's labels."""
 
 import math
 from collections.abc import Mapping
@@ -17,6 +17,8 @@ from cattctl.results import Result
 
 GLOW = (255, 220, 0)
 GLOW_OPACITY = 0.75  # at the peak
+MOST_LIT = 0.15  # of the image. A map that lights more no longer points at anything
+FULLY_LIT = 0.02  # of the image, so that one extreme patch does not dim all the others
 UNSEEN_BRIGHTNESS = 0.45  # of the border that is cropped away before the model sees the image
 COLUMNS = 3  # of panels on the sheet
 
@@ -40,7 +42,7 @@ def draw_label_maps(
             overlays[label],
             title=f"{label:.24}: {answer}",
             subtitle=f"probability {result.probabilities[label]:.3f}, threshold {result.thresholds[label]:.3f}",
-            footer=["Yellow marks what speaks most for the label.", "It is not an outline of the finding."],
+            footer=["Yellow marks what speaks most for the label.", "That need not be the finding itself."],
         )
 
     codes = ", ".join(reason.code for reason in result.reasons)
@@ -54,20 +56,26 @@ def draw_label_maps(
 
 
 def overlay(picture: Image.Image, score: Score, label: str, rule: ImageRule) -> Image.Image:
-    """Return the picture with the label's map drawn on it."""
-    return _overlay(picture, score.evidence_for(label), rule)
+    """Return the picture with the label's map on it. The map fades as the label falls below its threshold."""
+    probability = score.probabilities[label]
+    threshold = score.thresholds[label]
+    brightness = 1.0 if probability >= threshold else probability / threshold
+    return _overlay(picture, score.evidence_for(label), rule, brightness)
 
 
-def _peak(attention: Attention) -> float:
-    """Return the largest share, as a multiple of an even one."""
-    return float(attention.max()) * len(attention)
+def _glow(attention: Attention, width: int, height: int) -> NDArray[np.float32]:
+    """Return each pixel's glow, from 0 to 1. An even map does not glow, and a nearly even one faintly."""
+    side = math.isqrt(len(attention))
+    even_shares = (attention * len(attention)).reshape(side, side)
+    shares = np.asarray(Image.fromarray(even_shares).resize((width, height), Image.Resampling.BILINEAR))
+    faintest, fullest = np.quantile(shares[::2, ::2], (1 - MOST_LIT, 1 - FULLY_LIT)).tolist()
+    faintest = max(1, faintest)
+    glow: NDArray[np.float32] = ((shares - faintest) / max(1, fullest - faintest)).clip(0, 1)
+    return glow
 
 
-def _overlay(picture: Image.Image, attention: Attention, rule: ImageRule) -> Image.Image:
-    """Make the greyed picture glow where the attention is. An even map does not glow, and a nearly even one faintly."""
-    excess = (attention * len(attention) - 1).clip(min=0)
-    strength = excess / max(1, _peak(attention) - 1)
-
+def _overlay(picture: Image.Image, attention: Attention, rule: ImageRule, brightness: float = 1) -> Image.Image:
+    """Make the greyed picture glow where the attention is highest."""
     border = (rule.resized - rule.size) // 2 / rule.resized
     left = round(picture.width * border)
     top = round(picture.height * border)
@@ -75,9 +83,7 @@ def _overlay(picture: Image.Image, attention: Attention, rule: ImageRule) -> Ima
     grey = np.asarray(picture.convert("L").convert("RGB"), np.float32)
     height, width, _ = grey[seen].shape
 
-    side = math.isqrt(len(attention))
-    glow = Image.fromarray(strength.reshape(side, side)).resize((width, height), Image.Resampling.BILINEAR)
-    opacity = GLOW_OPACITY * np.sqrt(np.asarray(glow))[..., None]
+    opacity = GLOW_OPACITY * brightness * _glow(attention, width, height)[..., None]
     pixels = grey * UNSEEN_BRIGHTNESS
     pixels[seen] = grey[seen] * (1 - opacity) + GLOW * opacity
     return Image.fromarray(pixels.astype(np.uint8))
