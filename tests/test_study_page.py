@@ -73,7 +73,7 @@ def test_the_study_runs_as_the_page_gives_it(tmp_path, monkeypatch):
     # With one slide of a patient known from training, their other slide cannot count either.
     Path("mixed.csv").write_text("slide_id,patient_id,label\nP0-0,A,LUAD\nP1-0,A,LUAD\nP3-0,B,LUAD\n")
     mixed = json.loads(
-        cattctl("evaluate", "mixed.csv", "--features", "bags.npz", "-m", "subtype.catt", "--json").stdout
+        cattctl("evaluate", "mixed.csv", "--features=bags.npz", "-m", "subtype.catt", "--unit=slide", "--json").stdout
     )
     assert (mixed["scored"], list(mixed["left_out"])) == (1, ["P0-0", "P1-0"])
 

@@ -10,7 +10,8 @@ log = logging.getLogger(__name__)
 
 NO_LABEL = Reason("no_label", "The table gives it no label.")
 IN_TRAINING = Reason(
-    "in_training", "The model learned from it. Set include_training (--include-training) to count it all the same."
+    "in_training",
+    "The model learned from it, or from its patient. Set include_training (--include-training) to count it anyway.",
 )
 
 

@@ -161,7 +161,7 @@ def evaluate(
                 share_with=engines,
             )
             engines.append(cleanup.enter_context(engine))
-        learned = [_learned(*each, cohort, unit, progress, cancel) for each in zip(bundles, engines, strict=True)]
+        learned = [_learned(*each, cohort, progress, cancel) for each in zip(bundles, engines, strict=True)]
         if not include_training:
             leave_out_training_cases(cohort, list(dict.fromkeys(case for each in learned for case in each.found)))
         entries = entries_of(cohort, unit)
@@ -300,17 +300,10 @@ def _checked_unit(named: Unit | None, bundles: Sequence[Bundle], cohort: Cohort,
 
 
 def _learned(
-    bundle: Bundle,
-    engine: Engine,
-    cohort: Cohort,
-    unit: Unit,
-    progress: Progress | None,
-    cancel: threading.Event | None,
+    bundle: Bundle, engine: Engine, cohort: Cohort, progress: Progress | None, cancel: threading.Event | None
 ) -> TrainingCases:
     learned = find_training_cases(bundle, engine, cohort, progress, cancel)
-    if unit == "patient":
-        return replace(learned, found=with_their_patients_slides(learned.found, cohort))
-    return learned
+    return replace(learned, found=with_their_patients_slides(learned.found, cohort))
 
 
 def _names_of(bundles: Sequence[Bundle]) -> list[str]:
