@@ -1,7 +1,7 @@
 """`cattctl compare`."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 from typing import TYPE_CHECKING, Any, cast
 
 import click
@@ -14,10 +14,15 @@ from cattctl.training.bags.recipe import ARCHITECTURES, DEFAULT_ARCHITECTURE, PR
 from cattctl.training.images import recipe as image_recipe
 
 if TYPE_CHECKING:
-    from cattctl.training.compare import Row
+    from cattctl.training.comparison_table import AnyRow
     from cattctl.training.images.compare import ImageRow
 
-HEADER = ["Setting", "AUC", "Difference (95% interval)", "Accuracy", "AUC, sites held out", "Seconds"]
+# The figure by which each task's settings are compared, and the one beside it.
+FIGURES = {
+    "classification": ("AUC", "Accuracy"),
+    "regression": ("Pearson", "MAE"),
+    "survival": ("C-index", "Members' share"),
+}
 IMAGE_HEADER = ["Setting", "mAP", "Difference (95% interval)", "Uncertain", "Seconds"]
 
 
@@ -75,11 +80,12 @@ def compare(*, as_json: bool, **keywords: Any) -> None:
     elif keywords["images"]:
         print_table([IMAGE_HEADER, *map(_image_cells, cast("list[ImageRow]", comparison.rows))])
     else:
-        print_table([HEADER, *map(_cells, cast("list[Row]", comparison.rows))])
+        header = _header(keywords["task"] or "classification")
+        print_table([header, *map(_cells, cast("list[AnyRow]", comparison.rows))])
     fail_if_left_out(comparison.left_out, "images" if keywords["images"] else "slides")
 
 
-def _difference(row: "Row | ImageRow") -> str:
+def _difference(row: "AnyRow | ImageRow") -> str:
     return "" if row.low is None else f"{row.difference:+.3f} ({row.low:+.3f} to {row.high:+.3f})"
 
 
@@ -88,12 +94,18 @@ def _image_cells(row: "ImageRow") -> list[str]:
     return [row.setting, mean, _difference(row), f"{row.uncertain:.0%}", f"{row.seconds:.1f}"]
 
 
-def _cells(row: "Row") -> list[str]:
+def _header(task: str) -> list[str]:
+    main, second = FIGURES[task]
+    return ["Setting", main, "Difference (95% interval)", second, f"{main}, sites held out", "Seconds"]
+
+
+def _cells(row: "AnyRow") -> list[str]:
+    _, mean, deviation, *_, second, at_new_sites, _ = astuple(row)  # each task names these after its own figures
     return [
         row.setting,
-        "" if row.auc is None else f"{row.auc:.3f} ± {row.auc_std:.3f}",
+        "" if mean is None else f"{mean:.3f} ± {deviation:.3f}",
         _difference(row),
-        f"{row.accuracy:.3f}",
-        "" if row.auc_sites_held_out is None else f"{row.auc_sites_held_out:.3f}",
+        f"{second:.3f}",
+        "" if at_new_sites is None else f"{at_new_sites:.3f}",
         f"{row.seconds:.1f}",
     ]

@@ -121,4 +121,23 @@ def _figures(run: "Run") -> dict[str, str]:
             figures[name] += f" (deviation {figure['std']:.3f})"
     if run.auc_sites_held_out is not None:
         figures["auc, sites held out"] = f"{run.auc_sites_held_out:.3f}"
+    if "members_share" in run.record.training:
+        figures |= _outcome_figures(run)
+    return figures
+
+
+def _outcome_figures(run: "Run") -> dict[str, str]:
+    """Return what a regression or survival run has beside its metrics."""
+    from cattctl.runs import AUDIT, read_json
+
+    audit = read_json(run.path / AUDIT)
+    figures = {}
+    if audit["sites_held_out"]:
+        main = "pearson" if "mae" in run.metrics else "c_index"
+        figures[f"{main}, sites held out"] = f"{audit['sites_held_out']['value']:.3f}"
+    for baseline in audit["clinical"]:
+        text = f"{baseline['alone']['value']:.3f} alone, {baseline['with_model']['value']:.3f} with the model"
+        figures[f"c_index of {', '.join(baseline['columns'])}"] = text
+    share = run.record.training["members_share"]
+    figures["score"] = f"{share:.0%} from the aggregator, {1 - share:.0%} from a linear model of the mean features"
     return figures

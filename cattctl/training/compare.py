@@ -2,12 +2,10 @@
 
 import logging
 import threading
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-import numpy as np
 import torch
 
 from cattctl.aliases import PathLike, Progress
@@ -24,15 +22,17 @@ from cattctl.training.bags.features import make_dataset
 from cattctl.training.bags.pairing import keep_shared_files, pair_datasets
 from cattctl.training.bags.patients import in_unit
 from cattctl.training.bags.recipe import DEFAULT_ARCHITECTURE, unused_options
-from cattctl.training.bags.run import Trained, run_study
+from cattctl.training.bags.run import run_study
 from cattctl.training.bags.study import Study, plan_studies
 from cattctl.training.checkpoints import Checkpoints
 from cattctl.training.comparison import plan_folders, require_comparable, write_table
+from cattctl.training.comparison_table import AnyRow, AnyTrained, tabulate
 from cattctl.training.device import choose_device, own_torch_state
 from cattctl.training.feature_sets import feature_sets
 from cattctl.training.images.compare import ImageRow, compare_on_images, image_settings
 from cattctl.training.monitor import Monitor
 from cattctl.training.options import Options, one_or_several, read_whole_number
+from cattctl.training.outcomes.run import run_outcome_study
 from cattctl.training.overwriting import digest_of, require_same_comparison
 
 log = logging.getLogger(__name__)
@@ -42,25 +42,10 @@ VARIED = {"dictionary_size": "k", "combine": "", "pool": "pool-", "parameters": 
 
 
 @dataclass(frozen=True)
-class Row:
-    """One setting's line of `comparison.csv`. Its figures are means over the seeds and the folds."""
-
-    setting: str
-    auc: float | None
-    auc_std: float | None  # over all seeds' folds
-    difference: float | None  # from the first setting's AUC
-    low: float | None  # with `high`, the 95% interval of the difference
-    high: float | None
-    accuracy: float
-    auc_sites_held_out: float | None
-    seconds: float
-
-
-@dataclass(frozen=True)
 class Comparison:
     """A row for each setting, and the slides or images that no setting could use."""
 
-    rows: list[Row] | list[ImageRow]
+    rows: list[AnyRow] | list[ImageRow]
     left_out: dict[str, Reason]
 
 
@@ -90,6 +75,7 @@ def compare(
     `comparison.csv`.
 
     With `images`, the lists are `arch` and `backbone`, and each row has `map` in place of `auc`.
+    For regression it has `pearson`, and for survival `c_index`.
 
     Example:
         comparison = cattctl.compare("labels.csv", features=["uni/", "virchow2/"], output="runs/")
@@ -157,10 +143,11 @@ def _train_and_tabulate(
     datasets = {setting: paired[part] for setting, part in set_of.items()}
     data = next(iter(paired.values()))  # they all have the same cases
 
-    by_setting: dict[str, list[Trained]] = {name: [] for name in studies}
+    by_setting: dict[str, list[AnyTrained]] = {name: [] for name in studies}
+    run_task = run_study if options.task == "classification" else run_outcome_study
     for folder, (name, study) in planned.items():
-        by_setting[name].append(run_study(study, datasets[name], folder, device, monitor.renamed(folder.name)))
-    rows = _tabulate(by_setting, bootstrap.draw_weights(patients_of(data.cases)))
+        by_setting[name].append(run_task(study, datasets[name], folder, device, monitor.renamed(folder.name)))
+    rows = tabulate(options.task, by_setting, bootstrap.draw_weights(patients_of(data.cases)))
     write_table(options.output, rows)
     for folder in planned:
         Checkpoints(folder).clear()
@@ -204,42 +191,3 @@ def _make_dataset(plan: _Plan, monitor: Monitor) -> Dataset:
     if plan.options.weights or isinstance(plan.encoder, OnnxEncoder):
         return data
     return replace(data, encoder=None)  # export fetches a published encoder by name, so each run need not hold a copy
-
-
-def _tabulate(by_setting: dict[str, list[Trained]], weights: bootstrap.Values) -> list[Row]:
-    """Return a row for each setting. All meet the same draws of patients, so what they share cancels in an interval."""
-    first, *others = (_row(name, by_seed) for name, by_seed in by_setting.items())
-    first_draws = _drawn_aucs(by_setting[first.setting], weights)
-    rows = [first]
-    for row in others:
-        if row.auc is None or first.auc is None:
-            rows.append(row)
-            continue
-        differences = _drawn_aucs(by_setting[row.setting], weights) - first_draws
-        low, high = bootstrap.interval(differences) or (None, None)
-        rows.append(replace(row, difference=row.auc - first.auc, low=low, high=high))
-    return rows
-
-
-def _row(setting: str, by_seed: Sequence[Trained]) -> Row:
-    """Return a setting's own figures, without its difference from the first."""
-    by_fold = [fold.figures() for run in by_seed if run.held_out for fold in run.held_out.by_fold()]
-    aucs = [figures["auc"] for figures in by_fold if "auc" in figures]
-    at_new_sites = [run.audit.sites_held_out_auc.value for run in by_seed if run.audit.sites_held_out_auc]
-    return Row(
-        setting,
-        auc=float(np.mean(aucs)) if aucs else None,
-        auc_std=float(np.std(aucs)) if aucs else None,
-        difference=None,
-        low=None,
-        high=None,
-        accuracy=float(np.mean([figures["accuracy"] for figures in by_fold])),
-        auc_sites_held_out=float(np.mean(at_new_sites)) if at_new_sites else None,
-        seconds=float(np.mean([run.seconds for run in by_seed])),
-    )
-
-
-def _drawn_aucs(by_seed: Sequence[Trained], weights: bootstrap.Values) -> bootstrap.Values:
-    """Return the AUC of each draw of patients, as a mean over the seeds."""
-    draws = [bootstrap.drawn_metrics(run.held_out, weights)["auc"] for run in by_seed if run.held_out]
-    return np.asarray(np.mean(draws, 0))
