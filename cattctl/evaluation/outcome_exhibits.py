@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from cattctl.aliases import Labels
 from cattctl.engine.bundle.rules import RiskRule, ValueRule
 from cattctl.evaluation import survival
 from cattctl.evaluation.exhibits import Axis, Counts, Exhibit, Line, Plot, Table
@@ -10,13 +11,17 @@ from cattctl.evaluation.outcomes import Outcomes, Risks, Values
 LEAST_P = 0.001  # that is given as a number
 
 
-def outcome_exhibits(outcomes: Outcomes, rule: ValueRule | RiskRule) -> list[Exhibit]:
-    """Return what shows how the predictions agree with the outcomes, beyond the table of metrics."""
+def outcome_exhibits(outcomes: Outcomes, rule: ValueRule | RiskRule, patients: Labels) -> list[Exhibit]:
+    """Return what shows how the predictions agree with the outcomes, beyond the table of metrics.
+
+    `patients` has the number of each case's patient.
+    """
     if isinstance(outcomes, Values):
         return [_scatter(outcomes, rule.name), _errors(outcomes, rule.name)]
     assert isinstance(outcomes, Risks)
     assert isinstance(rule, RiskRule)
-    once = outcomes.rows(np.unique(outcomes.cases, return_index=True)[1])  # splits may test a case several times
+    # A patient with several slides, or in several splits, must count once, or the log-rank test would overstate.
+    once = outcomes.rows(np.unique(patients[outcomes.cases], return_index=True)[1])
     groups = {name: once.rows(once.groups == name) for name in rule.groups if name in once.groups}
     return [_curves(once, groups, rule.name), _groups_table(groups, rule.name)]
 
@@ -83,7 +88,7 @@ def _groups_table(groups: dict[str, Risks], time_name: str) -> Table:
         past_half = curve.times[curve.survival <= 0.5]
         median = f"{past_half[0]:.5g}" if len(past_half) else "not reached"
         rows.append([name.capitalize(), len(group.cases), int(group.events.sum()), median])
-    return Table("Risk groups", ["Risk", "Cases", "Events", f"Median {time_name}"], rows)
+    return Table("Risk groups", ["Risk", "Patients", "Events", f"Median {time_name}"], rows)
 
 
 def _p_text(p: float) -> str:

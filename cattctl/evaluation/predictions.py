@@ -132,7 +132,7 @@ class _OfNumbers(Predictions):
 
     def exhibits(self) -> list[Exhibit]:
         assert self.manifest.numeric_rule
-        return outcome_exhibits(self.outcomes, self.manifest.numeric_rule)
+        return outcome_exhibits(self.outcomes, self.manifest.numeric_rule, patients_of(self.cases))
 
     def columns(self) -> Columns:
         return self.outcomes.columns()

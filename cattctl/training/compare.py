@@ -22,7 +22,6 @@ from cattctl.training.bags.features import make_dataset
 from cattctl.training.bags.pairing import keep_shared_files, pair_datasets
 from cattctl.training.bags.patients import in_unit
 from cattctl.training.bags.recipe import DEFAULT_ARCHITECTURE, unused_options
-from cattctl.training.bags.run import run_study
 from cattctl.training.bags.study import Study, plan_studies
 from cattctl.training.checkpoints import Checkpoints
 from cattctl.training.comparison import plan_folders, require_comparable, write_table
@@ -32,8 +31,8 @@ from cattctl.training.feature_sets import feature_sets
 from cattctl.training.images.compare import ImageRow, compare_on_images, image_settings
 from cattctl.training.monitor import Monitor
 from cattctl.training.options import Options, one_or_several, read_whole_number
-from cattctl.training.outcomes.run import run_outcome_study
 from cattctl.training.overwriting import digest_of, require_same_comparison
+from cattctl.training.slides import run_task
 
 log = logging.getLogger(__name__)
 
@@ -144,7 +143,6 @@ def _train_and_tabulate(
     data = next(iter(paired.values()))  # they all have the same cases
 
     by_setting: dict[str, list[AnyTrained]] = {name: [] for name in studies}
-    run_task = run_study if options.task == "classification" else run_outcome_study
     for folder, (name, study) in planned.items():
         by_setting[name].append(run_task(study, datasets[name], folder, device, monitor.renamed(folder.name)))
     rows = tabulate(options.task, by_setting, bootstrap.draw_weights(patients_of(data.cases)))

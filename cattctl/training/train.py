@@ -6,12 +6,12 @@ from typing import Any
 from cattctl.aliases import PathLike, Progress
 from cattctl.runs import Run
 from cattctl.training.bags.checks import check_bag_options
-from cattctl.training.bags.run import train_on_bags
 from cattctl.training.device import choose_device, own_torch_state
 from cattctl.training.images.checks import check_image_options
 from cattctl.training.images.run import train_on_images
 from cattctl.training.monitor import Monitor
 from cattctl.training.options import Options
+from cattctl.training.slides import train_on_bags
 
 
 def train(

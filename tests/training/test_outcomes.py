@@ -93,6 +93,10 @@ def test_a_regression_run_gives_values_and_intervals_in_the_table_s_units(tmp_pa
     assert run.metrics["coverage"]["mean"] == pytest.approx(np.mean((low <= truth) & (truth <= high)))
     assert run.metrics["coverage"]["mean"] == pytest.approx(0.9, abs=0.05)
     assert run.record.value_rule.errors == conformal_errors(truth - values, 200, 0.9)
+    assert (run.record.value_rule.lowest, run.record.value_rule.highest) == (
+        np.floor(truth.min()),
+        np.ceil(truth.max()),
+    )
 
 
 @pytest.mark.parametrize("task", ["regression", "survival"])

@@ -1,7 +1,6 @@
-"""Training on slides or features: cross-validation, the final head, its audit, and the run folder."""
+"""Training a classifier of slides: cross-validation, the final head, its audit, and the run folder."""
 
 import json
-import logging
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -19,20 +18,13 @@ from cattctl.training.audit import Audit, audit_slides, holds_out_whole_sites, s
 from cattctl.training.bags.calibration import calibrate, inner_folds
 from cattctl.training.bags.dataset import Dataset
 from cattctl.training.bags.evidence_scale import fit_evidence_scale
-from cattctl.training.bags.features import make_dataset
 from cattctl.training.bags.fit import Fitter, TestedFit
-from cattctl.training.bags.patients import in_unit
 from cattctl.training.bags.record import Heads, head_spec, record_fields
 from cattctl.training.bags.report import report_files
-from cattctl.training.bags.study import Study, plan_studies
+from cattctl.training.bags.study import Study
 from cattctl.training.checkpoints import Checkpoints
 from cattctl.training.cross_validate import CrossValidation, cross_validate
 from cattctl.training.monitor import Monitor
-from cattctl.training.options import Options
-from cattctl.training.outcomes.run import run_outcome_study
-from cattctl.training.overwriting import require_same_run
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -43,20 +35,6 @@ class Trained:
     held_out: HeldOut | None
     audit: Audit
     seconds: float
-
-
-def train_on_bags(options: Options, device: torch.device, monitor: Monitor) -> Run:
-    """Train a slide model, and write its run folder."""
-    cohort, encoder, (study,) = plan_studies([options])
-    if not options.overwrite:
-        require_same_run(options.output, study.inputs())
-    data = in_unit(make_dataset(cohort, encoder, [study], options, monitor), study.unit)
-    run_task = run_study if study.task == "classification" else run_outcome_study
-    trained = run_task(study, data, options.output, device, monitor)
-    Checkpoints(options.output).clear()
-    for warning in trained.audit.warnings:
-        log.warning("%s", warning)
-    return trained.run
 
 
 def run_study(study: Study, data: Dataset, folder: Path, device: torch.device, monitor: Monitor) -> Trained:

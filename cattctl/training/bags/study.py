@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from cattctl.aliases import Labels, TaskName, Unit
 from cattctl.cohort.cases import Case, Cohort
 from cattctl.cohort.folds import Fold, Split, cross_validation, groups_of
+from cattctl.cohort.outcomes import require_outcomes, strata_of
 from cattctl.cohort.reading import read_cohort
 from cattctl.cohort.split_files import own_splits, read_splits
 from cattctl.cohort.targets import class_numbers, require_classes, warn_of_lone_labels
@@ -21,7 +22,6 @@ from cattctl.training import overwriting
 from cattctl.training.bags.deconfound import Remedies, choose_remedies
 from cattctl.training.bags.recipe import DEFAULT_ARCHITECTURE, Recipe, choose_recipe, for_outcomes
 from cattctl.training.options import Options
-from cattctl.training.outcomes.targets import Targets, targets_of
 from cattctl.training.overwriting import Inputs
 
 DEFAULT_ENCODER = "resnet18"
@@ -50,7 +50,7 @@ class Study:
     data_inputs: Inputs  # the cases, their files, the encoder and the splits as they were given
     task: TaskName = "classification"
     unit: Unit = "slide"
-    target_name: str | None = None  # the heading of a regression's values, or of the survival times
+    target_name: str = ""  # the heading of a regression's values, or of the survival times
     clinical: tuple[str, ...] = ()
 
     def inputs(self) -> Inputs:
@@ -59,7 +59,7 @@ class Study:
             "command": "train",
             "task": None if self.task == "classification" else self.task,
             "unit": None if self.unit == "slide" else self.unit,
-            "the target's column": self.target_name,
+            "the target's column": self.target_name or None,
             "clinical": self.clinical or None,
             "architecture": self.architecture,
             **asdict(self.recipe),
@@ -85,19 +85,12 @@ class Study:
             )
         return Partition(classes, labels, self._folds(cases, labels, classes))
 
-    def targets(self, cases: Sequence[Case]) -> Targets[Any, Any]:
-        """Return the cases' outcomes, for regression or survival."""
-        assert self.target_name
-        return targets_of(self.task, cases, self.target_name)
-
     def _partition_by_outcome(self, cases: Sequence[Case]) -> Partition:
-        targets = self.targets(cases)
-        everyone = np.arange(len(cases))
-        targets.require_enough(everyone)
-        strata = targets.strata(everyone)
+        require_outcomes(cases, self.target_name)
+        strata = strata_of(cases)
         folds = self._folds(cases, strata, ())
         for fold in folds:
-            targets.require_enough(fold.training)
+            require_outcomes([cases[number] for number in fold.training.tolist()], self.target_name)
         return Partition((), strata, folds)
 
     def _folds(self, cases: Sequence[Case], labels: Labels, classes: Sequence[str]) -> list[Fold]:
@@ -182,6 +175,7 @@ def _study(options: Options, remedies: Remedies, splits: tuple[Split, ...]) -> S
         pool=options.pool,
         shared=options.parameters == "shared",
     )
+    headings = {"regression": options.label_column or "label", "survival": options.time_column or "time"}
     return Study(
         architecture,
         recipe if options.task == "classification" else for_outcomes(recipe),
@@ -193,8 +187,6 @@ def _study(options: Options, remedies: Remedies, splits: tuple[Split, ...]) -> S
         classes=options.classes or None,
         data_inputs={},
         task=options.task,
-        target_name={"regression": options.label_column or "label", "survival": options.time_column or "time"}.get(
-            options.task
-        ),
+        target_name=headings.get(options.task, ""),
         clinical=options.clinical,
     )

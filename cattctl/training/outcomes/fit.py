@@ -15,6 +15,7 @@ import torch
 
 from cattctl.aliases import Floats, Labels
 from cattctl.cohort.folds import Fold, groups_of, stratified_folds
+from cattctl.cohort.outcomes import require_outcomes, strata_of
 from cattctl.engine.bundle.rules import RiskRule, ValueRule
 from cattctl.evaluation.outcomes import Outcomes
 from cattctl.models.aggregators.aggregator import Aggregator
@@ -63,8 +64,8 @@ class Fitter:
         """Fit a head to the cases with these numbers."""
         started = time.perf_counter()
         targets = self.targets
-        targets.require_enough(training)
         bags = [self.bags[number] for number in training.tolist()]
+        require_outcomes([bag.case for bag in bags], targets.name)
         offsets = targets.site_offsets(training) if self.site_offset else np.zeros(len(self.bags))
         likelihood = targets.likelihood(training, offsets)
         parts = self._parts(training)
@@ -137,10 +138,11 @@ class Fitter:
 
     def _parts(self, training: Labels) -> Labels:
         """Return the number of each training case's part. A part has whole patients, and whole groups if it can."""
-        groups = groups_of([self.bags[number].case for number in training.tolist()])
+        cases = [self.bags[number].case for number in training.tolist()]
+        groups = groups_of(cases)
         if len(set(groups)) < PARTS:
             groups = self.targets.patients[training]
-        strata = self.targets.strata(training)
+        strata = strata_of(cases)
         if np.bincount(strata).max() < PARTS:
             strata = np.zeros_like(strata)
         tests = [fold.test for fold in stratified_folds(strata, groups, PARTS, self.seed) if len(fold.test)]

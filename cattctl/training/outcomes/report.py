@@ -1,6 +1,7 @@
 """The report of a regression or survival run, and its figures as files."""
 
 from cattctl import runs
+from cattctl.aliases import Labels
 from cattctl.engine.bundle.manifest import Estimate
 from cattctl.evaluation.clinical import baseline_table
 from cattctl.evaluation.exhibits import Exhibit, Table, figure_files, with_interval
@@ -12,19 +13,25 @@ from cattctl.runs import SlideRun
 from cattctl.training.outcomes.audit import OutcomeAudit
 
 
-def report_files(run: SlideRun, held_out: Outcomes | None, audit: OutcomeAudit, cases: int) -> dict[str, str]:
+def report_files(run: SlideRun, held_out: Outcomes | None, audit: OutcomeAudit, patients: Labels) -> dict[str, str]:
     """Return the text of the report and of each figure, by their paths in the run folder."""
     assert run.numeric_rule
     results: list[Exhibit] = []
     sites: list[Exhibit] = []
     if held_out:
-        results = [_metrics_table(run, held_out, audit), *outcome_exhibits(held_out, run.numeric_rule)]
+        results = [_metrics_table(run, held_out, audit), *outcome_exhibits(held_out, run.numeric_rule, patients)]
         if audit.clinical:
             results.append(baseline_table(audit.clinical))
         if len(audit.sites) > 1:
             sites = _site_tables(audit, METRIC_NAMES[held_out.main])
     page = render(
-        "outcomes/report.html", "cattctl.training", run=run, cases=cases, audit=audit, results=results, sites=sites
+        "outcomes/report.html",
+        "cattctl.training",
+        run=run,
+        cases=len(patients),
+        audit=audit,
+        results=results,
+        sites=sites,
     )
     return {runs.REPORT: page, **figure_files(results)}
 

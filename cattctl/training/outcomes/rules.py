@@ -30,6 +30,14 @@ def conformal_errors(errors: Floats, patients: int, coverage: float) -> tuple[fl
     return min(float(ordered[place]), 0.0), max(float(ordered[-1 - place]), 0.0)
 
 
+def round_range(values: Floats, deviation: float) -> tuple[float, float]:
+    """Return round numbers just outside the values. A bundle holds no patient's own value."""
+    step = 10.0 ** math.floor(math.log10(deviation / 2))
+    ends = math.floor(values.min() / step), math.ceil(values.max() / step)
+    lowest, highest = (float(f"{end * step:.15g}") for end in ends)
+    return lowest, highest
+
+
 def baseline_curve(
     times: Floats, events: NDArray[np.bool_], risks: Floats, heading: str
 ) -> tuple[tuple[float, ...], tuple[float, ...]]:

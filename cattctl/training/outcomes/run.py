@@ -32,7 +32,7 @@ from cattctl.training.monitor import Monitor
 from cattctl.training.outcomes.audit import OutcomeAudit, audit_outcomes, is_above
 from cattctl.training.outcomes.fit import Fit, Fitter
 from cattctl.training.outcomes.report import report_files
-from cattctl.training.outcomes.targets import SurvivalTargets, Targets
+from cattctl.training.outcomes.targets import SurvivalTargets, Targets, targets_of
 
 NOT_LEARNED = "Held-out patients do not show that the model does better than chance, so every result will be `review`."
 NO_INTERVAL = "Too few patients were held out to set an interval, so a result will have none."
@@ -62,7 +62,7 @@ def run_outcome_study(
 
     fitter = Fitter(
         bags=data.bags,
-        targets=study.targets(cases),
+        targets=targets_of(study.task, cases, study.target_name),
         spec=head_spec(study, 1, data.bags, [whole, *folds]),
         recipe=replace(study.recipe, epochs=study.recipe.epochs_for(len(cases))),
         site_offset=study.remedies.site,
@@ -102,7 +102,7 @@ def run_outcome_study(
         runs.PREDICTIONS: _predictions_text(cases, held_out or final.validated.rows(np.zeros(0, int))),
         runs.METRICS: json.dumps(summary_of(held_out) if held_out else {}, indent=1) + "\n",
         runs.AUDIT: json.dumps(asdict(audit), indent=1) + "\n",
-        **report_files(record, held_out, audit, len(cases)),
+        **report_files(record, held_out, audit, fitter.targets.patients),
     }
     run = runs.save_run(folder, record, heads.weights(data), texts)
     return TrainedOnOutcomes(run, held_out, audit, heads.seconds)

@@ -7,22 +7,16 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.stats import rankdata
 
 from cattctl.aliases import Floats, Labels, TaskName
 from cattctl.cohort.cases import Case
 from cattctl.cohort.folds import patients_of
 from cattctl.engine.bundle.rules import RiskRule, ValueRule
-from cattctl.errors import CattctlError
 from cattctl.evaluation.likelihoods import Cox, Gaussian, Likelihood
 from cattctl.evaluation.outcomes import Outcomes, Risks, Values
 from cattctl.training.bags.objective import HazardObjective, Objective, ValueObjective
-from cattctl.training.outcomes.rules import baseline_curve, conformal_errors
+from cattctl.training.outcomes.rules import baseline_curve, conformal_errors, round_range
 
-FEWEST_PATIENTS = 5  # that a fit learns from
-FEWEST_EVENTS = 2
-MOST_STRATA = 5
-PATIENTS_A_STRATUM = 20
 SITE_PRIOR = 5  # Each site counts as if it had this many more patients, or events, that were like the whole cohort.
 
 Rule = TypeVar("Rule", ValueRule, RiskRule)
@@ -42,12 +36,6 @@ class Targets(ABC, Generic[Rule, Rows]):
         self.patients = patients_of(cases)
         self.sites = np.array([case.site or "" for case in cases])
 
-    def require_enough(self, training: Labels) -> None:
-        """Refuse cases from which nothing can be learned."""
-        patients = len(set(self.patients[training]))
-        if patients < FEWEST_PATIENTS:
-            raise CattctlError(f"Each fit needs {FEWEST_PATIENTS} patients to learn from, and one has {patients}.")
-
     def site_offsets(self, training: Labels) -> Floats:
         """Return, for every case, the score that its site alone suggests."""
         offsets = np.zeros(len(self.sites))
@@ -59,10 +47,6 @@ class Targets(ABC, Generic[Rule, Rows]):
         """Return a weight for each training case, so that a patient with several slides counts once."""
         _, patient_of_case, counts = np.unique(self.patients[training], return_inverse=True, return_counts=True)
         return np.asarray(1 / counts[patient_of_case])
-
-    @abstractmethod
-    def strata(self, numbers: Labels) -> Labels:
-        """Return the kind of each of these cases. Folds share out each kind evenly."""
 
     @abstractmethod
     def likelihood(self, training: Labels, offsets: Floats) -> Likelihood:
@@ -102,15 +86,6 @@ class ValueTargets(Targets[ValueRule, Values]):
         super().__init__(cases, name)
         self.values = np.array([case.value for case in cases], float)
 
-    def require_enough(self, training: Labels) -> None:
-        super().require_enough(training)
-        if np.ptp(self.values[training]) == 0:
-            raise CattctlError(f"All the cases that a fit learns from have the same {self.name}.")
-
-    def strata(self, numbers: Labels) -> Labels:
-        count = np.clip(len(numbers) // PATIENTS_A_STRATUM, 1, MOST_STRATA)
-        return np.asarray((rankdata(self.values[numbers], "min") - 1) * count // len(numbers), int)
-
     def likelihood(self, training: Labels, offsets: Floats) -> Gaussian:
         return Gaussian(self._standardised(training), self.weights(training), offsets[training])
 
@@ -120,13 +95,13 @@ class ValueTargets(Targets[ValueRule, Values]):
 
     def first_rule(self, training: Labels, scores: Floats) -> ValueRule:
         centre, deviation = self._moments(training)
-        values = self.values[training]
+        lowest, highest = round_range(self.values[training], deviation)
         return ValueRule(
             name=self.name,
             centre=centre,
             scale=deviation,
-            lowest=float(values.min()),
-            highest=float(values.max()),
+            lowest=lowest,
+            highest=highest,
             spread=deviation,
         )
 
@@ -161,24 +136,6 @@ class SurvivalTargets(Targets[RiskRule, Risks]):
         super().__init__(cases, name)
         self.times = np.array([case.time for case in cases], float)
         self.events = np.array([case.event for case in cases], bool)
-
-    def require_enough(self, training: Labels) -> None:
-        super().require_enough(training)
-        events = len(set(self.patients[training[self.events[training]]]))
-        if events < FEWEST_EVENTS:
-            raise CattctlError(
-                f"Each fit needs {FEWEST_EVENTS} patients with an event to learn from, and one has {events}. "
-                "Check the column of events."
-            )
-        if np.ptp(self.times[training]) == 0:
-            raise CattctlError(f"All the cases that a fit learns from have the same {self.name}.")
-
-    def strata(self, numbers: Labels) -> Labels:
-        events = self.events[numbers].astype(int)
-        if len(numbers) < 2 * PATIENTS_A_STRATUM:
-            return events
-        is_late = self.times[numbers] > np.median(self.times[numbers])
-        return np.asarray(2 * events + is_late)
 
     def likelihood(self, training: Labels, offsets: Floats) -> Cox:
         return Cox(self.times[training], self.events[training], self.weights(training), offsets[training])
