@@ -41,6 +41,7 @@ FAMILIES = {
     "ctranspath": {"depths": (2, 1), "num_heads": (3, 6)},
     "uni": VIT,
     "virchow2": VIT | {"mlp_ratio": 4},
+    "conch": VIT | {"depth": 1},
 }
 IMAGE_MODELS = {
     "multilevel frozen": {"frozen": True},
@@ -73,6 +74,8 @@ def half_operators(model):
 def small(name):
     torch.manual_seed(0)
     encoder = replace(ENCODERS[name], arguments=ENCODERS[name].arguments | FAMILIES[name])
+    if encoder.attention_pool:  # whose 784 tokens would be slow
+        encoder = replace(encoder, tile_size=72, input_size=64)
     return EncoderModule(name, encoder, build_network(encoder), encoder.tile_size, encoder.mpp)
 
 

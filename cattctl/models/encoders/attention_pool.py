@@ -22,9 +22,14 @@ class AttentionPool(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         normed = self.token_norm(tokens)
-        query = self.to_query(self.query_norm(self.query)).reshape(HEADS, 1, -1)
+        query = _in_float(self.to_query, self.query_norm(self.query)).reshape(HEADS, 1, -1)
         keys = self.to_key(normed).unflatten(2, (HEADS, -1)).transpose(1, 2)  # (batch, heads, tokens, a head's width)
         values = self.to_value(normed).unflatten(2, (HEADS, -1)).transpose(1, 2)
         attention = (query * query.shape[-1] ** -0.5 @ keys.mT).softmax(-1)
-        pooled: Tensor = self.norm(self.out((attention @ values).flatten(1)))
+        pooled: Tensor = self.norm(_in_float(self.out, (attention @ values).flatten(1)))
         return pooled
+
+
+def _in_float(layer: nn.Linear, rows: Tensor) -> Tensor:
+    """Apply a layer without calling it, which keeps it out of INT8. With one row a tile, it would gain no speed."""
+    return nn.functional.linear(rows, layer.weight, layer.bias)
