@@ -334,8 +334,8 @@ def _own_encoder(folder: Path, run: SlideRun) -> EncoderModule | None:
         if weights:
             raise
         log.warning(
-            "%s The bundle will score feature files only. To score slides, give the encoder as extractor (--extractor) "
-            "and weights (--weights).",
+            "%s The bundle will score feature files only. To score slides, give the encoder as "
+            "extractor (--extractor), with any weights (--weights).",
             error,
         )
         return None
