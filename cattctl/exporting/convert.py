@@ -74,6 +74,14 @@ class Onnx:
             return self.rebuilt(graph, None)
         return self.with_tensors_apart(graph, tensors)
 
+    def with_weights_apart(self) -> "Onnx":
+        """Return the same model, with its large constants kept apart."""
+        if self.weights is not None:
+            return self
+        own = self.model.graph
+        bare = helper.make_graph(own.node, own.name, own.input, own.output, value_info=own.value_info)
+        return self.with_tensors_apart(bare, map(copy.deepcopy, own.initializer))
+
     def with_tensors_apart(self, graph: onnx.GraphProto, tensors: Iterable[onnx.TensorProto]) -> "Onnx":
         """Return a model of another graph with these constants, of which the large ones are kept apart."""
         with tempfile.TemporaryFile() as file:

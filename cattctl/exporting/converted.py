@@ -59,6 +59,8 @@ class ConvertedEncoder:
         if self._plain.weights is None:
             tuned = Onnx(with_winograd(self._plain.model))
         self._is_tuned_for_cpu = len(tuned.model.graph.node) != len(self._plain.model.graph.node)
+        if self._image_head and not self._is_tuned_for_cpu:  # `auto` can then settle close calls in little memory
+            return for_cpu(self._whole(tuned).with_weights_apart())
         return for_cpu(self._whole(tuned))
 
     def in_fp16(self, target: Target) -> Candidate:

@@ -17,6 +17,7 @@ from PIL import Image
 
 from cattctl import Cancelled, CattctlError, Engine, runs
 from cattctl.engine import images
+from cattctl.engine.backends import cpu
 from cattctl.engine.bundle.manifest import ImageRule
 from cattctl.engine.bundle.tasks import task_of
 from cattctl.engine.outputs import label_maps
@@ -87,7 +88,8 @@ def test_a_red_out_inside_a_black_surround_is_blank(scorer):
 
 
 def test_a_foreign_picture_is_unlike_training_and_the_frames_are_not(scorer, frames):
-    assert "unlike_training" in codes(scorer.infer(tissue(64, 80)))
+    all_red = tissue(64, 80) * np.array([1, 0, 0], np.uint8)  # The tiny backbone sees little but colours.
+    assert "unlike_training" in codes(scorer.infer(all_red))
     assert np.mean([result.novelty > 1 for result in scorer.infer_many(frames.glob("*.png"))]) < 0.025
 
 
@@ -180,6 +182,20 @@ def test_auto_scores_only_a_close_call_again_and_forced_int8_says_so(image_bundl
             assert rescored or not any("rounding" in reason.message for reason in rough.reasons)
         assert "rounding in int8" in forced.infer(paths[0]).reasons[0].message
         assert auto.infer(paths[0]).runtime.rescored and not all(r.runtime.rescored for r in auto.infer_many(paths))
+
+
+def test_only_a_spare_fp32_graph_runs_on_the_bundle_s_own_weights(image_bundle, monkeypatch):
+    in_place, open_session = [], cpu.open_session
+
+    def noting(*arguments, **keywords):
+        in_place.append(keywords.get("in_place", False))
+        return open_session(*arguments, **keywords)
+
+    monkeypatch.setattr(cpu, "open_session", noting)
+    for precision in ("fp32", "auto"):
+        with Engine(image_bundle, backend="cpu", precision=precision) as engine:
+            engine._selection.encoders("fp32")
+    assert in_place == [False, False, True]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])

@@ -131,7 +131,7 @@ def test_each_aggregator_matches_pytorch_and_builds_at_each_precision_for_bags_o
 @pytest.mark.parametrize("name", IMAGE_MODELS)
 def test_each_image_architecture_matches_pytorch_and_builds(name):
     torch.manual_seed(0)
-    spec = ImageSpec(name.split()[0], "timm:smallest_vit", 3, SIZE, **IMAGE_MODELS[name])
+    spec = ImageSpec(name.split()[0], "timm:smallest_vit", 3, SIZE, pooled=True, **IMAGE_MODELS[name])
     model = ImageModel(spec, smallest_vit()).requires_grad_(False)
     for weight in model.head.parameters():  # some start at zero, which would hide what they multiply
         weight += 0.1 * torch.randn_like(weight)
@@ -139,7 +139,7 @@ def test_each_image_architecture_matches_pytorch_and_builds(name):
     EncoderBuilder(builder, model, None)
     (graph,) = builder.graphs
     assert graph.parity["logit_error"] < 1e-4
-    build(builder.members[f"graphs/{graph.name}.onnx"], batch=64)
+    build(builder.members[f"graphs/{graph.name}.onnx"], builder.members.get(f"graphs/{graph.name}.weights"), batch=64)
 
 
 def test_the_image_models_cover_every_architecture():

@@ -21,6 +21,14 @@ def computed(graph):
     return model.graph, for_tensorrt(Onnx(model)).runner
 
 
+def with_weights_inside(graph, weights):
+    """Return the graph as a plan holds it."""
+    apart = Onnx(onnx.load_from_string(graph), weights)
+    for tensor in apart.model.graph.initializer:
+        tensor.CopyFrom(onnx.numpy_helper.from_array(apart.array(tensor), tensor.name))
+    return apart.model.SerializeToString()
+
+
 class Module:
     """What `import tensorrt` gives. The builder is left out: the real one is tested."""
 
@@ -37,6 +45,8 @@ class Module:
     def build(self, graph, weights, rows, device):
         self.driver.require(self.driver.device == device.index, "built on another GPU")
         self.built.append(rows)
+        if weights is not None:
+            graph = with_weights_inside(graph, weights)
         return b"%s %d " % (self.__version__.encode(), rows.most) + graph
 
     def Runtime(self, logger):

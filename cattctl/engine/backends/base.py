@@ -64,6 +64,10 @@ class Backend(ABC):
         """Load one of a bundle's encoders. A backend that has kept it compiled need not read it."""
         return self.load(*bundle.graph_and_weights(graph), batch, graph.precision)
 
+    def load_spare(self, bundle: Bundle, graph: Graph, batch: int) -> Runner:
+        """Load an fp32 encoder that only settles a faster one's close calls, so that memory counts more than speed."""
+        return self.load_encoder(bundle, graph, batch)
+
     def runtime(self, precision: str) -> str:
         """Name its arithmetic in a reduced precision. Features that differ in this are never mixed."""
         return self.name

@@ -112,7 +112,9 @@ class Graphs:
             return Tested(head, self._test_head(head, given))
         # A GPU runs other code for a full batch than for a few tiles.
         batch = max(self.batch_size, len(given)) if self.backend.is_on_gpu else self.batch_size
-        encoder = self.backend.load_encoder(self.bundle, graph, batch)
+        is_spare = self.bundle.manifest.kind == "image" and graph.precision == "fp32" and bool(self._loaded)
+        load = self.backend.load_spare if is_spare else self.backend.load_encoder
+        encoder = load(self.bundle, graph, batch)
         return Tested(encoder, _test_encoder(encoder, given, batch if self.backend.is_on_gpu else len(given)))
 
     def error(self, graph: Graph, tested: Tested) -> float:
