@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -24,17 +24,17 @@ METRICS = "metrics.json"  # It is written first, and lists the other files.
 PREDICTIONS = "predictions.csv"
 REPORT = "report.html"
 FEWEST_AT_A_SITE = 10  # cases, for a row of its own
-BOOTSTRAP = "The 95% intervals are from a bootstrap over patients."
 
 
-def require_free(folder: Path) -> None:
-    """Refuse a folder in which anything but an earlier evaluation would be replaced."""
+def require_free(folder: Path, names: Iterable[str] = ()) -> None:
+    """Refuse a folder in which anything but an earlier evaluation might be replaced. `names` are files to write."""
     if folder.exists() and not folder.is_dir():
         raise CattctlError(f"{folder} is a file, and a folder is needed.")
     ours = _files_of_earlier(folder)
-    present = [path for path in (folder / METRICS, folder / PREDICTIONS, folder / REPORT) if path.exists()]
-    present += folder.glob(f"{FIGURES}/*.svg") if not ours else []
-    if others := [path.relative_to(folder).as_posix() for path in present if path not in ours]:
+    at_risk = {folder / name for name in (METRICS, PREDICTIONS, REPORT, *names)}
+    if not ours:  # the plots' names are not known until the cases have been scored
+        at_risk.update(folder.glob(f"{FIGURES}/*.svg"))
+    if others := sorted(path.relative_to(folder).as_posix() for path in at_risk if path.exists() and path not in ours):
         raise CattctlError(
             f"{folder} holds files that are not of an evaluation, and might be replaced: {listed(others)}. "
             "Give another folder as output (--output)."
@@ -60,7 +60,7 @@ def write_report(folder: Path, evaluation: Evaluation, models: Sequence[Predicti
         version=VERSION,
     )
 
-    require_free(folder)
+    require_free(folder, texts)
     for path in _files_of_earlier(folder):
         path.unlink(missing_ok=True)
     write_text(folder / METRICS, json.dumps(evaluation.to_dict() | {"files": list(texts)}, indent=1) + "\n")
@@ -84,15 +84,15 @@ def _figures_table(evaluation: Evaluation) -> Table:
     if not comparison:
         names = [name for name in evaluation.metrics if not is_rate(name)]  # those have a table of their own
         rows = [[title_of(name), _figure(evaluation, name)] for name in names]
-        return Table("Figures", ["", "Value (95% interval)"], rows, BOOTSTRAP)
+        return Table("Figures", ["", "Value (95% interval)"], rows, "The intervals are from a bootstrap over patients.")
     rows = []
     for name, difference in comparison.differences.items():
         figures = [_figure(each, name) for each in evaluation.of_each_model]
         rows.append([title_of(name), *figures, with_interval(difference, comparison.intervals.get(name), "+")])
     note = (
-        f"The difference is {comparison.other.model} minus {evaluation.model}, on the same cases. {BOOTSTRAP} "
-        "A difference whose interval holds 0 may be chance. So may one in twenty of the others, so choose the figure "
-        "that matters before you look."
+        f"The difference is {comparison.other.model} minus {evaluation.model}, on the same cases. Its 95% interval is "
+        "from a bootstrap that draws the same patients for both. A difference whose interval holds 0 may be chance. "
+        "Among many figures, so may another, so choose the one that matters before you look."
     )
     return Table("Figures", ["", evaluation.model, comparison.other.model, "Difference"], rows, note)
 
