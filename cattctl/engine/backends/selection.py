@@ -251,7 +251,10 @@ def _fastest_on_cpu(bundle: Bundle, options: Options) -> timings.Timing | None:
                 found.append(timings.timing_of(graphs, precision, threads))
             except CattctlError as error:
                 log.warning("Not using the %s backend in %s. %s", graphs.backend.name, precision, error)
-    return timings.fastest(found) if found else None
+    # Only an image model has this figure. A slide's close call needs few of its tiles again.
+    on_cpu = [graph for graph in bundle.manifest.graphs if graph.target == "cpu"]
+    shares: dict[str, float] = {graph.precision: graph.parity.get("close_calls", 0) for graph in on_cpu}
+    return timings.fastest(timings.with_close_calls(found, shares)) if found else None
 
 
 def _precisions_to_time(graphs: Graphs, options: Options) -> list[Precision]:

@@ -6,7 +6,7 @@ import logging
 import math
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -119,6 +119,12 @@ def fastest(timings: Sequence[Timing]) -> Timing:
         if is_worth_it and _gain(timing, best) > NOISE:
             best = timing
     return best
+
+
+def with_close_calls(timings: Sequence[Timing], shares: Mapping[str, float]) -> list[Timing]:
+    """Add to each timing the time to encode its close calls again. `shares` gives their share, by precision."""
+    in_fp32 = min((timing.seconds for timing in timings if timing.precision == "fp32"), default=0.0)
+    return [replace(timing, seconds=timing.seconds + shares.get(timing.precision, 0) * in_fp32) for timing in timings]
 
 
 def remembered() -> list[Timing]:

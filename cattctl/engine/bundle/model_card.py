@@ -337,7 +337,7 @@ def _describe_graph(graph: Graph, rule: ValueRule | RiskRule | None) -> str:
     if {"images", "map", "map_float", "close_calls"} <= parity.keys():
         return (
             f"mAP {parity['map']:.3f} (fp32 {parity['map_float']:.3f}) on {parity['images']:.0f} images, "
-            f"mostly learned; {parity['close_calls']:.0%} were close calls, which `auto` scores again"
+            f"mostly learned; `auto` scores about {parity['close_calls']:.0%} of images again, as close calls"
         )
     errors = [f"{name.removesuffix('_error')} {value:.1e}" for name, value in parity.items() if name.endswith("_error")]
     text = f"error against PyTorch: {', '.join(errors)}"

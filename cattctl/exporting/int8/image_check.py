@@ -32,6 +32,7 @@ class ImageChecker:
         readable = [image for image in images if Path(image.path) in pixels]
         self._pixels = np.array(list(pixels.values()))
         self._targets = np.array([np.isin(run.decision.classes, image.labels) for image in readable])
+        self._is_new = np.array([not image.learned for image in readable], bool)
         self._in_float: Row | None = None
 
     def check(self, exact: Runner, quantised: Runner) -> ScoreCheck:
@@ -48,6 +49,8 @@ class ImageChecker:
             return NOT_FINITE
         shift = float(np.abs(in_float.logits - in_int8.logits).max())
         worst_move = margin_for(shift, self._task.decision)
+        # Images that the model has learned lie far from its thresholds, and new ones do not.
+        typical = in_int8.probabilities[self._is_new] if self._is_new.sum() >= MIN_IMAGES else in_int8.probabilities
         before = metrics.mean_average_precision(self._targets, in_float.logits)
         after = metrics.mean_average_precision(self._targets, in_int8.logits)
         figures = {
@@ -56,7 +59,7 @@ class ImageChecker:
             "map": after,
             "largest_move": float(np.abs(in_float.probabilities - in_int8.probabilities).max()),
             "move_limit": worst_move * VERIFY_MARGIN,
-            "close_calls": float(np.mean([not self._task.is_settled(row, shift) for row in in_int8.probabilities])),
+            "close_calls": float(np.mean([not self._task.is_settled(row, shift) for row in typical])),
         }
         doubt = f"its mAP falls from {before:.3f} to {after:.3f}" if before - after > MAX_MAP_LOSS else None
         return ScoreCheck(figures, worst_move, doubt)

@@ -184,3 +184,10 @@ def test_timing_can_be_switched_off(timed, bundle, monkeypatch):
     monkeypatch.setenv("CATTCTL_TIMING", "no")
     with pytest.raises(CattctlError, match="CATTCTL_TIMING must be on or off"):
         Engine(bundle)
+
+
+def test_a_precision_that_leaves_many_close_calls_loses_to_a_slower_one():
+    in_fp32 = timings.Timing("machine", "encoder", "", "", "openvino", "", "fp32", 1, 1, seconds=10)
+    found = [in_fp32, replace(in_fp32, precision="bf16", seconds=4), replace(in_fp32, precision="int8", seconds=2)]
+    assert timings.fastest(timings.with_close_calls(found, {})).precision == "int8"
+    assert timings.fastest(timings.with_close_calls(found, {"int8": 0.4, "bf16": 0.1})).precision == "bf16"
