@@ -17,6 +17,7 @@ from cattctl.cli.video_lines import describe_video
 from cattctl.cluster import shards
 from cattctl.engine.engine import Engine
 from cattctl.engine.outputs.index import index_in, write_index
+from cattctl.engine.outputs.label_answers import CANNOT_BE_JUDGED, was_judged
 from cattctl.engine.outputs.wording import few_points, percent, time_text, word_numbers
 from cattctl.engine.panel import Panel
 from cattctl.engine.search import requests_for
@@ -242,6 +243,8 @@ def _headline(result: Result) -> str:
     prediction = wording.answer if wording else result.prediction
     if isinstance(prediction, list):
         prediction = " + ".join(prediction) or "no label"
+        if not (result.video or was_judged(result)):
+            prediction = CANNOT_BE_JUDGED
     if not prediction:
         return f"{name}: {status}"
     return f"{name}: {click.style(prediction, bold=True)}, {status}"

@@ -9,6 +9,7 @@ Answer = Literal["present", "uncertain", "absent", "not judged"]
 
 # With any of these reasons, the model's probabilities say nothing about the image.
 NOT_JUDGED = frozenset({*frame_quality.CODES, "unlike_training"})
+CANNOT_BE_JUDGED = "cannot be judged"
 
 
 def was_judged(result: Result) -> bool:
@@ -30,10 +31,14 @@ def _answer(result: Result, label: str) -> Answer:
 
 
 def word_labels(result: Result) -> str:
-    """Return the answer for the whole image, such as "polyp, possibly cancer"."""
+    """Return the answer for the whole image, such as "polyp, possibly ulcer; cancer not ruled out"."""
     if not was_judged(result):
-        return "cannot be judged"
-    answers = label_answers(result)
-    words = [label for label, answer in answers.items() if answer == "present"]
-    words += [f"possibly {label}" for label, answer in answers.items() if answer == "uncertain"]
-    return ", ".join(words) or "no label"
+        return CANNOT_BE_JUDGED
+    predicted = result.prediction or []
+    uncertain = result.uncertain_labels or []
+    found = [label for label in predicted if label not in uncertain]
+    found += [f"possibly {label}" for label in predicted if label in uncertain]
+    clauses = [", ".join(found)] if found else []
+    if not_ruled_out := [label for label in uncertain if label not in predicted]:
+        clauses.append(f"{', '.join(not_ruled_out)} not ruled out")
+    return "; ".join(clauses) or "no label"

@@ -188,7 +188,8 @@ def test_each_image_gets_a_report_with_its_thresholds_and_maps(page, image_bundl
     red.point(lambda level: level // 6).save(tmp_path / "dim.png")
     (tmp_path / "empty.png").touch()
     out = tmp_path / "out"
-    cattctl("infer", tmp_path, "-m", reseal(image_bundle, tmp_path / "m.catt", rename), "-o", out, status=1)
+    model = reseal(image_bundle, tmp_path / "m.catt", rename)
+    assert "dim: cannot be judged, review" in cattctl("infer", tmp_path, "-m", model, "-o", out, status=1).stdout
 
     page.goto((out / "index.html").as_uri())
     assert page.locator("td:nth-child(3)").all_inner_texts()[1:] == ["cannot be judged", CLASS]

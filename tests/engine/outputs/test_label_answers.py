@@ -23,6 +23,7 @@ def test_only_a_label_that_can_be_relied_on_is_present_or_absent():
     mixed = replace(NEGATIVE, prediction=["polyp", "ulcer"], uncertain_labels=["polyp"])
     assert label_answers(mixed) == {"polyp": "uncertain", "ulcer": "present", "blood": "absent"}
     assert word_labels(mixed) == "ulcer, possibly polyp"
+    assert word_labels(replace(NEGATIVE, uncertain_labels=["blood"])) == "blood not ruled out"
     assert word_labels(NEGATIVE) == "no label"
 
 
