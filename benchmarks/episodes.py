@@ -116,7 +116,7 @@ def main():
     parser.add_argument("bundle", type=Path)
     parser.add_argument("--images", type=int, default=40)
     parser.add_argument("--fps", type=float, default=5)
-    parser.add_argument("--keep", type=Path, help="a folder in which to leave the video and its result")
+    parser.add_argument("--keep", type=Path, help="a folder in which to keep the video and its result")
     options = parser.parse_args()
 
     from cattctl import Engine
@@ -127,7 +127,9 @@ def main():
     with tempfile.TemporaryDirectory() as scratch, Engine(options.bundle, fps=options.fps) as engine:
         folder = options.keep or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
-        video = write_video(folder / "procedure.mp4", frames_of(stretches), rate=RATE, crf=20)
+        video = folder / f"procedure-{options.images}-{options.fps:g}.mp4"
+        if not video.exists():
+            write_video(video, frames_of(stretches), rate=RATE, crf=20)
         result = engine.infer(video, output=folder)
         predictions = frame_predictions(folder / result.slide / "timeline.csv", result.thresholds)
     blurred_frames = sum(stretch.count for stretch in stretches[1::2])

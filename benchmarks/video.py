@@ -116,7 +116,7 @@ def screen_frames(run, count):
 
 
 def speed(options, folder):
-    video = folder / "procedure.mp4"
+    video = folder / f"procedure-{options.seconds}.mp4"
     if not video.exists():
         write_video(folder / "warm-up.mp4", screen_frames(options.run, 16), rate=RATE)
         frames = screen_frames(options.run, options.seconds * RATE)
