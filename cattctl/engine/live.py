@@ -55,7 +55,7 @@ class Stream:
     """What `Engine.stream` returns. Loop over it for each `Moment`, and then ask for its `result`."""
 
     def __init__(self, loaded: Loaded, frames: Iterable[LiveFrame], turn: Turn) -> None:
-        self._judge = Judge(loaded)
+        self._judge = Judge(loaded, loaded.fps)
         self._timeline = Timeline(self._judge.labels)
         self._turn = turn
         self._camera = _Camera(iter(frames), loaded.fps)

@@ -127,7 +127,9 @@ def score_images(works: Sequence[Work], turn: Turn) -> list[Result]:
     return results
 
 
-def score_batch(loaded: Loaded, batch: ImageBatch, numbers: Sequence[int], turn: Turn) -> tuple[Bag, list[Score]]:
+def score_batch(
+    loaded: Loaded, batch: ImageBatch, numbers: Sequence[int], turn: Turn, *, settle_close_calls: bool = True
+) -> tuple[Bag, list[Score]]:
     """Take steps 2 and 3 for those images of a batch. The numbers must be in rising order, as the scores will be."""
     head = loaded.head
     assert isinstance(head, ImageHead)
@@ -137,7 +139,8 @@ def score_batch(loaded: Loaded, batch: ImageBatch, numbers: Sequence[int], turn:
 
     # 3. Split each row into a score. Where rounding may have mattered, repeat steps 2 and 3 in fp32.
     scores = head.score(bag)
-    if close := [numbers[place] for place in head.images_to_encode_again(scores)]:
+    places = head.images_to_encode_again(scores)
+    if close := [numbers[place] for place in places if settle_close_calls or scores[place].overflowed]:
         bag = join([bag, loaded.encoder.encode(batch, close, "fp32", turn)])
         scores = head.score(bag)
     return bag, scores

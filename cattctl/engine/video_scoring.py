@@ -41,10 +41,10 @@ def score_video(work: Work, turn: Turn) -> Result:
     loaded = work.loaded
     rule = loaded.manifest.image
     assert rule and work.given.source
-    judge = Judge(loaded)
+    fps = loaded.fps or DEFAULT_FPS
+    judge = Judge(loaded, fps)
     exhibits = Exhibits(judge.labels) if work.folder.path else None
     timeline = Timeline(judge.labels, exhibits)
-    fps = loaded.fps or DEFAULT_FPS
     with (
         turn.holding_device(),
         work.given.source.fetch() as path,
@@ -65,15 +65,20 @@ def score_video(work: Work, turn: Turn) -> Result:
 
 
 class Judge:
-    """Judges the frames of one video or live stream, and gives its result."""
+    """Judges the frames of one video or live stream, and gives its result.
 
-    def __init__(self, loaded: Loaded) -> None:
+    Up to the default rate, `auto` settles a close call in fp32, as it does for an image. At a higher rate, or with no
+    limit, speed comes first: a label that rounding may have moved out of its band counts as uncertain instead.
+    """
+
+    def __init__(self, loaded: Loaded, fps: float | None) -> None:
         task = task_of(loaded.manifest)
         assert isinstance(task, MultiLabel)
         self.loaded = loaded
         self.labels = task.decision.classes
         self._task = task
         self._model_reasons: dict[Reason, None] = {}  # a set that keeps its order
+        self._settles = loaded.is_auto and fps is not None and fps <= DEFAULT_FPS
         self._rescored = False
 
     @property
@@ -103,7 +108,7 @@ class Judge:
             else:
                 good[number] = frame
         if good:
-            bag, scores = score_batch(self.loaded, batch, list(good), turn)
+            bag, scores = score_batch(self.loaded, batch, list(good), turn, settle_close_calls=self._settles)
             for frame, score in zip(good.values(), scores, strict=True):
                 self._take_score(frame, score, review(Findings(bag, score, self.loaded.manifest)))
         return frames
@@ -136,8 +141,9 @@ class Judge:
         if any(reason.code == FOREIGN for reason in reasons):
             frame.fault = FOREIGN
             return
-        if score.is_close_call:  # It was not settled in fp32, because the caller named the precision.
-            is_near = self._task.is_uncertain(score.raw, shift_of(score.graphs[0], self._task.decision))
+        (graph,) = score.graphs
+        if graph.precision != "fp32" and not self._settles:
+            is_near = self._task.is_uncertain(score.raw, shift_of(graph, self._task.decision))
             score = replace(score, uncertain_labels=list(compress(self.labels, is_near)))
         frame.fault = None
         frame.score = score

@@ -118,6 +118,20 @@ def test_a_doubtful_model_makes_no_video_ok(image_bundle, procedure, tmp_path):
     assert (codes(result), spans(result.episodes)) == (["unverified_model"], EPISODES)
 
 
+def test_a_close_call_is_settled_at_the_default_rate_and_uncertain_above_it(image_bundle, tmp_path):
+    def rough(manifest):
+        graphs = [replace(each, score_error=1.0) if each.precision == "int8" else each for each in manifest.graphs]
+        return replace(manifest, graphs=tuple(graphs))
+
+    model = reseal(image_bundle, tmp_path / "m.catt", rough)
+    path = write_video(tmp_path / "plain.mp4", [PLAIN] * 10)
+    with Engine(model) as slow, Engine(model, fps=10) as fast:
+        settled = slow.infer(path)
+        hurried = fast.infer(path)
+    assert (settled.runtime.rescored, codes(settled)) == (True, [])
+    assert (hurried.runtime.rescored, codes(hurried)) == (False, ["uncertain"])
+
+
 def test_the_command_scores_a_folder_and_resumes_unless_the_rate_changes(image_bundle, procedure, tmp_path):
     inputs = tmp_path / "in"
     inputs.mkdir()
