@@ -80,7 +80,7 @@ def with_bands(calibration: Calibration, labels: Labels, raw: Probabilities, dec
         is_predicted = predictions == number
         is_wrong = labels[is_predicted] != number
         slides = int(np.sum(labels == number))
-        edges.append(_band_edge(calibrated[is_predicted, number], is_wrong, slides))
+        edges.append(band_edge(calibrated[is_predicted, number], is_wrong, slides))
     banded = replace(calibration, reliable_above=tuple(edges))
     task = Classification(decision, banded)
     figures = {
@@ -91,7 +91,7 @@ def with_bands(calibration: Calibration, labels: Labels, raw: Probabilities, dec
     return replace(banded, figures=figures)
 
 
-def _band_edge(probabilities: Floats, is_wrong: NDArray[np.bool_], slides: int) -> float:
+def band_edge(probabilities: Floats, is_wrong: NDArray[np.bool_], slides: int) -> float:
     """Return the lowest probability above which few predictions of a class are wrong. The class has `slides` slides."""
     # Each array below says what would hold if the edge lay just under that prediction, from the surest down.
     order = np.argsort(-probabilities, kind="stable")

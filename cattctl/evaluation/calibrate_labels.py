@@ -1,5 +1,7 @@
 """Calibrating a multi-label model. Each label is treated as a classifier of two classes, absent and present."""
 
+from dataclasses import replace
+
 import numpy as np
 from scipy.stats import mannwhitneyu
 
@@ -8,7 +10,7 @@ from cattctl.engine.bundle.calibration import Calibration
 from cattctl.engine.bundle.manifest import Decision
 from cattctl.engine.bundle.novelty import Reference
 from cattctl.engine.bundle.tasks import MultiLabel
-from cattctl.evaluation.calibrate import fit_calibration, fit_reference, is_enough, with_bands
+from cattctl.evaluation.calibrate import band_edge, fit_calibration, fit_reference, is_enough
 
 # A label is learned if its AUC is at least this, and guessing would reach that AUC no more often than CHANCE.
 LEAST_AUC = 0.6
@@ -24,26 +26,38 @@ def calibrated_task(decision: Decision, targets: Targets, raw: Probabilities) ->
     """
     calibrations: list[Calibration | None] = []
     unlearned = []
-    for name, threshold, has_label, scores in zip(decision.classes, decision.thresholds, targets.T, raw.T, strict=True):
+    for name, has_label, scores in zip(decision.classes, targets.T, raw.T, strict=True):
         if not is_enough(has_label.astype(int), classes=2):
             calibrations.append(None)
             continue
-        calibrations.append(_calibration_of(has_label, scores, threshold))
+        calibrations.append(fit_calibration(has_label.astype(int), np.stack([1 - scores, scores], 1), "softmax"))
         if not _beats_chance(has_label, scores):
             unlearned.append(name)
-    return MultiLabel(decision, tuple(calibrations), tuple(unlearned))
+    return _with_bands(MultiLabel(decision, tuple(calibrations), tuple(unlearned)), targets, raw)
+
+
+def _with_bands(task: MultiLabel, targets: Targets, raw: Probabilities) -> MultiLabel:
+    """Return the task with one edge for predictions that a label is absent, and one for those that it is present.
+
+    The labels share them, since calibration has put all on one scale. A hard label alone seldom has the images to prove
+    any of its predictions reliable, and every image would then be `review`.
+    """
+    pairs = zip(task.decision.classes, task.calibrations, strict=True)
+    is_used = np.array([calibration is not None and name not in task.unlearned for name, calibration in pairs])
+    sureness = 1 - task.uncertainty(raw)[:, is_used]
+    predictions = task.is_present(raw)[:, is_used]
+    truth = targets[:, is_used]
+    edges = []
+    for side in (False, True):
+        is_predicted = predictions == side
+        edges.append(band_edge(sureness[is_predicted], truth[is_predicted] != side, int(np.sum(truth == side))))
+    banded = [replace(each, reliable_above=tuple(edges)) if each else None for each in task.calibrations]
+    return replace(task, calibrations=tuple(banded))
 
 
 def fit_image_reference(pooled: Floats, groups: Labels) -> Reference | None:
     """Return where these images' pooled features lie, or None if there are too few patients to hide each among."""
     return fit_reference(pooled, groups, leeway=IMAGE_LEEWAY)
-
-
-def _calibration_of(has_label: Targets, scores: Probabilities, threshold: float) -> Calibration:
-    classes = has_label.astype(int)
-    of_both = np.stack([1 - scores, scores], 1)
-    decision = Decision(("absent", "present"), (1 - threshold, threshold))
-    return with_bands(fit_calibration(classes, of_both, decision.link), classes, of_both, decision)
 
 
 def _beats_chance(has_label: Targets, scores: Probabilities) -> bool:

@@ -33,6 +33,14 @@ def test_each_label_s_calibration_and_band_hold_on_new_images():
     assert task.unlearned == ()
 
 
+def test_a_hard_label_is_reliable_where_its_probability_is_as_sure_as_an_easy_one_s():
+    rng = np.random.default_rng(0)
+    raw = sigmoid(rng.normal((0, -1.5), (6, 0.7), (400, 2)))
+    task = calibrated_task(DECISION, rng.random(raw.shape) < raw, raw)
+    assert task.uncertain_labels(np.array([0.001, 0.04])) == []
+    assert task.uncertain_labels(np.array([0.001, 0.45])) == ["shy"]
+
+
 def test_a_guessed_label_is_not_learned_and_a_rare_one_gets_no_verdict():
     rng = np.random.default_rng(0)
     targets, raw = scored(rng, 200)
