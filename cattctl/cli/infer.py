@@ -243,7 +243,8 @@ def _headline(result: Result) -> str:
     prediction = wording.answer if wording else result.prediction
     if isinstance(prediction, list):
         prediction = " + ".join(prediction) or "no label"
-        if not (result.video or was_judged(result)):
+        is_judged = result.video.judged_frames > 0 if result.video else was_judged(result)
+        if not is_judged:
             prediction = CANNOT_BE_JUDGED
     if not prediction:
         return f"{name}: {status}"

@@ -36,7 +36,7 @@ from cattctl.engine.pipeline import Clock, Pipeline, Stage, Turn
 from cattctl.engine.result_fields import make_failure
 from cattctl.engine.rounds import require_stop_rule
 from cattctl.engine.slides.isolation import TIME_LIMIT, Decoders
-from cattctl.engine.video.sampling import require_fps
+from cattctl.engine.video.sampling import require_fps, settles_close_calls
 from cattctl.engine.work import Work, claim_work, note_input_for, result_folders
 from cattctl.errors import CattctlError, UsageError, check_cancelled
 from cattctl.limits import usable_cores
@@ -98,6 +98,8 @@ class Engine:
         lenders = tuple(graphs for other in others for graphs in other._loaded.selection.graphs)
         handles = handles_of(cuda_context, cuda_stream)
         options = Options(backend, device, precision, batch_size, self._threads, handles, lenders=lenders)
+        if fps is not None:
+            options = replace(options, counts_close_calls=settles_close_calls(fps))
         self._clock: Clock = others[0]._clock if others else Clock()
         self._unstarted = calls.Unstarted()
         with ExitStack() as cleanup:

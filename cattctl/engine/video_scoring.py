@@ -25,7 +25,7 @@ from cattctl.engine.video.checks import FOREIGN, review_video, uncertain_labels
 from cattctl.engine.video.episodes import Frame
 from cattctl.engine.video.exhibits import Exhibits
 from cattctl.engine.video.recording import Recording, open_recording
-from cattctl.engine.video.sampling import DEFAULT_FPS, Sample
+from cattctl.engine.video.sampling import DEFAULT_FPS, Sample, settles_close_calls
 from cattctl.engine.video.timeline import DAMAGED, Timeline
 from cattctl.engine.work import Work
 from cattctl.results import Reason, Result, Video
@@ -67,8 +67,7 @@ def score_video(work: Work, turn: Turn) -> Result:
 class Judge:
     """Judges the frames of one video or live stream, and gives its result.
 
-    Up to the default rate, `auto` settles a close call in fp32, as it does for an image. At a higher rate, or with no
-    limit, speed comes first: a label that rounding may have moved out of its band counts as uncertain instead.
+    Where close calls are not settled in fp32, a label that rounding may have moved out of its band counts as uncertain.
     """
 
     def __init__(self, loaded: Loaded, fps: float | None) -> None:
@@ -78,7 +77,7 @@ class Judge:
         self.labels = task.decision.classes
         self._task = task
         self._model_reasons: dict[Reason, None] = {}  # a set that keeps its order
-        self._settles = loaded.is_auto and fps is not None and fps <= DEFAULT_FPS
+        self._settles = loaded.is_auto and settles_close_calls(fps)
         self._rescored = False
 
     @property

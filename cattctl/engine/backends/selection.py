@@ -41,6 +41,7 @@ class Options:
     threads: int = 1
     handles: Handles | None = None
     lenders: tuple[Graphs, ...] = ()  # of the bundles that are loaded already, whose encoders this one may use
+    counts_close_calls: bool = True  # whether `auto` allows for the time to encode them again
 
     def __post_init__(self) -> None:
         if self.backend not in backend_names():
@@ -251,6 +252,8 @@ def _fastest_on_cpu(bundle: Bundle, options: Options) -> timings.Timing | None:
                 found.append(timings.timing_of(graphs, precision, threads))
             except CattctlError as error:
                 log.warning("Not using the %s backend in %s. %s", graphs.backend.name, precision, error)
+    if not options.counts_close_calls:
+        return timings.fastest(found) if found else None
     # Only an image model has this figure. A slide's close call needs few of its tiles again.
     on_cpu = [graph for graph in bundle.manifest.graphs if graph.target == "cpu"]
     shares: dict[str, float] = {graph.precision: graph.parity.get("close_calls", 0) for graph in on_cpu}

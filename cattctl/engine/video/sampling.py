@@ -29,6 +29,11 @@ def slot_of(time: float, fps: float) -> int:
     return math.floor((time + ROUNDING) * fps)
 
 
+def settles_close_calls(fps: float | None) -> bool:
+    """Tell whether `auto` scores a frame's close call again in fp32. With a high rate or none, speed comes first."""
+    return fps is not None and fps <= DEFAULT_FPS
+
+
 def require_fps(fps: float, manifest: Manifest) -> None:
     """Refuse a rate that is out of range, or that this bundle has no use for."""
     if not manifest.image:
