@@ -66,7 +66,8 @@ def engine(options):
         video = result.video
         # A frame of poor quality never reaches the model, so it does not count. One that proves foreign does.
         foreign = round(RATE * video.unjudged_seconds.get("unlike_training", 0))
-        return {"frames": video.judged_frames + foreign, "backend": result.runtime.backend}
+        runtime = f"{result.runtime.backend} {result.runtime.precision}"
+        return {"frames": video.judged_frames + foreign, "runtime": runtime}
 
     return score
 
