@@ -14,7 +14,12 @@ from cattctl.training.images.fit import Fit
 from cattctl.training.images.held_out import TestedImages
 from cattctl.training.report import render
 
-TRUST = {"ece": "Calibration error", "uncertain": "Share uncertain", "wrong_of_certain": "Share wrong, of the rest"}
+TRUST = {
+    "ece": "Calibration error",
+    "uncertain": "Share uncertain",
+    "wrong_of_certain": "Share wrong, of the rest",
+    "uncertainty_auc": "AUC for finding mistakes",
+}
 
 
 def report_files(
