@@ -39,9 +39,9 @@ T = TypeVar("T")
 
 def as_request(source: Given, slide_mpp: float | None, roi: PathLike | None, external_id: str | None = None) -> Request:
     """Return the source as a request. A request's own resolution and region come before the call's."""
-    if hasattr(source, "__array__"):  # such as a tensor, or an HDF5 data set
-        source = np.asarray(source)
     request = source if isinstance(source, Request) else Request(source)  # type: ignore[arg-type]
+    if hasattr(request.path, "__array__"):  # such as a tensor, or an HDF5 data set
+        request = replace(request, path=np.asarray(request.path))  # type: ignore[arg-type]
     if request.slide_mpp is not None:
         slide_mpp = request.slide_mpp
     if external_id is not None:

@@ -18,8 +18,9 @@ def test_an_array_is_scored_as_its_file_is(engine, of_slide, tmp_path):
     features = of_slide.arrays.features
     np.save(tmp_path / "bag.npy", features)
     sources = [tmp_path / "bag.npy", features, torch.tensor(features)[None], Request(features[::-1], name="back")]
+    sources.append(Request(torch.tensor(features), name="tensor"))
     results = list(engine.infer_many(sources, output=tmp_path / "out", arrays=True))
-    assert [result.slide for result in results] == ["bag", "bag (2)", "bag (3)", "back"]
+    assert [result.slide for result in results] == ["bag", "bag (2)", "bag (3)", "back", "tensor"]
     for result in results:
         assert codes(result) == ["unverified_features"]
         assert result.probabilities == pytest.approx(of_slide.probabilities, abs=1e-5)
