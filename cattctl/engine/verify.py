@@ -18,6 +18,7 @@ from cattctl.engine.backends.graphs import TOLERANCE, Graphs
 from cattctl.engine.backends.selection import backends_to_verify
 from cattctl.engine.bundle.archive import Bundle
 from cattctl.engine.bundle.manifest import Graph, Manifest, Role
+from cattctl.engine.bundle.margins import margin_needed
 from cattctl.engine.bundle.tasks import MultiLabel, task_of
 from cattctl.engine.engine import Engine
 from cattctl.engine.search import requests_for
@@ -153,7 +154,7 @@ def _compare_scores(
             for found, expected in zip(engine.infer_many(exact, progress=progress), exact.values(), strict=True):
                 if not found.succeeded:
                     return comparison(problem=f"{found.slide}: {found.reasons[-1].message}")
-                moves.append(_raw_move(found, expected, bundle.manifest))
+                moves.append(_raw_move(found, expected, bundle.manifest, graph))
     except CattctlError as error:
         return comparison(problem=str(error))
     if graph.precision in MEASURED_PRECISIONS:
@@ -161,8 +162,8 @@ def _compare_scores(
     return comparison(max(moves), TOLERANCE[graph.precision])
 
 
-def _raw_move(found: Result, expected: Result, manifest: Manifest) -> float:
-    """Return the largest difference in the head's own outputs, which are what export measured."""
+def _raw_move(found: Result, expected: Result, manifest: Manifest, graph: Graph) -> float:
+    """Return how far apart the head's own outputs are, in the terms of the graph's limit."""
     if rule := manifest.numeric_rule:
         return float(np.ptp([getattr(result, rule.gives) for result in (found, expected)])) / rule.scale
     assert found.probabilities and expected.probabilities
@@ -171,4 +172,6 @@ def _raw_move(found: Result, expected: Result, manifest: Manifest) -> float:
         pair = manifest.calibration.undo(pair, manifest.decision.link)
     if isinstance(task := task_of(manifest), MultiLabel):
         pair = task.uncalibrated(pair)
+    if manifest.decision and graph.precision in MEASURED_PRECISIONS:
+        return margin_needed(pair, manifest.decision)
     return float(np.ptp(pair, axis=0).max())

@@ -6,10 +6,12 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from cattctl import CattctlError, Engine
+from cattctl import CattctlError, Engine, runs
 from cattctl.engine.backends import open_backend
 from cattctl.engine.backends.selection import Options, select
 from cattctl.engine.bundle.archive import Bundle, graph_member
+from cattctl.engine.bundle.manifest import most_moved
+from cattctl.engine.bundle.margins import shift_of
 from cattctl.exporting import bf16
 from cattctl.exporting.int8 import image_check, score_check
 from cattctl.odds import sigmoid
@@ -53,7 +55,7 @@ def test_it_is_measured_on_the_slides_and_kept_in_doubt_if_it_fails_but_is_named
     assert "will not use bf16" in cattctl("export", run, "--precision", "bf16", "-o", tmp_path / "m.catt").stderr
     graph = bf16_graph(tmp_path / "m.catt")
     assert "AUC falls" in graph.doubt and graph.parity["slides"] == 20
-    assert 0 < graph.parity["largest_move"] <= graph.score_error
+    assert 0 < graph.parity["largest_move"] <= most_moved(shift_of(graph, runs.load_run(run).decision))
     with Engine(tmp_path / "m.catt", backend="openvino") as auto:
         assert auto.infer(slide).runtime.precision == "fp32"
     if "bf16" in open_backend("openvino").runs:

@@ -16,6 +16,8 @@ from cattctl import Cancelled, CattctlError, Engine, runs
 from cattctl.cli.export import export as command
 from cattctl.engine.backends.graphs import relative_error
 from cattctl.engine.bundle.archive import Bundle
+from cattctl.engine.bundle.manifest import most_moved
+from cattctl.engine.bundle.margins import shift_of
 from cattctl.errors import UsageError
 from cattctl.exporting import convert
 from cattctl.exporting.builder import Builder, EncoderBuilder
@@ -38,7 +40,8 @@ def test_the_bundle_records_parity_and_the_error_of_int8_scores(bundle):
     assert 0 < exact.parity["feature_error"] < 1e-4 and exact.parity["probability_error"] < 1e-4
     assert 0 < manifest.graph("head", "fp32").parity["logit_error"] < 1e-4
     assert quantised.doubt is None and quantised.parity["slides"] == 20  # four of the 24 calibrated it
-    assert 0 < quantised.parity["largest_move"] <= quantised.score_error < 0.2
+    assert 0 < quantised.parity["largest_move"] <= most_moved(shift_of(quantised, manifest.decision))
+    assert quantised.score_error < 0.2
 
 
 def test_the_bundle_names_no_slide_and_no_path(bundle):

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from cattctl.aliases import MEASURED_PRECISIONS, Floats
+from cattctl.aliases import MEASURED_PRECISIONS, Floats, Probabilities
 from cattctl.engine.bundle.manifest import Decision, Graph, most_moved
 from cattctl.odds import log_odds, sigmoid
 
@@ -62,10 +62,19 @@ def with_moved_margin(graph: Graph, old: Decision, new: Decision) -> Graph:
     shift = shift_of(graph, old)
     if shift == LARGEST_SHIFT:
         return replace(graph, score_error=1.0)
-    margin = margin_for(shift, new)
-    if "move_limit" not in graph.parity:  # `verify` then holds every probability's move to the margin.
-        margin = max(margin, graph.parity.get("largest_move", 0))
-    return replace(graph, score_error=margin)
+    return replace(graph, score_error=margin_for(shift, new))
+
+
+def margin_needed(pair: Probabilities, decision: Decision) -> float:
+    """Return the least margin whose shift can carry the first row of probabilities to the second.
+
+    A move counts most near the threshold, where it can change a prediction, however low that threshold is.
+    """
+    if _holds_anywhere(decision):
+        return float(np.ptp(pair, axis=0).max())
+    with_thresholds_at_a_half = sigmoid(log_odds(pair) - log_odds(decision.thresholds))
+    move = float(np.ptp(with_thresholds_at_a_half, axis=0).max())
+    return margin_for(shift_for(move, ANYWHERE), decision)
 
 
 def _holds_anywhere(decision: Decision) -> bool:

@@ -230,8 +230,6 @@ def judge(run: SlideRun, labels: Labels, final: Probabilities, held_out: Probabi
         "largest_move": float(np.abs(exact - quantised).max()),
         "changed_calls": float(np.mean([predict(in_float) != predict(in_int8) for in_float, in_int8 in held_out])),
     }
-    # Under a low threshold, a probability near the middle moves further than the margin. `verify` must allow for that.
-    figures["move_limit"] = max(margin, figures["largest_move"])
     doubt = None
     if figures["auc_float"] - figures["auc"] > MAX_AUC_LOSS:
         doubt = f"its AUC falls from {figures['auc_float']:.3f} to {figures['auc']:.3f}"

@@ -8,11 +8,14 @@ import pytest
 import torch
 
 from cattctl import runs
-from cattctl.engine.bundle.manifest import Decision
+from cattctl.engine.bundle.manifest import Decision, Graph
+from cattctl.engine.bundle.margins import margin_needed
+from cattctl.engine.bundle.tasks import Classification
 from cattctl.exporting import convert
 from cattctl.exporting.int8 import calibration, score_check
 from cattctl.exporting.options import Options
 from cattctl.models.encoders.encoder import load_encoder
+from cattctl.odds import log_odds, sigmoid
 from tests.helpers import TILE, load
 
 
@@ -24,6 +27,25 @@ def test_saturated_probabilities_do_not_hide_the_error_of_a_score(run):
     assert check.score_error == pytest.approx(0.3, abs=0.01)  # four times the odds carries 0.2 over 0.5
     swapped = np.stack([scores[:, 0], scores[::-1, 0]], 1)
     assert "falls from 1.000 to 0.000" in score_check.judge(runs.load_run(run), np.array([0, 1]), scores, swapped).doubt
+
+
+@pytest.mark.parametrize("threshold", [0.002, 0.5, 0.97])
+def test_under_any_threshold_the_error_covers_what_was_measured_and_no_more(run, threshold):
+    def pair(*odds):
+        positive = sigmoid(np.array(odds))
+        return np.stack([1 - positive, positive], -1)
+
+    decision = Decision(("normal", "tumour"), (1 - threshold, threshold))
+    scores = np.stack([pair(-0.2, 0.2), pair(9, 9)])
+    check = score_check.judge(replace(runs.load_run(run), decision=decision), np.array([0, 1]), scores, scores)
+    graphs = [Graph("encoder", "int8", check.figures, "cpu", check.score_error)]
+    at_threshold = float(log_odds(threshold))
+    for distance, is_close in ((0.39, True), (-0.39, True), (0.41, False), (-0.41, False)):
+        assert Classification(decision).is_close_call(pair(at_threshold + distance)[0], graphs) == is_close
+
+    # `verify` passes that shift wherever a score lies, and fails a larger one across the threshold.
+    assert all(margin_needed(pair(odds, odds + 0.39), decision) < check.score_error for odds in np.arange(-9, 9, 0.2))
+    assert margin_needed(pair(at_threshold - 0.21, at_threshold + 0.21), decision) > check.score_error
 
 
 def test_with_many_classes_the_error_covers_two_rivals_near_a_half(run):
