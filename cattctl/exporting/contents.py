@@ -147,7 +147,7 @@ class SlideContents(Contents):
     def check_encoder(self, exact: Runner) -> None:
         assert self._fingerprint
         if self._references:
-            checker = EncoderChecker(exact, self._fingerprint.tiling, self.head, self._run.rule)
+            checker = EncoderChecker(exact, self._fingerprint.tiling, self._run.tissue, self.head, self._run.rule)
             self._check = checker.check(self._references, self._options.report)
 
     def measure_scores(self, exact: Runner, rounded: Sequence[Runner], precision: Precision) -> ScoreCheck:
@@ -351,6 +351,8 @@ def _matching_fingerprint(encoder: EncoderModule | BorrowedEncoder, run: SlideRu
     microns = fingerprint.tiling.size * fingerprint.tiling.mpp
     if run.claim and not fits_tiles(run.claim, fingerprint.tiling):
         difference = f"they are {run.claim}, and tile_size times mpp (--tile-size, --mpp) is {microns:g}"
+    if run.claim and fingerprint.tiling.normalised:
+        difference = f"they are {run.claim}, and it takes tiles with the stain normalised"
     if difference:
         raise CattctlError(f"{encoder.name} did not make this run's features: {difference}.")
     return fingerprint

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import combinations
@@ -11,16 +11,18 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from cattctl.aliases import Order, Points, Probabilities, Progress
+from cattctl.aliases import Order, Pixels, Points, Probabilities, Progress
 from cattctl.cohort.recognition import sketch_of
 from cattctl.engine.backends import Runner
-from cattctl.engine.bundle.manifest import Claim, Decision, Rule, Tiling
+from cattctl.engine.bundle.manifest import Claim, Decision, Rule, Tiling, TissueRule
 from cattctl.engine.features import other_tools
 from cattctl.engine.features.bag import Bag
 from cattctl.engine.features.compatibility import nominal_mpp
 from cattctl.engine.slides import Slide, files_of
 from cattctl.engine.tiling.grid import Grid, lay_grid, resolve_mpp
 from cattctl.engine.tiling.positions import TilePositions
+from cattctl.engine.tiling.stain import StainNormaliser
+from cattctl.engine.tiling.tissue_map import TissueMap
 from cattctl.errors import CattctlError, Rejected
 from cattctl.exporting.int8.calibration import in_turns
 from cattctl.exporting.parity import BATCH, Features
@@ -67,11 +69,35 @@ class _Comparison:
 
 
 @dataclass(frozen=True)
+class _TileSource:
+    """A slide's tiles at the user's own coordinates, in the colours that the bundle will give its encoder."""
+
+    slide: Slide
+    span: int  # on level 0
+    tiling: Tiling
+    normaliser: StainNormaliser | None
+
+    def reader(self, level: int) -> Callable[[Points], Pixels]:
+        """Return a function from corners on level 0 to their tiles, as they are read from this level."""
+        downsample = self.slide.levels[level].downsample
+        read_level = self.slide.tile_reader(level, round(self.span / downsample), self.tiling.size, self.tiling.icc)
+
+        def read(corners: Points) -> Pixels:
+            tiles = read_level(corners / downsample)
+            if self.normaliser:
+                self.normaliser.apply(tiles)
+            return tiles
+
+        return read
+
+
+@dataclass(frozen=True)
 class EncoderChecker:
     """Compares a model with the user's own features and predictions."""
 
     encoder: Runner
     tiling: Tiling
+    tissue: TissueRule
     head: HeadModule
     rule: Rule
 
@@ -147,13 +173,15 @@ class EncoderChecker:
             grid = lay_grid(slide, mpp, self.tiling)
             has_our_size = stands_for(positions.span, mpp, self.tiling)
             span = positions.span if has_our_size else grid.level0_span
+            normaliser = TissueMap(slide, mpp, self.tiling, self.tissue).normaliser if self.tiling.normalised else None
+            source = _TileSource(slide, span, self.tiling, normaliser)
             microns = positions.span * mpp
             if bag and not self._is_evidence(case, bag):
                 bag = None
 
             features = None
             if bag:
-                features = self._compare_features(slide, grid, span, coords, bag.features)
+                features = self._compare_features(source, grid, coords, bag.features)
             elif not predicted:
                 raise Rejected("wrong_input", "It has neither a prediction nor features that your own code made.")
             elif not has_our_size:  # confident predictions would hide it
@@ -161,7 +189,7 @@ class EncoderChecker:
 
             probabilities = None
             if predicted:
-                whole = bag.features if bag else self._encode(slide, span, grid.level, coords)
+                whole = bag.features if bag else self._encode(source, grid.level, coords)
                 probabilities = (self._score(whole), np.array(predicted))
         claim = bag.claim if bag else None
         return _Comparison(case.slide_id, features, probabilities, microns, _share_of_steps_down(coords), claim)
@@ -179,21 +207,20 @@ class EncoderChecker:
         return True
 
     def _compare_features(
-        self, slide: Slide, grid: Grid, span: int, coords: Points, stored: Features
+        self, source: _TileSource, grid: Grid, coords: Points, stored: Features
     ) -> tuple[Features, Features]:
         """Return our features and the user's, of a sample of their tiles."""
         chosen = np.sort(np.random.default_rng(0).permutation(len(coords))[:TILES_PER_SLIDE])
         theirs = stored[chosen]
         # Some tools shrink level 0, and some take the nearest level.
         levels = {0, grid.level} if grid.level0_span < MAX_SPAN else {grid.level}
-        tried = [self._encode(slide, span, level, coords[chosen]) for level in levels]
+        tried = [self._encode(source, level, coords[chosen]) for level in levels]
         return min(tried, key=lambda ours: feature_error([ours], [theirs])), theirs
 
-    def _encode(self, slide: Slide, span: int, level: int, corners: Points) -> Features:
-        """Encode the tiles that have these corners and this span on level 0, as they are read from another level."""
-        downsample = slide.levels[level].downsample
-        read = slide.tile_reader(level, round(span / downsample), self.tiling.size)
-        batches = np.split(corners / downsample, range(BATCH, len(corners), BATCH))
+    def _encode(self, source: _TileSource, level: int, corners: Points) -> Features:
+        """Encode the tiles that have these corners on level 0, as they are read from another level."""
+        read = source.reader(level)
+        batches = np.split(corners, range(BATCH, len(corners), BATCH))
         with ThreadPoolExecutor(usable_cores()) as threads:
             features = threads.map(lambda batch: self.encoder(read(batch))["features"], batches)
             return np.concatenate(list(features))

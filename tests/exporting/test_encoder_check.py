@@ -17,7 +17,7 @@ from cattctl.exporting.references import read_predictions
 from cattctl.models.encoders.encoder import load_encoder
 from cattctl.models.importers import Unstated, import_head
 from tests import checkpoints, other_tools
-from tests.helpers import TILE, cattctl, codes, json_lines, tissue, write_slide
+from tests.helpers import TILE, cattctl, codes, json_lines, retiled, tissue, write_slide
 
 CORNERS = np.array([(x, y) for x in range(75, 400, TILE) for y in range(70, 400, TILE)])  # on no grid of ours
 FLOAT = "--precision", "fp32"
@@ -105,6 +105,20 @@ def test_a_run_on_stamp_s_features_is_checked_on_its_own_files(lab, tiny, cohort
     cattctl(*export)
     result = score(tmp_path, cohort / "s01.svs")
     assert (result.status, result.prediction) == ("ok", "tumour")
+
+
+def test_a_head_that_learned_the_stain_as_scanned_cannot_borrow_an_encoder_that_normalises_it(
+    lab, tiny, cohort, bundle, tmp_path
+):
+    normalising = "--encoder-from", retiled(bundle, tmp_path / "normalising.catt", TILE, 0.5, "ignore", True), *FLOAT
+    export = imported(lab / "dsmil.pth", tiny, tmp_path / "imported")
+    check = "--check-slides", cohort, "--check-features", lab / "trident"
+    assert "off by" in cattctl(*export, *normalising, *check, status=1).stderr
+
+    quick = "--arch", "mean", "--folds", 0, "--epochs", 1, "--members", 1
+    cattctl("train", cohort / "labels.csv", "--features", lab / "stamp", *quick, "-o", tmp_path / "trained")
+    refused = cattctl("export", tmp_path / "trained", *normalising, "-o", tmp_path / "m.catt", status=1)
+    assert "stain normalised" in refused.stderr
 
 
 @pytest.mark.parametrize(("level", "span"), [(0, 2 * TILE), (1, TILE)])

@@ -29,8 +29,8 @@ PIXELS = glass(500, 400)
 PIXELS[64:320, 128:448] = tissue(320, 256)
 
 
-def tiles_of(path, icc="ignore"):
-    with tiles.open_tiles(path, Tiling(TILE, 2.0, icc), TissueRule(), slide_mpp=2.0) as opened:
+def tiles_of(path, icc="ignore", normalised=False):
+    with tiles.open_tiles(path, Tiling(TILE, 2.0, icc, normalised), TissueRule(), slide_mpp=2.0) as opened:
         return opened.read(np.arange(len(opened))).astype(int)
 
 
@@ -96,6 +96,12 @@ def test_row_8_every_reader_applies_a_profile_only_when_asked(tmp_path, monkeypa
     assert np.abs(tiles_of(path, "srgb") - plain[..., ::-1]).max() <= 1
 
 
+def test_row_8_the_stain_is_measured_in_the_colours_that_the_profile_gives(tmp_path):
+    plain = write_slide(tmp_path / "plain.svs", PIXELS, 2.0, "deflate")
+    swapped = write_slide(tmp_path / "swapped.svs", PIXELS[..., ::-1], 2.0, "deflate", iccprofile=swapping_profile())
+    assert np.abs(tiles_of(swapped, "srgb", normalised=True) - tiles_of(plain, "srgb", normalised=True)).max() <= 2
+
+
 def test_row_8_training_and_the_bundle_apply_it_alike(cohort, tiny, tmp_path):
     path = write_slide(tmp_path / "x.svs", PIXELS, iccprofile=swapping_profile())
     for name in ("s00", "s01", "s02"):
@@ -103,7 +109,7 @@ def test_row_8_training_and_the_bundle_apply_it_alike(cohort, tiny, tmp_path):
     (labels := tmp_path / "labels.csv").write_text("slide_id,label\ns00,a\ns01,b\ns02,a\nx,b\n")
     run, model = tmp_path / "run", tmp_path / "m.catt"
     cattctl("train", labels, "--slides", tmp_path, *tiny, "--icc", "srgb", "--folds", 0, "--epochs", 1, "-o", run)
-    cattctl("export", run, "--precision", "fp32", "-o", model)
+    cattctl("export", run, "--precision", "fp32", "--check-slides", tmp_path, "-o", model)
     with Bundle(model) as bundle:
         assert bundle.manifest.fingerprint.tiling.icc == "srgb"
     for source, folder in ((model, "same"), (retiled(model, tmp_path / "other.catt", TILE, 0.5), "other")):

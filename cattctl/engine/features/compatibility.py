@@ -116,6 +116,10 @@ def _describe_difference(bag: Bag, manifest: Manifest) -> str:
     """Say how the features' encoder or tiles differ from the model's, as far as both are known. It is "" if not."""
     if bag.origin and manifest.fingerprint:
         return bag.origin.fingerprint.differences(manifest.fingerprint)
+    if bag.claim and manifest.fingerprint and manifest.fingerprint.tiling.normalised:
+        return f"they are {bag.claim}, and the model takes tiles with the stain normalised"
+    if bag.origin and bag.origin.fingerprint.tiling.normalised and manifest.claim:
+        return f"they are of tiles with the stain normalised, not {manifest.claim}"
     given = bag.origin.fingerprint if bag.origin else bag.claim
     expected = manifest.claim or manifest.fingerprint
     if not (given and expected):

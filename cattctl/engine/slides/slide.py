@@ -78,9 +78,9 @@ class Slide(ABC):
             return fill
         return _in_srgb(fill, self.icc_profile)
 
-    def tile_reader(self, level: int, span: int, size: int) -> Callable[[Points], Pixels]:
+    def tile_reader(self, level: int, span: int, size: int, icc: Icc = "ignore") -> Callable[[Points], Pixels]:
         """Return a function from corners to a new batch of tiles, each `span` pixels resampled to `size`."""
-        fill = self.filler(level, span)
+        fill = self.tile_filler(level, span, 1, icc)
 
         def read(origins: Points) -> Pixels:
             batch = np.empty((len(origins), size, size, 3), np.uint8)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
-from cattctl.aliases import CheckCancelled, Points
+from cattctl.aliases import CheckCancelled, Icc, Points
 from cattctl.engine.slides import Box, Slide, reading_order
 from cattctl.errors import Rejected
 from cattctl.limits import MAX_SPAN
@@ -38,12 +38,12 @@ class Thumbnail:
         return Thumbnail(self.image.resize((width, height), method, box), self.x, self.y, scale, self.holes)
 
 
-def read_thumbnail(slide: Slide, coarsest: float, check_cancelled: CheckCancelled) -> Thumbnail:
+def read_thumbnail(slide: Slide, coarsest: float, check_cancelled: CheckCancelled, icc: Icc = "ignore") -> Thumbnail:
     """Read a thumbnail whose pixels span at most `coarsest` level-0 pixels.
 
     It is read block by block, so a slide without a pyramid takes no more memory than one with.
     """
-    canvas = _Canvas(slide, coarsest, check_cancelled)
+    canvas = _Canvas(slide, coarsest, check_cancelled, icc)
     block_side = BLOCK // canvas.factor
     piece_side = max(1, PIECE // canvas.factor)
     blocks = _corners((0, 0), canvas.image.size, block_side)
@@ -64,8 +64,9 @@ def read_thumbnail(slide: Slide, coarsest: float, check_cancelled: CheckCancelle
 class _Canvas:
     """A thumbnail that is being read. Each of its pixels is the mean of `factor` by `factor` pixels of `level`."""
 
-    def __init__(self, slide: Slide, coarsest: float, check_cancelled: CheckCancelled) -> None:
+    def __init__(self, slide: Slide, coarsest: float, check_cancelled: CheckCancelled, icc: Icc) -> None:
         self._slide = slide
+        self._icc = icc
         self._check_cancelled = check_cancelled
         self.level = slide.coarsest_level(coarsest)
         level = slide.levels[self.level]
@@ -85,7 +86,7 @@ class _Canvas:
         """Paint the blocks at these corners from the level `source`, and return those that are damaged."""
         ratio = self._slide.levels[self.level].downsample / self._slide.levels[source].downsample
         span = min(round(side * self.factor * ratio), MAX_SPAN)
-        read = self._slide.tile_reader(source, span, side)
+        read = self._slide.tile_reader(source, span, side, self._icc)
         damaged = []
         for corner in corners:
             self._check_cancelled()

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from cattctl.aliases import CheckCancelled
+from cattctl.aliases import CheckCancelled, Icc
 from cattctl.engine.bundle.manifest import Tiling, TissueRule
 from cattctl.engine.slides import Slide
 from cattctl.engine.tiling.grid import lay_grid, resolve_mpp
@@ -51,7 +51,10 @@ class TissueMap:
         masks = find_masks(np.asarray(self.mask_thumbnail.image), rule)
         self.normaliser = None
         if tiling.normalised and masks.tissue.any():  # by all the tissue, so that a region cannot change a tile
-            self.normaliser = StainNormaliser.fit(np.asarray(self.mask_thumbnail.image), masks.tissue)
+            in_tiles_colours = self.mask_thumbnail
+            if tiling.icc != "ignore":  # The tissue is always found in the scanner's own colours.
+                _, in_tiles_colours = _read_thumbnails(slide, rule.mpp / self.mpp, check_cancelled, tiling.icc)
+            self.normaliser = StainNormaliser.fit(np.asarray(in_tiles_colours.image), masks.tissue)
         self.inside = region.mask(self.mask_thumbnail, slide.bounds) if region else None
         if self.inside is not None:
             masks = Masks(*(mask & self.inside for mask in masks))
@@ -126,8 +129,10 @@ def unscored_share(tile_shares: NDArray[np.float64], blurred_share: float = 0) -
     return round(max(0.0, 1 - scored), 4)
 
 
-def _read_thumbnails(slide: Slide, mask_scale: float, check_cancelled: CheckCancelled) -> tuple[Thumbnail, Thumbnail]:
+def _read_thumbnails(
+    slide: Slide, mask_scale: float, check_cancelled: CheckCancelled, icc: Icc = "ignore"
+) -> tuple[Thumbnail, Thumbnail]:
     """Read the slide once, for the thumbnail that is shown and for the one that the masks are found in."""
     shown_scale = max(1, max(slide.bounds.width, slide.bounds.height) / SHOWN_SIDE)
-    thumbnail = read_thumbnail(slide, min(mask_scale, 1.5 * shown_scale), check_cancelled)
+    thumbnail = read_thumbnail(slide, min(mask_scale, 1.5 * shown_scale), check_cancelled, icc)
     return thumbnail.rescaled(max(shown_scale, thumbnail.scale)), thumbnail.rescaled(mask_scale)

@@ -9,6 +9,7 @@ from cattctl.engine.bundle.archive import Bundle
 from cattctl.engine.bundle.manifest import Claim, Tiling
 from cattctl.engine.features.bag import Bag
 from cattctl.engine.features.compatibility import find_problem, fits_tiles, require_match
+from cattctl.engine.features.origin import Origin
 from cattctl.errors import Rejected
 from tests.helpers import random_bag
 
@@ -49,6 +50,19 @@ def verdict(claim, manifest):
 def test_a_name_is_rejected_only_if_it_is_another_encoder_s(manifest, theirs, ours, expected):
     named = replace(manifest, fingerprint=replace(manifest.fingerprint, extractor=ours))
     assert verdict(Claim("STAMP", theirs), named) == expected
+
+
+def test_another_tool_s_features_and_normalised_ones_never_pass_for_each_other(manifest):
+    as_scanned = manifest.fingerprint
+    normalised = replace(as_scanned, tiling=replace(as_scanned.tiling, normalised=True))
+    claim = Claim("STAMP", as_scanned.extractor)
+    assert verdict(claim, manifest) == "review"
+    assert verdict(claim, replace(manifest, fingerprint=normalised)) == "rejected"
+    assert verdict(None, replace(manifest, fingerprint=normalised)) == "review"
+
+    ours = Bag(random_bag(2, manifest.width), origin=Origin(normalised, manifest.tissue, "fp32", ""))
+    with pytest.raises(Rejected, match="stain normalised"):
+        require_match(ours, replace(manifest, fingerprint=None, kind="features", claim=claim))
 
 
 @pytest.mark.parametrize(

@@ -99,7 +99,8 @@ def test_a_model_that_normalises_the_stain_gives_a_tinted_slide_the_same_feature
     slides = [write_slide(tmp_path / f"{name}.svs", each) for name, each in (("plain", pixels), ("tinted", tinted))]
 
     def bundle(remedy):
-        return export(tmp_path / f"mean_deconfound-{remedy}", output=tmp_path / f"{remedy}.catt", precision="fp32")
+        folder = tmp_path / f"mean_deconfound-{remedy}"
+        return export(folder, output=tmp_path / f"{remedy}.catt", precision="fp32", check_slides=cohort)
 
     def stored_features(remedy):
         folder = tmp_path / f"mean_deconfound-{remedy}"
