@@ -81,7 +81,7 @@ class Feed:
         recipe = self.recipe
         if not (recipe.tile_dropout or recipe.feature_dropout):
             return bags
-        sizes = [math.ceil(size * (1 - recipe.tile_dropout)) for size in bags.sizes]
+        sizes = [self._tiles_shown(size) for size in bags.sizes]
         starts = np.cumsum([0, *bags.sizes[:-1]])
         shown = [
             start + np.sort(rng.permutation(size)[:kept])
@@ -94,6 +94,12 @@ class Feed:
             scales = np.where(is_kept, 1 / (1 - recipe.feature_dropout), 0.0)
             torch._foreach_mul_(tiles.split(sizes), self._tensor(scales).unbind())
         return Bags(tiles, sizes, None if bags.counts is None else bags.counts[rows])
+
+    def _tiles_shown(self, size: int) -> int:
+        """Return how many of a bag's tiles dropout leaves. A sample keeps all of its own, and with them its mean."""
+        if size == self.recipe.sample_tiles:
+            return size
+        return math.ceil(size * (1 - self.recipe.tile_dropout))
 
     def _is_sampled(self, number: int) -> bool:
         return 0 < self.recipe.sample_tiles < self.bags[number].tiles
@@ -133,8 +139,8 @@ class Feed:
         for number in order.numbers:
             tiles = self._read(number, rng)
             if rng and self._is_sampled(number):
-                sample = draw_sample(tiles, self.recipe.sample_tiles, directions, rng)
-                features.append(tiles[sample.rows])
+                sample = draw_sample(tiles, self.bags[number].mean, self.recipe.sample_tiles, directions, rng)
+                features.append(sample.features)
                 counts.append(sample.counts)
                 is_sampled = True
             else:

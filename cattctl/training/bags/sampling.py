@@ -1,7 +1,8 @@
 """Choosing the tiles of a large bag that a training step takes.
 
 An even sample would often miss a lesion of a few tiles. So the sample has the tiles that the members score highest,
-and each of its other tiles stands for several in the attention.
+and each of its other tiles stands for several in the attention. It would also drown such a lesion's faint trace in the
+bag's mean, from which learning starts. So those other tiles are moved a little, to give the sample the bag's own mean.
 """
 
 from collections.abc import Sequence
@@ -24,7 +25,7 @@ Directions = NDArray[np.float32]  # a column for each member and output, along w
 class Sample(NamedTuple):
     """Some of a bag's tiles."""
 
-    rows: NDArray[np.intp]  # in their order
+    features: Features  # in their order
     counts: NDArray[np.float32]  # how many of the bag's tiles each stands for
 
 
@@ -37,7 +38,9 @@ def scoring_directions(members: Sequence[Aggregator], standardiser: Standardiser
     return torch.cat([layer.weight for layer in layers]).T.contiguous().cpu().numpy()
 
 
-def draw_sample(features: Features, size: int, directions: Directions | None, rng: np.random.Generator) -> Sample:
+def draw_sample(
+    features: Features, mean: NDArray[np.float64], size: int, directions: Directions | None, rng: np.random.Generator
+) -> Sample:
     """Return `size` of a larger bag's tiles: the strongest along each direction, and a random choice of the rest."""
     is_strong = np.zeros(len(features), bool)
     if directions is not None:
@@ -49,4 +52,7 @@ def draw_sample(features: Features, size: int, directions: Directions | None, rn
     drawn = rng.choice(others, size - len(strong), replace=False)
     rows = np.sort(np.concatenate([strong, drawn]))
     counts = np.where(is_strong[rows], 1, len(others) / len(drawn))
-    return Sample(rows, counts.astype(np.float32))
+    taken = features[rows]
+    missing = mean * len(features) - np.einsum("i,ij->j", counts, taken)
+    taken[~is_strong[rows]] += (missing / len(others)).astype(np.float32)
+    return Sample(taken, counts.astype(np.float32))

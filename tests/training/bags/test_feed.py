@@ -124,10 +124,12 @@ def test_memory_is_the_least_of_what_is_free_and_of_each_limit(tmp_path, files, 
 def test_a_sample_stands_for_the_whole_bag(size, more, directions):
     rng = np.random.default_rng(0)
     features = rng.standard_normal((size + more, 3), np.float32)
-    sample = draw_sample(features, size, rng.standard_normal((3, directions), np.float32) if directions else None, rng)
-    assert len(sample.rows) == size
-    assert (np.diff(sample.rows) > 0).all()
+    mean = features.mean(0, dtype=float)
+    along = rng.standard_normal((3, directions), np.float32) if directions else None
+    sample = draw_sample(features, mean, size, along, rng)
+    assert len(sample.features) == size
     assert sample.counts.sum() == pytest.approx(size + more, rel=1e-5)
+    assert np.average(sample.features, 0, sample.counts) == pytest.approx(mean, abs=1e-5)
 
 
 def test_a_sample_gives_each_member_its_critical_tiles_and_on_average_the_whole_bag_s_vector():
@@ -135,11 +137,11 @@ def test_a_sample_gives_each_member_its_critical_tiles_and_on_average_the_whole_
     head = HeadModule(HeadSpec("dsmil", 8, 2, CausalBranch(3), members=2))
     head.standardiser.std[:] = torch.logspace(-1, 1, 8)
     features = (torch.randn(2000, 8) * head.standardiser.std).numpy()
-    bag = SimpleNamespace(tiles=2000, stored=stored.Held(features))
+    bag = SimpleNamespace(tiles=2000, mean=features.mean(0), stored=stored.Held(features))
     sampling = feed.Feed([bag], Recipe(sample_tiles=200), head.standardiser)
     rng = np.random.default_rng(0)
     samples = [part.bags for _ in range(50) for part in sampling.epoch(np.arange(1), head.members, rng)]
-    assert {len(sample.tiles) for sample in samples} == {200}
+    assert {len(sampling.with_dropout(sample, rng).tiles) for sample in samples} == {200}
     for member, whole in zip(head.members, head.member_logits(torch.from_numpy(features)), strict=True):
         by_sample = [member(sample) for sample in samples]
         for logits in by_sample:
