@@ -123,7 +123,8 @@ def fastest(timings: Sequence[Timing]) -> Timing:
 
 def with_close_calls(timings: Sequence[Timing], shares: Mapping[str, float]) -> list[Timing]:
     """Add to each timing the time to encode its close calls again. `shares` gives their share, by precision."""
-    in_fp32 = min((timing.seconds for timing in timings if timing.precision == "fp32"), default=0.0)
+    # Close calls run on a graph that was loaded to save memory, which is about as slow as the slowest runtime.
+    in_fp32 = max((timing.seconds for timing in timings if timing.precision == "fp32"), default=0.0)
     return [replace(timing, seconds=timing.seconds + shares.get(timing.precision, 0) * in_fp32) for timing in timings]
 
 
