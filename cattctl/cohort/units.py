@@ -66,6 +66,7 @@ def patients_among(cases: Sequence[Case]) -> list[Patient]:
             content=contents[rows[0]],
             group=str(groups[rows[0]]) if any(slide.group for slide in slides) else None,
             mpp=None,
+            clinical=_clinical_cells(slides),
         )
         name = names.claim_first(first.patient_name or first.patient or first.slide_id, is_free=lambda _: True)
         patients.append(Patient(name, case, slides))
@@ -104,6 +105,20 @@ def _require_one_target(slides_by_patient: Sequence[Sequence[Case]]) -> None:
         f"A patient's slides are pooled, so they need one true answer, and these have several: "
         f"{listed(described, '; ', MAX_LISTED)}. Correct their rows, or set unit to slide (--unit slide)."
     )
+
+
+def _clinical_cells(slides: Sequence[Case]) -> tuple[float | str | None, ...]:
+    """Return the patient's cell in each clinical column. It may be filled in on only some of their rows."""
+    cells = []
+    for column in zip(*(slide.clinical for slide in slides), strict=True):
+        given = list(dict.fromkeys(cell for cell in column if cell is not None))
+        if len(given) > 1:
+            raise CattctlError(
+                f"The rows of the patient {slides[0].patient_name or slides[0].patient} differ in a clinical column: "
+                f"{listed([str(cell) for cell in given])}. Give each patient one value."
+            )
+        cells.append(given[0] if given else None)
+    return tuple(cells)
 
 
 def _describe(slide: Case) -> str:

@@ -175,7 +175,7 @@ def evaluate(
         scored = [entry for entry in entries if entry.name in by_model[0]]
         cases = [entry.case for entry in scored]
         predictions = [
-            predictions_of(bundle.manifest, cases, list(results.values()))
+            predictions_of(_named_as_in_table(bundle.manifest, layout), cases, list(results.values()))
             for bundle, results in zip(bundles, by_model, strict=True)
         ]
         evaluations = [
@@ -225,6 +225,7 @@ def _check_settings(
         raise UsageError(f"unit (--unit) must be 'slide' or 'patient', not {unit!r}.")
     if folder:
         report.require_free(folder)
+        report.require_writable(folder)
     if not copy:
         return
     if early_stop:
@@ -281,6 +282,15 @@ def _with_trained_columns(layout: Layout, manifest: Manifest) -> Layout:
     if manifest.risk_rule:
         return replace(layout, time_column=layout.time_column or manifest.risk_rule.name)
     return layout
+
+
+def _named_as_in_table(manifest: Manifest, layout: Layout) -> Manifest:
+    """Name the value or the time as this table does, for the plots. Its times may be in another unit."""
+    if manifest.value_rule and layout.label_column:
+        return replace(manifest, value_rule=replace(manifest.value_rule, name=layout.label_column))
+    if manifest.risk_rule and layout.time_column:
+        return replace(manifest, risk_rule=replace(manifest.risk_rule, name=layout.time_column))
+    return manifest
 
 
 def _checked_unit(named: Unit | None, bundles: Sequence[Bundle], cohort: Cohort, *, early_stop: bool) -> Unit:

@@ -1,6 +1,7 @@
 """The folder that `evaluate` writes: a report, the figures as JSON, the predictions as CSV, and each plot as SVG."""
 
 import json
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -39,6 +40,15 @@ def require_free(folder: Path, names: Iterable[str] = ()) -> None:
             f"{folder} holds files that are not of an evaluation, and might be replaced: {listed(others)}. "
             "Give another folder as output (--output)."
         )
+
+
+def require_writable(folder: Path) -> None:
+    """Refuse a folder that cannot be made or written to, which would otherwise show only after all the scoring."""
+    nearest = next(place for place in (folder, *folder.absolute().parents) if place.exists())
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise CattctlError(f"The report cannot be written to {folder}: {error.strerror}.") from error
 
 
 def write_report(folder: Path, evaluation: Evaluation, models: Sequence[Predictions], by: str | None) -> None:

@@ -38,6 +38,14 @@ def test_what_kept_slides_in_one_fold_keeps_their_patients_there(link):
     assert a == b == c != d
 
 
+def test_a_clinical_cell_may_be_on_any_of_a_patient_s_rows_but_not_differ():
+    first = Case("a", "x", "p", clinical=(None, 61.0, None))
+    (patient,) = patients_among([first, Case("b", "x", "p", clinical=("ii", 61.0, None))])
+    assert patient.case.clinical == ("ii", 61.0, None)
+    with pytest.raises(CattctlError, match=r"differ in a clinical column: 61\.0, 70\.0"):
+        patients_among([first, Case("b", "x", "p", clinical=(None, 70.0, None))])
+
+
 def test_a_split_of_slides_becomes_one_of_patients():
     patients = patients_among([Case(name, "x", name[0]) for name in ("a1", "a2", "b1", "b2", "c1")])
     split = split_of_patients(Split("s", frozenset({"a1", "a2"}), frozenset(), frozenset({"b2"})), patients)

@@ -92,6 +92,11 @@ def test_only_an_earlier_evaluation_is_replaced(table, tmp_path):
     assert len(rows_of(tmp_path)) == 60
 
 
+def test_a_folder_that_cannot_be_made_is_refused_before_any_work(table):
+    with pytest.raises(CattctlError, match="cannot be written"):
+        evaluate(**table, output=table["labels"] / "out", progress=pytest.fail)
+
+
 def test_two_bundles_are_compared_on_the_same_draws(table, tmp_path):
     def with_higher_threshold(manifest):
         scores = [result.probabilities for result in evaluate(**table).results.values()]
