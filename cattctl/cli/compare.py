@@ -100,12 +100,14 @@ def _header(task: str) -> list[str]:
 
 
 def _cells(row: "AnyRow") -> list[str]:
+    from cattctl.evaluation.exhibits import with_interval
+
     _, mean, deviation, *_, second, at_new_sites, _ = astuple(row)  # each task names these after its own figures
     return [
         row.setting,
         "" if mean is None else f"{mean:.3f} ± {deviation:.3f}",
         _difference(row),
-        f"{second:.3f}",
+        with_interval(second, None),
         "" if at_new_sites is None else f"{at_new_sites:.3f}",
         f"{row.seconds:.1f}",
     ]

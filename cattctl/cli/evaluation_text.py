@@ -105,7 +105,9 @@ def _print_groups(evaluation: Evaluation, column: str) -> None:
     rows = [[column, "scored", "left_out", "review", *METRICS_OF_GROUPS, "reasons"]]
     for name, group in evaluation.groups.items():
         counts = [str(group.scored), str(len(group.left_out)), str(group.review)]
-        figures = [f"{group.metrics[metric]:.3f}" if metric in group.metrics else "" for metric in METRICS_OF_GROUPS]
+        figures = [
+            with_interval(group.metrics[each], None) if each in group.metrics else "" for each in METRICS_OF_GROUPS
+        ]
         rows.append([name, *counts, *figures, _reasons_text(group)])
     click.echo()
     print_table(rows)

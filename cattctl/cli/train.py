@@ -114,11 +114,14 @@ def _backbone_of(record: "ImageRun") -> str:
 
 def _figures(run: "Run") -> dict[str, str]:
     """Return each figure as it is printed. A single split has no deviation."""
+    from cattctl.evaluation.exhibits import places_for
+
     figures = {}
     for name, figure in run.metrics.items():
-        figures[name] = f"{figure['mean']:.3f}"
+        places = places_for([figure["mean"]])
+        figures[name] = f"{figure['mean']:.{places}f}"
         if run.record.training["folds"] > 1:
-            figures[name] += f" (deviation {figure['std']:.3f})"
+            figures[name] += f" (deviation {figure['std']:.{places}f})"
     if run.auc_sites_held_out is not None:
         figures["auc, sites held out"] = f"{run.auc_sites_held_out:.3f}"
     if "members_share" in run.record.training:

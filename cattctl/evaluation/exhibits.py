@@ -9,12 +9,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cattctl.aliases import Floats
+from cattctl.engine.bundle.rules import number_text
 from cattctl.evaluation.pages import render
 
 FIGURES = "figures"  # the folder of the SVG files, beside the report
 
 SIDE = 300  # of a plot's frame, in the picture's units
 MOST_TICKS = 7
+LETTER = 7  # about the width of a digit
+ROUNDING_ERROR = 1e-12
 # Okabe and Ito's colours, which the colour-blind can tell apart. Further lines repeat them with dashes.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 DASHES = ("none", "6 3", "2 2")
@@ -48,6 +51,22 @@ class Axis:
         power = 10.0 ** math.floor(math.log10(least_step))
         step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least_step)
         return cls(label, [step * number for number in range(math.floor(low / step), math.ceil(high / step) + 1)])
+
+    @property
+    def texts(self) -> list[str]:
+        """The number at each tick."""
+        return [number_text(tick, 12) for tick in self.ticks]
+
+    @property
+    def text_width(self) -> int:
+        """The width of the longest of them."""
+        return LETTER * max(map(len, self.texts))
+
+    @property
+    def ticks_a_text(self) -> int:
+        """How many ticks lie from one number to the next, if the numbers stand side by side and must not touch."""
+        between_ticks = SIDE / (len(self.ticks) - 1)
+        return math.ceil((self.text_width + LETTER) / between_ticks)
 
     def place(self, values: ArrayLike) -> Floats:
         """Return how far along the frame each value lies."""
@@ -113,6 +132,18 @@ def with_interval(value: float | None, interval: tuple[float, float] | None, sig
     """Return a figure as tables give it, such as "0.912 (0.881 to 0.940)". `sign` is "+" for a difference."""
     if value is None:
         return "\N{EN DASH}"
+    form = f"{sign}.{places_for([value, *(interval or ())])}f"
     if interval is None:
-        return f"{value:{sign}.3f}"
-    return f"{value:{sign}.3f} ({interval[0]:{sign}.3f} to {interval[1]:{sign}.3f})"
+        return f"{value:{form}}"
+    return f"{value:{form}} ({interval[0]:{form}} to {interval[1]:{form}})"
+
+
+def places_for(numbers: Sequence[float]) -> int:
+    """Return three decimal places, unless the numbers are large or tiny, as errors in a column's unit may be."""
+    largest = max(map(abs, numbers))
+    if not ROUNDING_ERROR < largest < math.inf:
+        return 3
+    power = math.floor(math.log10(largest))
+    if power > 0:
+        return max(0, 3 - power)
+    return max(3, 1 - power)
