@@ -220,7 +220,7 @@ class Result:
     probabilities: dict[str, float] | None = None
     thresholds: dict[str, float] | None = None  # on the scale of `probabilities`
     bands: dict[str, list[float]] | None = None  # an image's: between which probabilities each label is uncertain
-    uncertain_labels: list[str] | None = None  # those of an image's labels that lie in their bands
+    uncertain_labels: list[str] | None = None  # those of an image's or a video's labels that cannot be relied on
     uncertainty: dict[str, float] | None = None  # an image's: the chance that each label's prediction is wrong
     variance: dict[str, float] | None = None  # the image model's own figure, which does not find mistakes
     target: str | None = None  # the column that a regression or survival model learned

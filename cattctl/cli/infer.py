@@ -17,7 +17,7 @@ from cattctl.cli.video_lines import describe_video
 from cattctl.cluster import shards
 from cattctl.engine.engine import Engine
 from cattctl.engine.outputs.index import index_in, write_index
-from cattctl.engine.outputs.label_answers import CANNOT_BE_JUDGED, was_judged
+from cattctl.engine.outputs.label_answers import was_judged, word_labels
 from cattctl.engine.outputs.wording import few_points, percent, time_text, word_numbers
 from cattctl.engine.panel import Panel
 from cattctl.engine.search import requests_for
@@ -218,7 +218,7 @@ def _describe(result: Result) -> str:
         lines.append(f"no event by {result.target} {', '.join(points)}")
     if result.probabilities:
         lines.append(_describe_probabilities(result.probabilities, result.thresholds or {}))
-    if result.uncertainty:
+    if result.uncertainty and was_judged(result):
         chances = ", ".join(f"{name} {value:.3f}" for name, value in result.uncertainty.items())
         lines.append(f"uncertainty (the chance of a mistake): {chances}")
     lines += describe_video(result)
@@ -242,10 +242,7 @@ def _headline(result: Result) -> str:
     wording = word_numbers(result)
     prediction = wording.answer if wording else result.prediction
     if isinstance(prediction, list):
-        prediction = " + ".join(prediction) or "no label"
-        is_judged = result.video.judged_frames > 0 if result.video else was_judged(result)
-        if not is_judged:
-            prediction = CANNOT_BE_JUDGED
+        prediction = word_labels(result)
     if not prediction:
         return f"{name}: {status}"
     return f"{name}: {click.style(prediction, bold=True)}, {status}"

@@ -24,6 +24,7 @@ from cattctl.engine.images import ImageBatch
 from cattctl.engine.inputs import Input
 from cattctl.engine.loaded import Loaded
 from cattctl.engine.outputs.feature_folder import FeatureFile
+from cattctl.engine.outputs.label_answers import uncertain_unless_judged
 from cattctl.engine.outputs.result_folder import ResultFolder, write
 from cattctl.engine.pipeline import Turn
 from cattctl.engine.result_fields import make_failure, make_result
@@ -118,7 +119,8 @@ def score_images(works: Sequence[Work], turn: Turn) -> list[Result]:
             results.append(make_failure(loaded, given[number], turn, error))
         else:
             reasons = review(Findings(bag, score, loaded.manifest, batch.pixels[number]))
-            results.append(make_result(loaded, given[number], turn, reasons, None, score))
+            result = make_result(loaded, given[number], turn, reasons, None, score)
+            results.append(uncertain_unless_judged(result))
 
     # 5. Write the files.
     for number, result in enumerate(results):

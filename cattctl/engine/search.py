@@ -20,7 +20,7 @@ from cattctl.engine.outputs.contents import is_output
 from cattctl.engine.slides import clam_files, files_of, slide_suffixes
 from cattctl.engine.slides.dicom.series import is_dicom, series_in
 from cattctl.engine.slides.formats import may_have_companions, starts_like_a_slide
-from cattctl.errors import Rejected, UsageError
+from cattctl.errors import EXTRAS, Rejected, UsageError, is_installed
 from cattctl.results import Request
 from cattctl.tree import Listing, Notify
 
@@ -171,7 +171,12 @@ def _images_among(listings: list[Listing], root: Path) -> list[Path]:
     if not images:
         return sorted(others) or _bags_among(listings, root)
     tree.pass_over("what is not a JPEG, PNG, BMP or TIFF image, or a video of a known kind", list(others), root)
-    return images
+    videos = [path for path in images if path.suffix.lower() in VIDEO_SUFFIXES]
+    if len(videos) == len(images) or all(map(is_installed, EXTRAS["video"])):
+        return images
+    # A folder of images does not fail for the recordings that lie beside them.
+    tree.pass_over("videos, which need the video extra", videos, root)
+    return [path for path in images if path.suffix.lower() in IMAGE_SUFFIXES]
 
 
 def _bags_among(listings: list[Listing], root: Path) -> list[Path]:

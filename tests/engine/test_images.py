@@ -87,6 +87,21 @@ def test_a_red_out_inside_a_black_surround_is_blank(scorer):
     assert codes(scorer.infer(disc[..., None] * np.array([200, 30, 30], np.uint8)))[0] == "blank"
 
 
+def test_no_label_of_a_frame_that_cannot_be_judged_is_certain(scorer):
+    dark = scorer.infer(np.asarray(RED) // 16)
+    assert "dark" in codes(dark) and "uncertain" not in codes(dark)
+    assert dark.uncertain_labels == list(scorer.classes)
+
+
+def test_scoring_again_keeps_a_user_s_table_that_has_the_name_of_a_video_s(scorer, tmp_path):
+    RED.save(tmp_path / "a.png")
+    scorer.infer(tmp_path / "a.png", output=tmp_path)
+    (tmp_path / "a/timeline.csv").write_text("my notes")
+    GREY.save(tmp_path / "a.png")
+    assert scorer.infer(tmp_path / "a.png", output=tmp_path).slide == "a"
+    assert (tmp_path / "a/timeline.csv").read_text() == "my notes"
+
+
 def test_a_foreign_picture_is_unlike_training_and_the_frames_are_not(scorer, frames):
     all_red = tissue(64, 80) * np.array([1, 0, 0], np.uint8)  # The tiny backbone sees little but colours.
     assert "unlike_training" in codes(scorer.infer(all_red))

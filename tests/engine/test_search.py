@@ -2,7 +2,7 @@
 
 import pytest
 
-from cattctl import UsageError, tree
+from cattctl import EXTRAS, UsageError, tree
 from cattctl.engine.search import requests_for
 
 
@@ -30,6 +30,14 @@ def test_a_folder_is_walked_once_and_each_notice_is_given_once(tmp_path, monkeyp
     assert [request.path.name for request in requests_for([tmp_path], features=True, images=images)] == expected
     assert len(walks) == 1
     assert caplog.text.count("leads nowhere") == 1
+
+
+def test_without_the_video_extra_the_videos_beside_images_are_passed_over(tmp_path, monkeypatch, caplog):
+    monkeypatch.setitem(EXTRAS, "video", ("not_installed",))
+    touch(tmp_path, "a.png", "videos/b.mp4")
+    assert [request.path.name for request in requests_for([tmp_path], images=True)] == ["a.png"]
+    assert "need the video extra: videos/b.mp4" in caplog.text
+    assert [request.path.name for request in requests_for([tmp_path / "videos"], images=True)] == ["b.mp4"]
 
 
 def test_each_slide_needs_a_region_of_its_own(tmp_path):

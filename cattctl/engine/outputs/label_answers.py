@@ -1,5 +1,6 @@
-"""The word that pictures and pages put beside each of an image's labels."""
+"""What may be said of the labels of an image or a video, in a result and in its pictures and pages."""
 
+from dataclasses import replace
 from typing import Literal
 
 from cattctl.engine import frame_quality
@@ -9,12 +10,24 @@ Answer = Literal["present", "uncertain", "absent", "not judged"]
 
 # With any of these reasons, the model's probabilities say nothing about the image.
 NOT_JUDGED = frozenset({*frame_quality.CODES, "unlike_training"})
-CANNOT_BE_JUDGED = "cannot be judged"
+# With any of these, a video may show a label in a part that was not judged.
+PARTLY_JUDGED = frozenset({"unjudged", "unlike_training", "cut_short", "damaged_frames"})
 
 
 def was_judged(result: Result) -> bool:
-    """Tell whether the image was scored, and was fit to be."""
-    return result.succeeded and not any(reason.code in NOT_JUDGED for reason in result.reasons)
+    """Tell whether the image was scored and was fit to be, or whether any of the video's frames was."""
+    if result.video:
+        return result.video.judged_frames > 0
+    return result.succeeded and not _has_any(result, NOT_JUDGED)
+
+
+def uncertain_unless_judged(result: Result) -> Result:
+    """Return an image's result, with every label uncertain if the image was not fit to be judged."""
+    if was_judged(result):
+        return result
+    # That reason names only some labels, as if the model were sure of the others.
+    reasons = [reason for reason in result.reasons if reason.code != "uncertain"]
+    return replace(result, reasons=reasons, uncertain_labels=list(result.probabilities or ()))
 
 
 def label_answers(result: Result) -> dict[str, Answer]:
@@ -31,9 +44,9 @@ def _answer(result: Result, label: str) -> Answer:
 
 
 def word_labels(result: Result) -> str:
-    """Return the answer for the whole image, such as "polyp, possibly ulcer; cancer not ruled out"."""
+    """Return the answer for the whole image or video, such as "polyp, possibly ulcer; cancer not ruled out"."""
     if not was_judged(result):
-        return CANNOT_BE_JUDGED
+        return "cannot be judged"
     predicted = result.prediction or []
     uncertain = result.uncertain_labels or []
     found = [label for label in predicted if label not in uncertain]
@@ -41,4 +54,10 @@ def word_labels(result: Result) -> str:
     clauses = [", ".join(found)] if found else []
     if not_ruled_out := [label for label in uncertain if label not in predicted]:
         clauses.append(f"{', '.join(not_ruled_out)} not ruled out")
-    return "; ".join(clauses) or "no label"
+    if clauses:
+        return "; ".join(clauses)
+    return "no label in the part that was judged" if _has_any(result, PARTLY_JUDGED) else "no label"
+
+
+def _has_any(result: Result, codes: frozenset[str]) -> bool:
+    return any(reason.code in codes for reason in result.reasons)

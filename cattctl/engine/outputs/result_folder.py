@@ -250,7 +250,8 @@ def _as_failure(result: Result, error: Exception) -> Result:
 def _clear(folder: Path) -> None:
     for pattern in OWN_FILES:
         for stale in folder.glob(pattern):
-            stale.unlink(missing_ok=True)
+            if not (pattern in (EPISODES, TIMELINE) and is_foreign_table(stale)):
+                stale.unlink(missing_ok=True)
 
 
 def _completed_result(folder: Path, work_key: str) -> Result | None:
