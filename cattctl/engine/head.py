@@ -61,6 +61,12 @@ class Score:
         return list(self.probabilities)
 
     @property
+    def predicted_labels(self) -> list[str]:
+        """An image's prediction."""
+        assert isinstance(self.prediction, list)
+        return self.prediction
+
+    @property
     def predicted_class(self) -> str:
         """A slide's prediction. A number is always explained by what raises it."""
         if isinstance(self.task, NumericTask):
@@ -180,7 +186,7 @@ class Head:
         )
 
 
-def novelty_of(features: Values, references: Sequence[Reference]) -> float | None:
+def novelty_of(features: Values | Floats, references: Sequence[Reference]) -> float | None:
     """Return the distance of a slide's or an image's pooled features from the nearest reference, if there is one."""
     return min((round(float(reference.novelty(features)), 3) for reference in references), default=None)
 

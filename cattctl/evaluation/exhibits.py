@@ -70,7 +70,7 @@ class Axis:
 
     def place(self, values: ArrayLike) -> Floats:
         """Return how far along the frame each value lies."""
-        return np.interp(np.asarray(values, float), (self.ticks[0], self.ticks[-1]), (0, SIDE))
+        return np.asarray(np.interp(np.asarray(values, float), (self.ticks[0], self.ticks[-1]), (0, SIDE)))
 
 
 @dataclass(frozen=True)

@@ -80,7 +80,7 @@ def kaplan_meier(times: Floats, events: Flags) -> KaplanMeier:
     steps = np.union1d([0.0], times)
     remaining = at_risk(times, steps)
     failed = events_at(times, events, steps)
-    survival = np.cumprod(1 - failed / remaining)
+    survival = np.cumprod(1 - failed / remaining, dtype=np.float64)
     with np.errstate(divide="ignore", invalid="ignore"):  # at 1 and at 0, the interval is the curve itself
         variance = np.cumsum(failed / (remaining * (remaining - failed)))
         reach = norm.ppf(0.975) * np.sqrt(variance) / -np.log(survival)

@@ -83,7 +83,8 @@ class _TileSource:
         read_level = self.slide.tile_reader(level, round(self.span / downsample), self.tiling.size, self.tiling.icc)
 
         def read(corners: Points) -> Pixels:
-            tiles = read_level(corners / downsample)
+            # Not rounded, so that OpenSlide is asked for the very corner that the other tool asked for.
+            tiles = read_level(corners / downsample)  # type: ignore[arg-type]
             if self.normaliser:
                 self.normaliser.apply(tiles)
             return tiles

@@ -69,7 +69,7 @@ def read_norm(mean: ByColour | None, std: ByColour | None) -> Norm | None:
 def _by_colour(name: str, given: ByColour) -> tuple[float, ...]:
     parts = given.strip("()[] ").split(",") if isinstance(given, str) else given
     try:
-        values = tuple(map(float, parts)) if hasattr(parts, "__iter__") else (float(parts),)  # type: ignore[arg-type]
+        values = tuple(map(float, parts)) if hasattr(parts, "__iter__") else (float(parts),)
     except (TypeError, ValueError):
         values = (math.nan,)
     if len(values) not in (1, 3) or not all(0 <= value <= 1 for value in values):

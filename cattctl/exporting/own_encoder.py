@@ -15,6 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor, nn
 
 from cattctl.engine.backends.cpu import open_session
+from cattctl.engine.backends.graphs import relative_error
 from cattctl.engine.bundle.manifest import Fingerprint
 from cattctl.engine.bundle.onnx_guard import require_self_contained
 from cattctl.errors import CattctlError, UsageError
@@ -169,7 +170,7 @@ def _require_tiles_apart(encoder: OnnxEncoder) -> None:
         raise CattctlError(f"{encoder.name} cannot encode several tiles at once. {advice}") from error
     if not np.isfinite(alone).all():
         raise CattctlError(f"{encoder.name} gives NaN or infinity. Check it, and mean and std (--mean, --std).")
-    if together.shape != alone.shape or parity.relative_error(together, alone) > parity.FLOAT_LIMIT:
+    if together.shape != alone.shape or relative_error(together, alone) > parity.FLOAT_LIMIT:
         raise CattctlError(f"{encoder.name} gives a tile other features in a batch than alone. {advice}")
 
 

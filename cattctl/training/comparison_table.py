@@ -81,7 +81,7 @@ def tabulate(task: TaskName, by_setting: dict[str, list[AnyTrained]], weights: F
         figures = _of_folds(by_seed, main)
         mean = _mean(figures)
         difference = low = high = None
-        if by_seed is not first and mean is not None and first_mean is not None:
+        if by_seed is not first and mean is not None and first_mean is not None and first_draws is not None:
             difference = mean - first_mean
             low, high = bootstrap.interval(_drawn(by_seed, main, weights) - first_draws) or (None, None)
         deviation = float(np.std(figures)) if figures else None

@@ -55,7 +55,8 @@ def weights_by_encoder(given: Any, encoders: Sequence[str]) -> dict[str | None, 
     by_encoder = dict(pairs)
     if len(by_encoder) < len(pairs):
         raise UsageError(f"{named('weights')} gives two files for one encoder.")
-    if unknown := [encoder for encoder in by_encoder if encoder not in (encoders or [None])]:
+    known: Sequence[str | None] = encoders or (None,)
+    if unknown := [encoder for encoder in by_encoder if encoder not in known]:
         raise UsageError(f"{named('weights')} names {unknown[0]}, which is not one of the encoders.")
     return by_encoder
 

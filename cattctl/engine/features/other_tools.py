@@ -207,7 +207,7 @@ def _with_x_first(corners: Floats) -> tuple[Floats, bool]:
     It wrote y first if it had the slide's picture in its cache, and did not note that. Either way it went row by row,
     so y never falls. If x never falls either, as in a single row, they cannot be told apart.
     """
-    first_never_falls, second_never_falls = (np.diff(corners, axis=0) >= 0).all(0).tolist()
+    first_never_falls, second_never_falls = ((np.diff(column) >= 0).all() for column in corners.T)
     if first_never_falls == second_never_falls:
         return corners, False
     return (corners[:, ::-1] if first_never_falls else corners), True

@@ -93,7 +93,7 @@ class Smoother:
             return self.stop() if self._unjudged >= HOLD else None
         self._unjudged = 0
 
-        is_shown = self._label in frame.score.prediction
+        is_shown = self._label in frame.score.predicted_labels
         if is_shown:
             uncertain_frames = int(self._label in frame.uncertain_labels)
             self._pending = _joined(self._pending, Sighting(self._label, frame.time, frame, frame, 1, uncertain_frames))

@@ -121,7 +121,7 @@ class Timeline:
             self._longest_unjudged = max(self._longest_unjudged, self._unjudged_stretch)
         else:
             self._unjudged_stretch = 0
-            for label in {*frame.score.prediction, *frame.uncertain_labels}:
+            for label in {*frame.score.predicted_labels, *frame.uncertain_labels}:
                 self._doubtful[label] += length
             self._note_probabilities(frame.score)
         if self._keeper:
@@ -129,7 +129,7 @@ class Timeline:
 
     def _note_probabilities(self, score: Score) -> None:
         for label, probability in score.probabilities.items():
-            if label in score.prediction:
+            if label in score.predicted_labels:
                 self._lowest_present[label] = min(probability, self._lowest_present.get(label, 1.0))
             else:
                 self._highest_absent[label] = max(probability, self._highest_absent.get(label, 0.0))

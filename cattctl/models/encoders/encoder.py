@@ -71,11 +71,10 @@ class EncoderModule(nn.Module):
             class_token = tokens[:, 0]
             patch_mean = tokens[:, self.network.num_prefix_tokens :].mean(1)
             return torch.cat([class_token, patch_mean], 1)
-        features: Tensor
         if self.pooling == "attention":
-            features = self.network.pool_by_attention(self.network.forward_features(images))
-        else:
-            features = self.network(images)
+            pooled: Tensor = self.network.pool_by_attention(self.network.forward_features(images))
+            return pooled
+        features: Tensor = self.network(images)
         return features
 
     def with_normalised_stain(self, normalised: bool) -> Self:
@@ -234,7 +233,7 @@ def _described_network(name: str, entry: EncoderEntry) -> Any:
 def build_network(entry: EncoderEntry) -> Any:
     """Return the timm network of a catalogue entry, with random weights and no classifier."""
     size: dict[str, Any] = {"img_size": entry.input_size} if entry.is_vit else {}
-    network = timm.create_model(entry.architecture, num_classes=0, **size, **entry.arguments)
+    network: Any = timm.create_model(entry.architecture, num_classes=0, **size, **entry.arguments)
     if entry.pooling == "layer3":
         network.layer4 = nn.Identity()
     if entry.attention_pool:

@@ -130,7 +130,7 @@ class EpochLoop:
         """Add a part's share of its batch's gradients to one member, and return its share of the loss."""
         logits = member(self._feed.with_dropout(part.bags, rng))
         loss = objective.loss(logits, part.numbers) * part.share
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         return loss.detach()
 
     def _step(self) -> None:

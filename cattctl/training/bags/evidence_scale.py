@@ -24,9 +24,11 @@ def fit_evidence_scale(head: HeadModule, bags: Sequence[TrainingBag], labels: La
         by_slide = []
         for index in shuffled[:SLIDES_OF_A_CLASS].tolist():
             outputs = {name: value.numpy() for name, value in folded(bags[index].features()).items()}
-            evidence = whole_evidence(outputs, head.spec.link) if head.spec.has_two_streams else outputs["evidence"]
+            evidence = outputs["evidence"]
             if head.spec.link == "identity":  # a heatmap has one scale for what raises the score and what lowers it
                 evidence = np.hstack([np.abs(evidence), -np.abs(evidence)])
+            elif head.spec.has_two_streams:
+                evidence = whole_evidence(outputs, head.spec.link)
             by_slide.append(_carrying_density(evidence, number))
         by_class.append(np.median(by_slide))
     scale = float(f"{max(by_class):.3g}")

@@ -87,6 +87,7 @@ class Fitter:
         else:
             thresholds = (1 / len(self.classes),) * len(self.classes)
         seconds = time.perf_counter() - started + resumed_seconds
+        assert self.spec.link != "identity"
         return Fit(head, Decision(self.classes, thresholds, self.spec.link), seconds)
 
     def test(self, fold: Fold) -> TestedFit:

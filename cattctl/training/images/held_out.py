@@ -99,8 +99,10 @@ class TestedImages:
 
     def trust(self, labels: int | slice = slice(None)) -> dict[str, float]:
         """Return how far the answers can be trusted: those of one label, or of all."""
-        columns = (self.targets, self.probabilities, self.predictions, self.is_uncertain)
-        return measure_trust(*(column[:, labels] for column in columns))
+        columns = np.s_[:, labels]
+        return measure_trust(
+            self.targets[columns], self.probabilities[columns], self.predictions[columns], self.is_uncertain[columns]
+        )
 
     def figures(self, names: Sequence[str]) -> dict[str, float]:
         """Return the figures of trust, and each label's sensitivity and other rates."""
