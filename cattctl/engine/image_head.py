@@ -81,6 +81,7 @@ class ImageHead:
         row = Row(values, len(labels), self._manifest.pooled_width)
         raw = row.probabilities
         prediction = task.predict(raw)
+        graph = self._selection.encoder_graph(precision)
         return Score(
             task=task,
             raw=raw,
@@ -88,12 +89,12 @@ class ImageHead:
             probabilities=prediction.probabilities,
             thresholds=prediction.thresholds,
             evidence=row.maps.T,
-            graphs=(self._selection.encoder_graph(precision),),
+            graphs=(graph,),
             overflowed=not is_finite(values),
             rescored=precision != self._selection.precision,
             novelty=novelty_of(row.pooled, self._manifest.references),
             bands=task.bands,
-            uncertain_labels=task.uncertain_labels(raw),
+            uncertain_labels=task.uncertain_labels(raw, graph),
             uncertainty=by_class(labels, task.uncertainty(raw).astype(np.float32)),
             variance=by_class(labels, row.variance),
         )

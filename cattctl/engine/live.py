@@ -36,7 +36,7 @@ class Moment:
         ended: The episodes that have just ended.
         fault: The code of why this frame could not be judged, such as "blurred", or None if it was.
         probabilities: This frame's own, or None if it was not judged.
-        uncertain_labels: The labels that the model is not sure of in this frame.
+        uncertain_labels: The labels that the model is not sure of in this frame. With a fault, that is all of them.
         warnings: Why the model itself should not be relied on, such as `not_learned`. Usually there are none.
         dropped_frames: How many frames were passed over so far, in order to keep up.
     """
@@ -77,7 +77,7 @@ class Stream:
             ended=ended,
             fault=frame.fault,
             probabilities=frame.score.probabilities if frame.score else None,
-            uncertain_labels=frame.uncertain_labels if frame.score else [],
+            uncertain_labels=frame.uncertain_labels if frame.score else list(self._judge.labels),
             warnings=self._judge.model_reasons,
             dropped_frames=self._camera.dropped,
         )

@@ -10,6 +10,7 @@ FOREIGN = "unlike_training"
 
 MOST_UNJUDGED = 0.2  # of the video
 LONGEST_UNJUDGED = 10.0  # seconds in a row
+FEWEST_FRAMES = 2  # that can make an episode
 FASTEST_CAMERA = 250  # frames a second
 # Frames that are foreign, or in which a label may be present, matter once they add up to either of these.
 NOTABLE_SECONDS = 1.0
@@ -40,15 +41,10 @@ def review_video(video: Video, episodes: Sequence[Episode]) -> list[Reason]:
 
 
 def uncertain_labels(video: Video, episodes: Sequence[Episode]) -> list[str]:
-    """Return the labels that have no episode to rely on, and that the frames do not rule out either."""
-    found = {episode.label for episode in episodes}
-    reliable = {episode.label for episode in episodes if not episode.uncertain}
-    judged_seconds = video.seconds * (1 - video.unjudged_share)
-    labels = []
-    for label, seconds in video.doubtful_seconds.items():
-        if label not in reliable and (label in found or _is_notable(seconds, judged_seconds)):
-            labels.append(label)
-    return labels
+    """Return the labels that the video neither confirms nor rules out."""
+    if video.judged_frames < FEWEST_FRAMES:
+        return list(video.doubtful_seconds)
+    return _doubtful_labels(video, episodes)
 
 
 def clock_time(seconds: float) -> str:
@@ -64,8 +60,20 @@ def fault_words(fault: str) -> str:
     return FAULT_WORDS.get(fault, fault)
 
 
+def _doubtful_labels(video: Video, episodes: Sequence[Episode]) -> list[str]:
+    """Return the labels that have no episode to rely on, although some frames may show them."""
+    found = {episode.label for episode in episodes}
+    reliable = {episode.label for episode in episodes if not episode.uncertain}
+    judged_seconds = video.seconds * (1 - video.unjudged_share)
+    labels = []
+    for label, seconds in video.doubtful_seconds.items():
+        if label not in reliable and (label in found or _is_notable(seconds, judged_seconds)):
+            labels.append(label)
+    return labels
+
+
 def _find_uncertain_labels(video: Video, episodes: Sequence[Episode]) -> str | None:
-    labels = uncertain_labels(video, episodes)
+    labels = _doubtful_labels(video, episodes)
     if not labels:
         return None
     parts = [f"{label} ({video.doubtful_seconds[label]:.1f} s)" for label in labels]
@@ -93,7 +101,7 @@ def _find_too_few_frames(video: Video) -> str | None:
             f"Its frames came faster than a camera's, and {video.dropped_frames:,} were dropped. "
             "Give a recording to `infer`, and not to `stream`."
         )
-    if video.judged_frames == 1:
+    if video.judged_frames < FEWEST_FRAMES:
         return "Only one frame could be judged, which is too few for an episode. Score that frame as an image."
     return None
 

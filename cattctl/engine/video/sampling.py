@@ -8,7 +8,7 @@ from cattctl.engine.bundle.manifest import Manifest
 from cattctl.errors import UsageError, refuse_settings
 
 DEFAULT_FPS = 5.0
-LEAST_FPS = 0.5  # With fewer, a frame would stand for longer than a timeline lets it.
+LEAST_FPS = 1.0  # With fewer, frames could lie so far apart that a timeline sees a gap, which ends any episode.
 MOST_FPS = 1000.0
 ROUNDING = 0.001  # seconds. Matroska keeps its times no finer.
 

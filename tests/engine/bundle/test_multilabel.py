@@ -62,6 +62,12 @@ def test_rounding_matters_near_a_threshold_or_where_it_could_make_an_image_uncer
     assert task.is_settled(outputs, 0.5) == (not is_close and not may_hide)
 
 
+def test_a_label_outside_its_band_is_uncertain_if_rounding_may_have_changed_it():
+    outputs = sigmoid((-9, -2))
+    assert MultiLabel(LABELS).uncertain_labels(outputs, int8(1.5)) == []
+    assert MultiLabel(LABELS).uncertain_labels(outputs, int8(2.5)) == ["b"]
+
+
 def test_a_label_that_was_not_learned_is_uncertain_at_any_probability():
     task = MultiLabel(LABELS, (BANDED, BANDED), unlearned=("b",))
     assert task.uncertain_labels(np.array([0.0, 0.0])) == ["b"]

@@ -94,6 +94,7 @@ def test_no_video_that_could_not_be_judged_is_a_clean_negative(scorer, procedure
 
     dark = scorer.infer(write_video(tmp_path / "dark.mp4", [DARK] * 10), output=tmp_path)
     assert (codes(dark), dark.prediction, dark.probabilities) == (["unjudged"], [], None)
+    assert dark.uncertain_labels == list(scorer.classes)
     assert "No frame could be judged" in (tmp_path / "dark/report.html").read_text()
 
     short = scorer.infer(cut(shutil.copy(procedure, tmp_path / "cut.mp4"), 0.75))
@@ -127,9 +128,10 @@ def test_a_close_call_is_settled_at_the_default_rate_and_uncertain_above_it(imag
     path = write_video(tmp_path / "plain.mp4", [PLAIN] * 10)
     with Engine(model) as slow, Engine(model, fps=10) as fast:
         settled = slow.infer(path)
-        hurried = fast.infer(path)
+        hurried = fast.infer(path, output=tmp_path)
     assert (settled.runtime.rescored, codes(settled)) == (True, [])
     assert (hurried.runtime.rescored, codes(hurried)) == (False, ["uncertain"])
+    assert '<div id="prediction">red, green, blue not ruled out' in (tmp_path / "plain/report.html").read_text()
 
 
 def test_the_command_scores_a_folder_and_resumes_unless_the_rate_changes(image_bundle, procedure, tmp_path):
@@ -225,6 +227,7 @@ def test_a_live_stream_is_smoothed_as_a_file_is(scorer):
     assert [episode for moment in moments for episode in moment.ended] == result.episodes
     assert [moment.labels for moment in moments[:7]] == [[]] * 6 + [["red"]]
     assert (moments[12].fault, moments[12].probabilities) == ("dark", None)
+    assert moments[12].uncertain_labels == list(scorer.classes)
     assert_fits_the_schema(result.to_dict())
 
 

@@ -15,7 +15,7 @@ from cattctl.engine.head import Score
 from cattctl.engine.video import exhibits
 from cattctl.engine.video.checks import clock_time, review_video
 from cattctl.engine.video.episodes import Frame
-from cattctl.engine.video.sampling import Sample
+from cattctl.engine.video.sampling import LEAST_FPS, Sample, slot_of
 from cattctl.engine.video.timeline import Timeline
 
 PROBABILITIES = {"X": 0.99, "P": 0.9, "p": 0.6, "?": 0.4, ".": 0.1}
@@ -168,3 +168,10 @@ def test_only_the_strongest_key_frames_are_kept(monkeypatch):
 
 def test_a_time_is_written_as_a_player_shows_it():
     assert list(map(clock_time, [0, 59.96, 123.44, 3723.4])) == ["0:00.0", "1:00.0", "2:03.4", "1:02:03.4"]
+
+
+@pytest.mark.parametrize("rate", [23.976, 25, 29.97, 59.94])
+def test_the_lowest_rate_leaves_no_gap_between_a_video_s_frames(rate):
+    by_slot = groupby(np.arange(1000) / rate, lambda time: slot_of(time, LEAST_FPS))
+    times = [float(next(in_slot)) for _, in_slot in by_slot]
+    assert spans("P" * (len(times) - 1), times=times) == [(0, round(times[-1], 3))]

@@ -63,9 +63,12 @@ class MultiLabel:
         odds = log_odds(outputs)
         return (self._calibrated_odds(odds + shift) >= lows) & (self._calibrated_odds(odds - shift) <= highs)
 
-    def uncertain_labels(self, outputs: Outputs) -> list[str]:
-        """Return the labels whose predictions cannot be relied on."""
-        return self._named(self.is_uncertain(outputs))
+    def uncertain_labels(self, outputs: Outputs, graph: Graph | None = None) -> list[str]:
+        """Return the labels that lie in their bands, or whose predictions this graph's rounding may have changed."""
+        is_uncertain = self.is_uncertain(outputs)
+        if graph and graph.precision != "fp32":
+            is_uncertain |= self._is_near_threshold(outputs, shift_of(graph, self.decision))
+        return self._named(is_uncertain)
 
     @property
     def thresholds(self) -> dict[str, float]:
@@ -103,7 +106,10 @@ class MultiLabel:
         return bool(self.is_uncertain(outputs).any() or not self.is_uncertain(outputs, shift).any())
 
     def _may_change(self, outputs: Outputs, shift: float) -> bool:
-        return bool(np.abs(log_odds(outputs) - log_odds(self.decision.thresholds)).min() <= shift)
+        return bool(self._is_near_threshold(outputs, shift).any())
+
+    def _is_near_threshold(self, outputs: Outputs, shift: float) -> Flags:
+        return np.less_equal(np.abs(log_odds(outputs) - log_odds(self.decision.thresholds)), shift)
 
     def _named(self, chosen: Flags) -> list[str]:
         return [self.decision.classes[number] for number in np.flatnonzero(chosen)]
