@@ -101,6 +101,11 @@ def _find_too_few_frames(video: Video) -> str | None:
             f"Its frames came faster than a camera's, and {video.dropped_frames:,} were dropped. "
             "Give a recording to `infer`, and not to `stream`."
         )
+    if video.dropped_frames > video.frames and video.frames < FEWEST_FRAMES * video.seconds:
+        return (
+            f"Most frames were dropped, and only {video.frames / video.seconds:.1f} a second were looked at, so a "
+            "finding that lasts a second can be missed. Do less work in the loop, or use a faster machine."
+        )
     if video.judged_frames < FEWEST_FRAMES:
         return "Only one frame could be judged, which is too few for an episode. Score that frame as an image."
     return None

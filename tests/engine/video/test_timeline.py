@@ -175,3 +175,9 @@ def test_the_lowest_rate_leaves_no_gap_between_a_video_s_frames(rate):
     by_slot = groupby(np.arange(1000) / rate, lambda time: slot_of(time, LEAST_FPS))
     times = [float(next(in_slot)) for _, in_slot in by_slot]
     assert spans("P" * (len(times) - 1), times=times) == [(0, round(times[-1], 3))]
+
+
+def test_a_stream_that_fell_too_far_behind_to_find_an_episode_is_no_clean_negative():
+    assert codes("." * 10, fps=1, dropped_frames=240) == ["unjudged"]
+    assert codes("." * 10, fps=5, dropped_frames=40) == []
+    assert codes("." * 10, fps=1) == []
