@@ -28,8 +28,13 @@ ANSWERS = {
     **dict.fromkeys(("1", "yes", "y", "true"), True),
     **dict.fromkeys(("0", "no", "n", "false"), False),
 }
-# Headings under which 1 often means no event. In PORPOISE's `censorship` and a registry's `vital status`, it is alive.
-OPEN_HEADINGS = re.compile(r"cens|cnsr|alive|living|vital|free(?!.*event$)|lost|noevent|surviv(ed|or|es)|^survival$")
+# Headings under which 1 often means no event. It is alive in PORPOISE's `censorship`, in METABRIC's
+# `overall_survival` and in a registry's `vital status`.
+OPEN_HEADINGS = re.compile(
+    r"cens|cnsr|alive|living|life|vital|lost|remission|cured|^ned$"
+    r"|(no|not|non|without)(event|dea[dt]|recur|relaps|progress)"
+    r"|(free|surviv)(?!.*event$)"  # `survival_event` says what it counts
+)
 ADVICE = "Say which value means the event with event_value (--event-value)"
 
 

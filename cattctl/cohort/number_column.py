@@ -23,7 +23,7 @@ NUMBERS = {
     for mark, separator in GROUPS.items()
 }
 HUNDREDS = re.compile(r"[-+]?\d{3}")
-MISSING_CODE = re.compile(r"-9+|9{3,}")
+MISSING_CODE = re.compile(r"(-9+|9{3,})([.,]00?)?")  # pandas and SPSS add the zeros
 
 
 class NumberColumn:
@@ -58,7 +58,7 @@ class NumberColumn:
             raise ValueError(f"{named} is too large")
         if MISSING_CODE.fullmatch(text) and self._stands_apart(number):
             raise ValueError(
-                f"{named} looks like a code for a missing value (clear it, or write {text}.0 if it is real)"
+                f"{named} looks like a code for a missing value (clear it, or write {number:.0f}e0 if it is real)"
             )
         return number
 

@@ -4,7 +4,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from cattctl.cohort import patients, split_column
@@ -52,11 +52,6 @@ class TargetColumns:
         flags = ", ".join(f"--{column}-column" for column in self.required)
         return ADVICE.format(keywords, flags)
 
-    @property
-    def aliases(self) -> dict[str, str]:
-        """The headings that stand for our columns."""
-        return ALIASES | {theirs: ours for ours, theirs in self.extra.items()}
-
 
 def read_slide_rows(path: Path, layout: Layout, group_by: str | None, target: TargetColumns) -> list[Fields]:
     """Return the fields of each slide, with or without a target. Every faulty row is reported at once."""
@@ -101,7 +96,8 @@ def _read_one_table(path: Path, layout: Layout, group_by: str | None, target: Ta
         required.append(group_by)
     optional = [PATIENT, "mpp", "site", *target.extra, *split_column.columns_for(layout.split_column)]
     advice = f"{target.advice} If it has a row for each patient, give their slides with slide_table (--slide-table)."
-    rows = scan_table(path, Columns(required, optional, target.aliases | patients.HEADINGS, named, advice=advice))
+    columns = Columns(required, optional, ALIASES | patients.HEADINGS, named, target.extra, advice=advice)
+    rows = scan_table(path, columns)
     rows = [row for row in rows if not _is_note(row, target)]
     rows = without_false_patients(rows, layout, group_by)
 
@@ -123,15 +119,15 @@ def _read_two_tables(
 ) -> list[Fields]:
     """Give each slide its patient's target. Other columns may be in either table, and the slide's cell comes first."""
     named = layout.named_columns(ID)
-    aliases = target.aliases | patients.JOIN_HEADINGS
     in_either = ["mpp", "site", *target.extra, *split_column.columns_for(layout.split_column)]
     if group_by:
         in_either.append(group_by)
     if not layout.patient_column:
         in_either.append(MRN)
-    of_patients = [PATIENT, *target.required]
-    patient_rows = scan_table(path, Columns(of_patients, in_either, aliases, named, advice=target.advice))
-    slide_rows = scan_table(slide_table, Columns([PATIENT, ID], in_either, aliases, named, advice=target.advice))
+    aliases = ALIASES | patients.JOIN_HEADINGS
+    of_slides = Columns([PATIENT, ID], in_either, aliases, named, target.extra, advice=target.advice)
+    patient_rows = scan_table(path, replace(of_slides, required=[PATIENT, *target.required]))
+    slide_rows = scan_table(slide_table, of_slides)
 
     patient_reader = _RowReader(path, patient_rows, layout, group_by, target)
     slide_reader = _RowReader(slide_table, slide_rows, layout, group_by, target)

@@ -53,6 +53,7 @@ class Columns:
     optional: Sequence[str] = ()
     aliases: Mapping[str, str] = field(default_factory=dict)  # other tools' names to ours, if the header lacks ours
     named: Mapping[str, str] = field(default_factory=dict)  # our names to the user's, which are the only ones to count
+    shared: Mapping[str, str] = field(default_factory=dict)  # as `named`, for columns that may have another job too
     others: bool = False  # every other column that has a heading comes too, under that heading
     advice: str = ""  # for when there is no such header
 
@@ -76,6 +77,8 @@ class Columns:
 
     def _keys_for(self, name: str) -> list[str]:
         """Return the keys under which one of our columns may appear, the best first."""
+        if name in self.shared:
+            return [column_key(self.shared[name])]
         if name in self.named:
             return [column_key(self.named[name])]
         required = {column_key(column) for column in self.required}

@@ -30,6 +30,7 @@ def events(folder, heading, cells, **layout):
         (["0", "-1.5", "\u22122", "1e3", ".5", "NA", ""], [0, -1.5, -2, 1000, 0.5, None, None]),
         (["0,5", "1,234", "1.234,5", "1.234"], [0.5, 1.234, 1234.5, 1234]),
         (["0.5", "1.234", "1,234.5"], [0.5, 1.234, 1234.5]),
+        (["-999e0", *range(20)], [-999, *range(20)]),
         (["1.234", "12.500", "7"], [1.234, 12.5, 7]),
         (["1\u00a0234", "1'234.5", "'12", '="3"'], [1234, 1234.5, 12, 3]),
     ],
@@ -46,6 +47,7 @@ def test_numbers_are_read_as_they_were_meant(tmp_path, cells, expected):
         (["987", "1.234"], "may mean 1.234 or 1234"),
         (["1", "1e400"], "is too large"),
         (["1", "-99", *range(20)], "looks like a code for a missing value"),
+        (["1.5", "-999.0", *range(-5, 20)], "looks like a code for a missing value"),
         (["1", "999", *range(20)], "looks like a code for a missing value"),
     ],
 )
@@ -69,6 +71,7 @@ def test_a_column_in_any_country_s_form_reads_as_the_same_numbers(wholes, marks,
     ("heading", "cells", "layout"),
     [
         ("os_event", ["1", "0.0", "NA"], {}),
+        ("overall_survival_event", ["1", "0", ""], {}),
         ("status", ["Yes", "FALSE", ""], {}),
         ("vital_status", ["Dead", "alive", "Not Reported"], {}),
         ("OS_STATUS", ["1:DECEASED", "0:LIVING", ""], {}),
@@ -86,7 +89,7 @@ def test_events_are_read_in_their_sense(tmp_path, heading, cells, layout):
     [
         *(
             (name, "10", {}, f"line 2: '1' in the column {name} is ambiguous")
-            for name in ("censorship", "alive", "CNSR")
+            for name in ("censorship", "alive", "CNSR", "overall_survival", "Survival status", "no_relapse", "NED")
         ),
         ("Censored", ["yes", "no"], {}, "line 2: 'yes' in the column Censored is ambiguous"),
         ("status", "12", {}, "line 3: '2' in the column status is ambiguous"),
@@ -133,3 +136,13 @@ def test_clinical_columns_come_from_either_table_as_numbers_or_categories(tmp_pa
 def test_a_clinical_column_that_cannot_be_used_is_refused(tmp_path, column, cause):
     with pytest.raises(CattctlError, match=cause):
         read_survival_table(table(tmp_path, time="123", event="110", age=[61, 70, "old"]), Layout(clinical=(column,)))
+
+
+def test_a_clinical_column_may_also_group_the_cases_or_name_their_sites(tmp_path):
+    path = table(tmp_path, patient_id="pq", time="12", event="10", stage=["I", "II"], hospital=["York", "Leeds"])
+    (tmp_path / "slides.csv").write_text("patient_id,slide_id\np,a\nq,b\n")
+    for slide_table in (None, tmp_path / "slides.csv"):
+        layout = Layout(clinical=("stage", "hospital"), site_column="hospital", slide_table=slide_table)
+        first, second = read_survival_table(path, layout, group_by="stage").cases
+        assert (first.clinical, first.site) == (("i", "york"), "York")
+        assert first.group != second.group
