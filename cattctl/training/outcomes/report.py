@@ -8,9 +8,11 @@ from cattctl.evaluation.exhibits import Exhibit, Table, figure_files, with_inter
 from cattctl.evaluation.outcome_estimates import summary_of
 from cattctl.evaluation.outcome_exhibits import outcome_exhibits
 from cattctl.evaluation.outcomes import METRIC_NAMES, Outcomes
-from cattctl.evaluation.pages import render
 from cattctl.runs import SlideRun
 from cattctl.training.outcomes.audit import OutcomeAudit
+from cattctl.training.report import metrics_table, render
+
+WIDENED = "With several folds they are widened, because each patient also trains the other folds' models."
 
 
 def report_files(run: SlideRun, held_out: Outcomes | None, audit: OutcomeAudit, patients: Labels) -> dict[str, str]:
@@ -19,14 +21,14 @@ def report_files(run: SlideRun, held_out: Outcomes | None, audit: OutcomeAudit, 
     results: list[Exhibit] = []
     sites: list[Exhibit] = []
     if held_out:
-        results = [_metrics_table(run, held_out, audit), *outcome_exhibits(held_out, run.numeric_rule, patients)]
+        metrics = metrics_table(run, summary_of(held_out), audit.estimates, WIDENED)
+        results = [metrics, *outcome_exhibits(held_out, run.numeric_rule, patients)]
         if audit.clinical:
             results.append(baseline_table(audit.clinical))
         if len(audit.sites) > 1:
             sites = _site_tables(audit, METRIC_NAMES[held_out.main])
     page = render(
         "outcomes/report.html",
-        "cattctl.training",
         run=run,
         cases=len(patients),
         audit=audit,
@@ -34,25 +36,6 @@ def report_files(run: SlideRun, held_out: Outcomes | None, audit: OutcomeAudit, 
         sites=sites,
     )
     return {runs.REPORT: page, **figure_files(results)}
-
-
-def _metrics_table(run: SlideRun, held_out: Outcomes, audit: OutcomeAudit) -> Table:
-    folds = run.training["folds"]
-    rows = [
-        [
-            METRIC_NAMES[name],
-            _estimate_text(audit.estimates[name]),
-            with_interval(found["std"] if folds > 1 else None, None),
-        ]
-        for name, found in summary_of(held_out).items()
-    ]
-    return Table(
-        f"Held-out {run.unit}s, {folds} {'splits' if run.training['splits'] else 'folds'}",
-        ["", "Mean (95% interval)", "SD"],
-        rows,
-        "Intervals are from a bootstrap over patients. With several folds they are widened, because each patient "
-        "also trains the other folds' models.",
-    )
 
 
 def _site_tables(audit: OutcomeAudit, metric: str) -> list[Exhibit]:
