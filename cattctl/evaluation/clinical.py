@@ -47,7 +47,7 @@ def clinical_baselines(cases: Sequence[Case], columns: Sequence[str], risks: Ris
         inputs = np.hstack(
             [_encoded(column) for column in zip(*(row for row in cells if None not in row), strict=True)]
         )
-        estimates = _estimates(_in_folds(known, patients), inputs, patients, weights)
+        estimates = _estimates(known, inputs, patients, weights)
         if estimates:
             baselines.append(Baseline(tuple(columns[number] for number in chosen), len(set(known.cases)), *estimates))
     return baselines
@@ -91,13 +91,15 @@ def _in_folds(risks: Risks, patients: Labels) -> Risks:
 
 def _estimates(risks: Risks, inputs: Floats, patients: Labels, weights: Floats) -> list[Estimate]:
     """Return the C-index of the inputs, of the model and of both, and the gain. It is empty with no pairs to rank."""
-    alone = _cross_validated(risks, inputs, patients)
-    both = _cross_validated(risks, np.column_stack([inputs, risks.risks]), patients)
+    in_folds = _in_folds(risks, patients)
+    alone = _cross_validated(in_folds, inputs, patients)
+    both = _cross_validated(in_folds, np.column_stack([inputs, risks.risks]), patients)
     if "c_index" not in summary_of(alone):
         return []
     estimates = [estimates_of(rows, weights)["c_index"] for rows in (alone, risks, both)]
     gains = both.drawn(weights)["c_index"] - alone.drawn(weights)["c_index"]
-    return [*estimates, estimate_of(estimates[2].value - estimates[0].value, gains, len(set(risks.folds)), (-1, 1))]
+    gain = estimate_of(estimates[2].value - estimates[0].value, gains, len(set(in_folds.folds)), (-1, 1))
+    return [*estimates, gain]
 
 
 def _cross_validated(risks: Risks, inputs: Floats, patients: Labels) -> Risks:

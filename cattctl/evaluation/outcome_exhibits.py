@@ -6,6 +6,7 @@ from cattctl.aliases import Labels
 from cattctl.engine.bundle.rules import RiskRule, ValueRule
 from cattctl.evaluation import survival
 from cattctl.evaluation.exhibits import Axis, Counts, Exhibit, Line, Plot, Table
+from cattctl.evaluation.outcome_estimates import WIDENING
 from cattctl.evaluation.outcomes import Outcomes, Risks, Values
 
 LEAST_P = 0.001  # that is given as a number
@@ -60,9 +61,8 @@ def _curves(rows: Risks, groups: dict[str, Risks], time_name: str) -> Plot:
     axis = Axis.spanning(time_name, [0, rows.times.max()])
     labels = {name: f"{name.capitalize()} risk" for name in groups}
     highest = list(groups)[-1]
-    p = survival.log_rank(rows.times, rows.events, rows.groups == highest)
-    if p is not None:  # in the key, so that the figure's own file has it
-        labels[highest] += f" (log-rank {_p_text(p)})"
+    in_key, in_note = _log_rank_texts(rows, highest)
+    labels[highest] += in_key  # so that the figure's own file has it
     lines = []
     for name, group in groups.items():
         curve = survival.kaplan_meier(group.times, group.events)
@@ -77,7 +77,22 @@ def _curves(rows: Risks, groups: dict[str, Risks], time_name: str) -> Plot:
         lines,
         counts=Counts("At risk", [survival.at_risk(group.times, axis.ticks).tolist() for group in groups.values()]),
         note="The groups are cut at the median risk of the training patients. "
-        "A band is a 95% interval, and a stroke is a censored time.",
+        f"A band is a 95% interval, and a stroke is a censored time.{in_note}",
+    )
+
+
+def _log_rank_texts(rows: Risks, group: str) -> tuple[str, str]:
+    """Return what the key and the note say of the test of one group against the others."""
+    cohort = rows.times, rows.events, rows.groups == group
+    plain = survival.log_rank(*cohort)
+    adjusted = survival.log_rank(*cohort, WIDENING)
+    if plain is None or adjusted is None:
+        return "", ""
+    if len(set(rows.folds)) == 1:
+        return f" (log-rank {_p_text(plain)})", ""
+    return (
+        f" (adjusted log-rank {_p_text(adjusted)})",
+        f" The test is adjusted for the folds, as the intervals are. Unadjusted, it gives {_p_text(plain)}.",
     )
 
 

@@ -99,8 +99,11 @@ def events_at(times: Floats, events: Flags, moments: Floats) -> NDArray[np.intp]
     return np.searchsorted(failed, moments, side="right") - np.searchsorted(failed, moments, side="left")
 
 
-def log_rank(times: Floats, events: Flags, in_group: Flags) -> float | None:
-    """Return the p-value of the group's hazard differing from the others', or None if nothing can show it."""
+def log_rank(times: Floats, events: Flags, in_group: Flags, widening: float = 1) -> float | None:
+    """Return the p-value of the group's hazard differing from the others', or None if nothing can show it.
+
+    `widening` multiplies the deviation that the statistic is taken to have by chance.
+    """
     moments = np.unique(times[events])
     remaining = at_risk(times, moments)
     failed = events_at(times, events, moments)
@@ -109,4 +112,4 @@ def log_rank(times: Floats, events: Flags, in_group: Flags) -> float | None:
     variance = (failed * share * (1 - share) * (remaining - failed) / np.maximum(remaining - 1, 1)).sum()
     if variance == 0:
         return None
-    return float(chi2.sf(excess**2 / variance, 1))
+    return float(chi2.sf((excess / widening) ** 2 / variance, 1))

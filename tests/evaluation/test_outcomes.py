@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -13,7 +15,9 @@ from cattctl.evaluation import bootstrap, survival
 from cattctl.evaluation.clinical import clinical_baselines
 from cattctl.evaluation.likelihoods import Cox, Gaussian
 from cattctl.evaluation.outcome_estimates import estimates_of
+from cattctl.evaluation.outcome_exhibits import outcome_exhibits
 from cattctl.evaluation.outcomes import Risks, Values
+from tests.numeric import RISK
 
 
 def censored(risks, rng):
@@ -143,3 +147,26 @@ def test_the_interval_of_a_cross_validated_model_that_knows_nothing_holds_chance
         ].interval
         holds_chance.append(low < 0 < high)
     assert np.mean(holds_chance) > 0.9
+
+
+def test_the_groups_of_a_cross_validated_model_that_knows_nothing_seldom_differ():
+    rng = np.random.default_rng(0)
+    folds = np.arange(100) % 2
+    p_values = []
+    for inputs in rng.normal(size=(300, 100, 3)):
+        times, events = censored(np.zeros(100), rng)
+        surprises = events - times
+        slopes = np.stack([surprises[folds != fold] @ inputs[folds != fold] for fold in (0, 1)])
+        risks = (inputs * slopes[folds]).sum(1)
+        rows = Risks(np.arange(100), folds, times, events, risks, np.where(risks > 0, "high", "low"))
+        curves, _ = outcome_exhibits(rows, RISK, np.arange(100))
+        p_values.append(float(re.search(r"p [=<] ([\d.]+)", curves.lines[-1].label)[1]))
+    assert 0.01 < np.mean(np.array(p_values) < 0.05) < 0.06
+
+
+def test_beside_a_clinical_column_an_external_cohort_s_model_has_its_own_figure():
+    rng = np.random.default_rng(0)
+    risks, ages = rng.normal(size=(2, 60))
+    rows = Risks(np.arange(60), np.zeros(60, int), *censored(risks, rng), risks, np.array(["low"] * 60))
+    (baseline,) = clinical_baselines([Case(f"s{n}", "", clinical=(ages[n],)) for n in range(60)], ["age"], rows)
+    assert baseline.model == estimates_of(rows, bootstrap.draw_weights(np.arange(60)))["c_index"]
