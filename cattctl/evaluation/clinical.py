@@ -75,7 +75,7 @@ def baseline_table(baselines: Sequence[Baseline]) -> Table:
 def _encoded(cells: Sequence[float | str | None]) -> Floats:
     """Return a column of numbers as it is, and one of categories as a column for each."""
     if isinstance(cells[0], str):
-        return (np.array(cells)[:, None] == np.unique(np.array(cells))).astype(float)
+        return np.asarray(np.array(cells)[:, None] == np.unique(np.array(cells)), float)
     return np.array(cells, float)[:, None]
 
 

@@ -11,14 +11,14 @@ from cattctl import runs
 from cattctl.aliases import Labels
 from cattctl.cohort.folds import final_fold, groups_of, patients_of
 from cattctl.engine.bundle.manifest import Decision
-from cattctl.errors import Cancelled, CattctlError
 from cattctl.evaluation.held_out import HeldOut
 from cattctl.runs import HeldOutScore, Run, SlideRun
-from cattctl.training.audit import Audit, audit_slides, holds_out_whole_sites, site_folds
+from cattctl.training.audit import Audit, audit_slides
 from cattctl.training.bags.calibration import calibrate, inner_folds
 from cattctl.training.bags.dataset import Dataset
 from cattctl.training.bags.evidence_scale import fit_evidence_scale
 from cattctl.training.bags.fit import Fitter, TestedFit
+from cattctl.training.bags.new_sites import NewSites
 from cattctl.training.bags.record import Heads, head_spec, record_fields
 from cattctl.training.bags.report import report_files
 from cattctl.training.bags.study import Study
@@ -43,13 +43,11 @@ def run_study(study: Study, data: Dataset, folder: Path, device: torch.device, m
     The checkpoints stay in `folder`. Clear them once all the work that could be interrupted is done.
     """
     cases = data.cases
-    classes, labels, folds = replace(study, splits=data.splits).partition(cases)
+    partition = replace(study, splits=data.splits).partition(cases)
+    classes, labels, folds = partition
     whole = final_fold(folds, len(cases))
     for_calibration = inner_folds(folds, labels, groups_of(cases), classes, study.seed)
-    by_site = site_folds(cases, labels, classes, study.site_folds, study.seed) if folds else []
-    folds_are_by_site = bool(by_site) and all(holds_out_whole_sites(fold, cases) for fold in folds)
-    if folds_are_by_site:
-        by_site = []
+    new_sites = NewSites.planned(study, cases, partition)
 
     fitter = Fitter(
         bags=data.bags,
@@ -63,21 +61,16 @@ def run_study(study: Study, data: Dataset, folder: Path, device: torch.device, m
         checkpoints=Checkpoints(folder),
         monitor=monitor,
     )
-    monitor.expect_epochs(len([*folds, whole, *by_site, *for_calibration]) * fitter.epochs_a_fit)
+    monitor.expect_epochs(len([*folds, whole, *new_sites.folds, *for_calibration]) * fitter.epochs_a_fit)
     outer = cross_validate(fitter, folds)
     held_out = _held_out(outer, labels)
     final = fitter.fit(whole)
 
-    warnings = data.warnings()
-    try:
-        at_new_sites = held_out if folds_are_by_site else _held_out(cross_validate(fitter, by_site), labels)
-    except Cancelled:
-        raise
-    except CattctlError as error:  # without its largest site, a cohort may be too small for these settings
-        warnings.append(f"Whole sites could not be held out: {error}")
-        at_new_sites = None
+    at_new_sites, of_sites = new_sites.predict(
+        held_out, lambda by_site: _held_out(cross_validate(fitter, by_site), labels)
+    )
     audit = audit_slides(cases, labels, classes, held_out, at_new_sites)
-    audit = replace(audit, warnings=audit.warnings + warnings)
+    audit = replace(audit, warnings=audit.warnings + data.warnings() + of_sites)
     inner = cross_validate(fitter, for_calibration)
     heads = Heads(
         final=final.head,

@@ -16,15 +16,14 @@ from cattctl.cohort.folds import final_fold
 from cattctl.cohort.units import WHOSE, whose
 from cattctl.csv_files import csv_text
 from cattctl.engine.bundle.rules import RiskRule, ValueRule
-from cattctl.errors import Cancelled, CattctlError
 from cattctl.evaluation import bootstrap
 from cattctl.evaluation.outcome_estimates import estimates_of, summary_of
 from cattctl.evaluation.outcomes import Outcomes
 from cattctl.runs import Run, SlideRun
-from cattctl.training.audit import holds_out_whole_sites, site_folds
 from cattctl.training.bags.dataset import Dataset
 from cattctl.training.bags.evidence_scale import fit_evidence_scale
 from cattctl.training.bags.members import epochs_a_fit
+from cattctl.training.bags.new_sites import NewSites
 from cattctl.training.bags.record import Heads, head_spec, record_fields
 from cattctl.training.bags.study import Study
 from cattctl.training.checkpoints import Checkpoints
@@ -53,12 +52,10 @@ def run_outcome_study(
 ) -> TrainedOnOutcomes:
     """Fit a study's heads, and write its run folder. The checkpoints stay in `folder`."""
     cases = data.cases
-    _, strata, folds = replace(study, splits=data.splits).partition(cases)
+    partition = replace(study, splits=data.splits).partition(cases)
+    folds = partition.folds
     whole = final_fold(folds, len(cases))
-    by_site = site_folds(cases, strata, (), study.site_folds, study.seed) if folds else []
-    folds_are_by_site = bool(by_site) and all(holds_out_whole_sites(fold, cases) for fold in folds)
-    if folds_are_by_site:
-        by_site = []
+    new_sites = NewSites.planned(study, cases, partition)
 
     fitter = Fitter(
         bags=data.bags,
@@ -71,22 +68,16 @@ def run_outcome_study(
         checkpoints=Checkpoints(folder),
         monitor=monitor,
     )
-    monitor.expect_epochs(len([*folds, whole, *by_site]) * epochs_a_fit(fitter.spec, fitter.recipe, len(cases)))
+    fit_count = len([*folds, whole, *new_sites.folds])
+    monitor.expect_epochs(fit_count * epochs_a_fit(fitter.spec, fitter.recipe, len(cases)))
     fits, held_out = fitter.cross_validate(folds)
     final = fitter.fit(whole.training)
     rule = _deployed_rule(fitter.targets, final, whole.training, held_out)
 
-    warnings = data.warnings() + _warnings_of(rule)
-    try:
-        at_new_sites = held_out if folds_are_by_site else fitter.cross_validate(by_site)[1]
-    except Cancelled:
-        raise
-    except CattctlError as error:  # without its largest site, a cohort may be too small for these settings
-        warnings.append(f"Whole sites could not be held out: {error}")
-        at_new_sites = None
+    at_new_sites, of_sites = new_sites.predict(held_out, lambda by_site: fitter.cross_validate(by_site)[1])
     monitor("Writing the report", 0, 1)
     audit = audit_outcomes(cases, fitter.targets, study.clinical, folds, held_out, at_new_sites)
-    audit = replace(audit, warnings=audit.warnings + warnings)
+    audit = replace(audit, warnings=audit.warnings + data.warnings() + _warnings_of(rule) + of_sites)
 
     heads = Heads(
         final=final.head,
