@@ -13,7 +13,7 @@ from hypothesis import settings
 
 from cattctl import Engine
 from cattctl.synthetic import draw_tissue, write_section
-from tests.helpers import TILE, cattctl, retiled
+from tests.helpers import TILE, cattctl, reseal, retiled, with_narrowest_bands
 
 if not os.environ.get("CATTCTL_TEST_GPU"):
     # Set before Triton or a driver is loaded. Kernels then run on CPU tensors, and a GPU that is there stays unseen.
@@ -202,7 +202,12 @@ def coarse(coarse_bundle):
 
 @pytest.fixture(scope="session")
 def gpu_bundle(build_once, run):
-    return build_once("gpu.catt", lambda path: export_without_plans(run, path, "tensorrt", "torch"))
+    def write(path):
+        exported = path.parent / "as exported" / path.name
+        export_without_plans(run, exported, "tensorrt", "torch")
+        reseal(exported, path, with_narrowest_bands)
+
+    return build_once("gpu.catt", write)
 
 
 @pytest.fixture(scope="session")

@@ -145,6 +145,12 @@ def reseal(source, target, manifest=lambda manifest: manifest, **members):
     return target
 
 
+def with_narrowest_bands(manifest):
+    """For tests of what runs a slide. Bands that were fitted to 24 slides end by chance, even right at its score."""
+    edges = (2 / 3,) * len(manifest.decision.classes)
+    return replace(manifest, calibration=replace(manifest.calibration, reliable_above=edges))
+
+
 def retiled(source, target, *tiling):
     """A copy of a bundle that takes other tiles, and so has no grounds to doubt its scores."""
 

@@ -18,7 +18,7 @@ from cattctl.errors import Rejected
 from cattctl.odds import log_odds, sigmoid
 from cattctl.synthetic import write_section
 from tests.engine.test_engine import with_int8
-from tests.helpers import codes, reseal
+from tests.helpers import codes, reseal, with_narrowest_bands
 
 TILES = 2000
 ROUNDING = 0.1
@@ -148,11 +148,13 @@ def test_a_tile_that_cannot_be_read_again_gives_no_score(manifest):
         settle_close_call(head, slide.bag, head.score(slide.bag), lambda numbers, to: slide.encode(numbers[1:], to))
 
 
-def test_the_engine_settles_a_large_slide_with_a_few_of_its_tiles(bundle, engine, tmp_path):
+def test_the_engine_settles_a_large_slide_with_a_few_of_its_tiles(bundle, tmp_path):
     slide = tmp_path / "large.svs"
     write_section(slide, np.random.default_rng(0), lesion=True, side=1536)
-    exact = engine.infer(slide, arrays=True)
-    with Engine(reseal(bundle, tmp_path / "m.catt", with_int8(score_error=1.0))) as auto:
+    banded = reseal(bundle, tmp_path / "banded.catt", with_narrowest_bands)
+    model = reseal(banded, tmp_path / "m.catt", with_int8(score_error=1.0))
+    with Engine(model, precision="fp32") as in_fp32, Engine(model) as auto:
+        exact = in_fp32.infer(slide, arrays=True)
         result = auto.infer(slide, arrays=True)
     assert (result.runtime.precision, result.runtime.rescored) == ("int8", True)
     assert (codes(result), result.prediction, result.tiles) == (codes(exact), exact.prediction, exact.tiles)

@@ -164,4 +164,4 @@ def test_recalibration_moves_the_int8_margin_with_the_threshold(rare, tmp_path):
     with Bundle(tmp_path / "ours.catt") as ours:
         threshold, margin = ours.manifest.decision.thresholds[1], ours.manifest.graphs[-1].score_error
     carried = np.abs(1 / (1 + np.exp([-1, 1] - log_odds(threshold))) - threshold).max()
-    assert 0.2 < carried <= margin < 1.02 * carried
+    assert carried > 0.2 and margin == pytest.approx(carried, rel=1e-12)

@@ -332,7 +332,7 @@ def _describe_graph(graph: Graph, rule: ValueRule | RiskRule | None) -> str:
     if {"slides", "auc", "auc_float"} <= parity.keys():
         return (
             f"AUC {parity['auc']:.3f} (fp32 {parity['auc_float']:.3f}) on {parity['slides']:.0f} slides; "
-            f"`auto` scores again within {graph.score_error:.3f} of the threshold"
+            f"`auto` scores again within {graph.score_error:.3g} of the threshold"
         )
     if {"images", "map", "map_float", "close_calls"} <= parity.keys():
         return (
@@ -342,5 +342,5 @@ def _describe_graph(graph: Graph, rule: ValueRule | RiskRule | None) -> str:
     errors = [f"{name.removesuffix('_error')} {value:.1e}" for name, value in parity.items() if name.endswith("_error")]
     text = f"error against PyTorch: {', '.join(errors)}"
     if graph.precision == "bf16" and graph.score_error:
-        text += f"; `auto` scores again within {graph.score_error:.3f} of the threshold"
+        text += f"; `auto` scores again within {graph.score_error:.3g} of the threshold"
     return text

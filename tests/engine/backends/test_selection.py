@@ -193,8 +193,10 @@ def test_verify_fails_on_a_graph_that_does_not_give_its_test_output(bundle, tmp_
 
 def test_auto_uses_int8_on_a_gpu_only_after_verify_has_passed_on_slides_there(gpu, gpu_bundle, few, tmp_path):
     def precision(path=gpu_bundle, device="auto"):
-        with Engine(path, device=device) as engine:
-            return engine.infer(few / "s00.svs").runtime.precision  # far from a close call
+        # A result gives fp32 if its slide was a close call, so ask what the engine loaded.
+        done = cattctl("infer", few / "s00.svs", "-m", path, "--device", device)
+        (loaded,) = re.findall(r"Loaded .*, (fp32|fp16|int8)", done.stderr)
+        return loaded
 
     verify = "verify", gpu_bundle, "--backend", "tensorrt", "--device", "cuda:0"
     cattctl(*verify)

@@ -236,7 +236,9 @@ def test_fine_tuning_that_gains_is_kept_and_exported_and_resumes_after_a_kill(
     cattctl("export", tuned.path, "--precision", "fp32", "-o", bundle)
     tested = predictions(tuned.path)[0]
     (result,) = json_lines(cattctl("infer", on_frames["images"] / tested["file"], "--model", bundle, "--json"))
-    assert result["probabilities"]["red"] == pytest.approx(float(tested["p_red"]), abs=1e-4)
+    own = float(tested["p_red"])  # before calibration
+    _, calibrated = tuned.record.calibrations[0].apply(np.array([1 - own, own]), "softmax")
+    assert result["probabilities"]["red"] == pytest.approx(calibrated, abs=1e-4)
 
     counter = EpochCounter(epochs.EpochLoop, monkeypatch)
     counter.allowed = 3
