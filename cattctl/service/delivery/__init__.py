@@ -1,0 +1,1 @@
+"""Sending each result to the places that the operator named, until they take it."""
