@@ -7,7 +7,10 @@ from importlib.util import find_spec
 # The modules that each extra of pyproject.toml is known by.
 EXTRAS = {
     "train": ("torch", "torchvision", "timm", "onnx", "onnxscript", "safetensors", "huggingface_hub"),
-    "serve": ("fastapi", "uvicorn", "prometheus_client"),
+    "serve": ("fastapi", "uvicorn", "prometheus_client", "itsdangerous"),
+    "s3": ("obstore",),
+    "archive": ("dicomweb_client", "pynetdicom", "highdicom"),
+    "hl7": ("hl7apy",),
     "dicom": ("highdicom",),
     "ray": ("ray",),
     "video": ("av",),
