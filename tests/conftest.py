@@ -22,7 +22,7 @@ if not os.environ.get("CATTCTL_TEST_GPU"):
 # Timings differ from run to run. tests/engine/backends/test_timings.py turns them on, with figures of its own.
 os.environ["CATTCTL_TIMING"] = "off"
 
-pytest_plugins = ["tests.fakes.machine"]
+pytest_plugins = ["tests.fakes.machine", "tests.peers.fixtures"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -49,7 +49,9 @@ def pytest_collection_modifyitems(items):
         return item.path.relative_to(Path(__file__).parent).as_posix()
 
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(file_of(item)))
+        # SeaweedFS takes seconds to start, so all the tests that use it run in one process.
+        group = "seaweedfs" if "session_seaweedfs" in item.fixturenames else file_of(item)
+        item.add_marker(pytest.mark.xdist_group(group))
     items.sort(key=lambda item: rank_of.get(file_of(item), len(rank_of)))
 
 
