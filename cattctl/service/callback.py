@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import urlsplit, urlunsplit
 
 from cattctl import UsageError
+from cattctl.service.database import CALLBACK
 from cattctl.service.job import Job
 from cattctl.service.store import Store
 
@@ -54,19 +55,23 @@ class Callback:
 
     def deliver_next(self, store: Store, describe: Callable[[Job], dict[str, Any]]) -> bool:
         """Post the result that is due next, and return whether there was one. The pause doubles with each failure."""
-        job = store.next_call()
+        run = store.database.run
+        due = "SELECT job, failures FROM deliveries WHERE destination = ? AND due <= ? ORDER BY due LIMIT 1"
+        job_id, failures = next(iter(run(due, CALLBACK, time.time())), (None, 0))
+        job = store.latest(id=job_id)
         if job is None:
             return False
+        this = "WHERE job = ? AND destination = ?"
         problem = self._post(job.id, describe(job))
         if problem is None:
-            store.end_calls(job)
+            run(f"DELETE FROM deliveries {this}", job.id, CALLBACK)
         elif time.time() - (job.finished or 0) > GIVE_UP:
             log.error("The callback for job %s failed (%s), and is given up.", job.id, problem)
-            store.end_calls(job)
+            run(f"DELETE FROM deliveries {this}", job.id, CALLBACK)
         else:
-            pause = min(2**job.calls, LONGEST_PAUSE)
+            pause = min(2**failures, LONGEST_PAUSE)
             log.warning("The callback for job %s failed (%s). Trying again in %d s.", job.id, problem, pause)
-            store.call_again(job, time.time() + pause)
+            run(f"UPDATE deliveries SET failures = failures + 1, due = ? {this}", time.time() + pause, job.id, CALLBACK)
         return True
 
     def _post(self, key: str, body: dict[str, Any]) -> str | None:

@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 State = Literal["queued", "running", "done", "cancelled"]
+Priority = Literal["stat", "urgent", "routine"]
 
+PRIORITIES: tuple[Priority, ...] = ("stat", "urgent", "routine")  # in the order in which they are scored
 ID_PATTERN = "[0-9a-f]{32}"
 MOST_STARTS = 3
 
@@ -26,6 +28,7 @@ class Job:
     id: str = field(default_factory=new_id)
     model: str
     path: Path
+    url: str | None = None  # of a slide that is not on a disk. It is text, since a Path would drop one of its slashes
     folder: Path  # of its result, and named as the result is
     digest: str  # of what was asked, to know the same request again
     key: str | None = None  # the client's Idempotency-Key
@@ -33,14 +36,19 @@ class Job:
     version: str | None = None  # of those files, when they were last known to hold the same bytes
     sha256: str | None = None  # of those bytes, or an upload's
     slide_mpp: float | None = None
+    roi: dict[str, Any] | None = None  # the region to score, as GeoJSON
     external_id: str | None = None
+    accession: str | None = None
+    submitter: str | None = None  # the name of the token that it was sent with
+    order: dict[str, Any] | None = None  # what its HL7 result must repeat, if it came as an order
+    priority: Priority = "routine"
     panel: str | None = None  # if several models were asked for the slide: the id of the first of their jobs
     state: State = "queued"
     starts: int = 0  # times that scoring began, and was not stopped in good order
     created: float = field(default_factory=time.time)
+    started: float | None = None  # the last time that scoring began
     finished: float | None = None
     result: dict[str, Any] | None = None
-    calls: int = 0  # to the callback, that failed
 
     @property
     def submission(self) -> str:
@@ -53,9 +61,14 @@ class Job:
         return self.folder.parent if self.panel else self.folder
 
     @property
+    def status(self) -> str | None:
+        """Return the result's status, if there is a result."""
+        return str(self.result["status"]) if self.result else None
+
+    @property
     def outcome(self) -> str:
         """Return the result's status, or the job's state if it has no result."""
-        return str(self.result["status"]) if self.result else self.state
+        return self.status or self.state
 
     @property
     def codes(self) -> list[str]:
@@ -67,8 +80,11 @@ class Job:
         return {
             "id": self.id,
             "state": self.state,
+            "priority": self.priority,
             "external_id": self.external_id,
+            "accession": self.accession,
             "created": iso_time(self.created),
+            "started": iso_time(self.started) if self.started else None,
             "finished": iso_time(self.finished) if self.finished else None,
             "result": self.result,
         }

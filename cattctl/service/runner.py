@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from cattctl import Cancelled
 from cattctl.service.callback import TIMEOUT, Callback
+from cattctl.service.database import CALLBACK
 from cattctl.service.job import Job
 from cattctl.service.loop import Loop
 from cattctl.service.scorer import Scorer
@@ -94,7 +95,7 @@ class Runner:
         try:
             earlier = {job.id: self._store.last_result(job) for job in jobs}
             for done in self._scorer.score(jobs, self._cancel_running, earlier):
-                self._store.finish(done, call_back=self._callback is not None)
+                self._store.finish(done, [CALLBACK] if self._callback else [])
             self._calling.wake()
         except Cancelled:
             for job in jobs:

@@ -12,8 +12,9 @@ import pytest
 from cattctl import CattctlError, Result
 from cattctl.service import audit as audit_log
 from cattctl.service.callback import Callback
+from cattctl.service.database import FORMAT
 from cattctl.service.job import Job
-from cattctl.service.store import FORMAT, Store
+from cattctl.service.store import Store
 from tests.service.parts import STORED, audit, receiving, until
 
 

@@ -16,7 +16,8 @@ class Metrics:
         self.registry = registry
         ProcessCollector(registry=registry)
         Gauge("cattctl_jobs_unfinished", "Jobs queued or running.", registry=registry).set_function(store.unfinished)
-        Gauge("cattctl_callbacks_owed", "Results not yet delivered.", registry=registry).set_function(store.calls_owed)
+        owed = Gauge("cattctl_callbacks_owed", "Results not yet delivered.", registry=registry)
+        owed.set_function(lambda: store.database.run("SELECT count(*) FROM deliveries")[0][0])
         self._ended = Counter("cattctl_jobs", "Jobs that have ended.", ["model", "outcome"], registry=registry)
         self._seconds = Histogram(
             "cattctl_job_seconds",

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from fastapi import Header
 from pydantic import BaseModel, ConfigDict, Field
 
-from cattctl.service.job import State
+from cattctl.service.job import Priority, State
 
 Key = Annotated[
     str | None,
@@ -31,6 +31,8 @@ class Submission(BaseModel):
         None, gt=0, allow_inf_nan=False, description="Microns per pixel, in place of what the slide states."
     )
     external_id: str | None = Field(None, max_length=200, description="The caller's own id, which the result repeats.")
+    accession: str | None = Field(None, max_length=200, description="The case's accession number, to find it by.")
+    priority: Priority | None = Field(None, description="Jobs are scored in this order. The default is routine.")
 
 
 class ByPath(Submission):
@@ -58,8 +60,11 @@ class Job(BaseModel):
 
     id: str
     state: State
+    priority: Priority
     external_id: str | None
+    accession: str | None
     created: datetime
+    started: datetime | None
     finished: datetime | None
     result: dict[str, Any] | None = Field(description="Once the job is done, what `cattctl infer --json` prints.")
     files: list[str] = Field(description="The result's files. Each is at /v1/jobs/{id}/files/{name}.")

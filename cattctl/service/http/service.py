@@ -18,11 +18,13 @@ from fastapi import HTTPException
 from cattctl import Engine, Panel, UsageError
 from cattctl.service import state
 from cattctl.service.callback import Callback
+from cattctl.service.database import CALLBACK
 from cattctl.service.http import uploads
 from cattctl.service.http.metrics import Metrics
 from cattctl.service.http.roots import locate
 from cattctl.service.http.schemas import ByPath, ByUpload, Submission
 from cattctl.service.job import ID_PATTERN, Job, for_each_model, new_id
+from cattctl.service.listing import Filter, Order, Page, place_of
 from cattctl.service.loop import Loop
 from cattctl.service.runner import Runner
 from cattctl.service.scorer import Scorer
@@ -84,19 +86,24 @@ class Service:
             raise HTTPException(503, "Scoring is held up. See the server's log.")
         self._require_room(503)
 
-    def submit(self, asked: ByPath, key: str | None) -> Admission:
-        """Queue a slide that lies under a root."""
+    def submit(
+        self, asked: ByPath, key: str | None, submitter: str | None = None, order: dict[str, Any] | None = None
+    ) -> Admission:
+        """Queue a slide that lies under a root. `submitter` and `order` are kept with its job."""
         digest = digest_of(asked.model_dump(exclude_none=True))
         earlier = self._earlier(key, digest)  # first, since its slide may have gone by now
         if earlier:
             return Admission(earlier, is_new=False)
         path, stamp, version = locate(asked.path, self._settings.roots)
-        job = self._draft(asked, key, name_of(Path(asked.path), path.is_dir()))
-        return self._admit(replace(job, path=path, stamp=stamp, version=version, digest=digest), asked.models)
+        job = self._draft(asked, key, submitter, name_of(Path(asked.path), path.is_dir()))
+        job = replace(job, path=path, stamp=stamp, version=version, digest=digest, order=order)
+        return self._admit(job, asked.models)
 
-    async def upload(self, asked: ByUpload, key: str | None, body: AsyncIterator[bytes]) -> Admission:
+    async def upload(
+        self, asked: ByUpload, key: str | None, body: AsyncIterator[bytes], submitter: str | None = None
+    ) -> Admission:
         """Store the slide that is a request's body, and queue it."""
-        job = self._draft(asked, key, name_of(Path(asked.name)))
+        job = self._draft(asked, key, submitter, name_of(Path(asked.name)))
         path = UPLOADS / job.id / uploads.stored_name(asked.name)
         try:
             await asyncio.to_thread(self._hold_place, job)
@@ -113,6 +120,14 @@ class Service:
         if job is None:
             raise HTTPException(404, "There is no such job. It may have expired.")
         return job
+
+    def list_jobs(self, wanted: Filter, order: Order = "newest", cursor: str | None = None, limit: int = 50) -> Page:
+        """Return a page of the jobs that pass the filter. `cursor` is the `next` of the page before."""
+        try:
+            after = None if cursor is None else place_of(cursor)
+        except ValueError:
+            raise HTTPException(422, "That is not a cursor. Give the `next` of the page before.") from None
+        return self._store.page(wanted, order, after, limit)
 
     def cancel(self, job_id: str) -> Job:
         """Cancel a job, and return it."""
@@ -143,7 +158,7 @@ class Service:
             described["jobs"] = {each.model: each.id for each in self._store.of_submission(job.panel)}
         return described
 
-    def _draft(self, asked: Submission, key: str | None, name: str) -> Job:
+    def _draft(self, asked: Submission, key: str | None, submitter: str | None, name: str) -> Job:
         """Make a job that still lacks its path and its digest."""
         model = self._first_model(asked)
         job_id = new_id()
@@ -156,6 +171,9 @@ class Service:
             digest="",
             slide_mpp=asked.slide_mpp,
             external_id=asked.external_id,
+            accession=asked.accession,
+            submitter=submitter,
+            priority=asked.priority or "routine",
         )
 
     def _first_model(self, asked: Submission) -> str:
@@ -215,7 +233,7 @@ class Service:
         """Try a write, since an idle server would not notice a fault. One that lasts is logged once."""
         try:
             state.require_writable(self._state)
-            self._store.require_writable()
+            self._store.database.require_writable()
         except (OSError, sqlite3.Error) as error:
             fault = getattr(error, "strerror", None) or str(error)
             if fault != self._storage_fault:
@@ -249,7 +267,7 @@ class Service:
     def _expire_next(self) -> bool:
         """Remove one old job with its files, and return whether there was one."""
         before = time.time() - self._settings.keep_days * DAY
-        job = self._store.next_expired(before, spare_calls=self._settings.callback is not None)
+        job = self._store.next_expired(before, [CALLBACK] if self._settings.callback else [])
         if job is None:
             return False
         is_last = len(self._store.of_submission(job.submission)) == 1
