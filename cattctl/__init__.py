@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from cattctl.engine.pipeline import Stage
     from cattctl.engine.search import slides_in
     from cattctl.engine.slides import files_of
+    from cattctl.engine.slides.dicom.accession import accession_of
     from cattctl.evaluation.evaluate import evaluate
     from cattctl.evaluation.figures import Evaluation
     from cattctl.exporting.export import export
@@ -85,6 +86,7 @@ __all__ = [
     "Video",
     "__version__",
     "abandon",
+    "accession_of",
     "compare",
     "evaluate",
     "export",
@@ -111,6 +113,7 @@ _ON_FIRST_USE = {
     "Stage": "cattctl.engine.pipeline",
     "Stream": "cattctl.engine.live",
     "abandon": "cattctl.engine.engine",
+    "accession_of": "cattctl.engine.slides.dicom.accession",
     "compare": "cattctl.training.compare",
     "evaluate": "cattctl.evaluation.evaluate",
     "export": "cattctl.exporting.export",

@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from cattctl.engine.slides.paths import START_BYTES, file_version, first_bytes
 
@@ -49,6 +50,18 @@ def hidden_dicom_files(path: Path) -> list[Path]:
     return [file for file in (*folder.glob(".*"), folder / "DICOMDIR") if is_dicom(file)]
 
 
+def read_header(path: Path, last_tag: int) -> Any:
+    """Return the start of a DICOM file's header. A damaged one can make this raise anything."""
+    from pydicom.filereader import read_file_meta_info, read_partial
+    from pydicom.uid import DeflatedExplicitVRLittleEndian
+
+    # pydicom would inflate all of such a file in memory, and this runs outside the isolated process.
+    if read_file_meta_info(path).get("TransferSyntaxUID") == DeflatedExplicitVRLittleEndian:
+        raise ValueError("The file is deflated.")
+    with path.open("rb") as file:
+        return read_partial(file, stop_when=lambda tag, *_: tag > last_tag)
+
+
 def _is_alone(path: Path) -> bool:
     return all(other.name == path.name for other in path.parent.glob("*"))
 
@@ -73,15 +86,7 @@ def _read_series(path: Path, version: tuple[int, ...]) -> str | None:
     with path.open("rb") as file:
         if not has_dicom_mark(file.read(START_BYTES)):
             return None
-    from pydicom.filereader import read_file_meta_info, read_partial
-    from pydicom.uid import DeflatedExplicitVRLittleEndian
-
     try:
-        # pydicom would inflate all of such a file in memory, and this runs outside the isolated process.
-        if read_file_meta_info(path).get("TransferSyntaxUID") == DeflatedExplicitVRLittleEndian:
-            return str(path)
-        with path.open("rb") as file:
-            header = read_partial(file, stop_when=lambda tag, *_: tag > SERIES_INSTANCE_UID)
-            return str(header.SeriesInstanceUID)
+        return str(read_header(path, last_tag=SERIES_INSTANCE_UID).SeriesInstanceUID)
     except Exception:  # a damaged header can make the parser raise anything. It then stands alone, and is refused
         return str(path)

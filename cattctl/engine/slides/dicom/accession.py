@@ -1,0 +1,42 @@
+"""The accession number that a DICOM slide states. This imports pydicom only when it meets a DICOM file."""
+
+from pathlib import Path
+
+from cattctl.aliases import PathLike
+from cattctl.engine.slides.dicom.series import is_dicom, read_header, series_files
+
+ACCESSION_NUMBER = 0x00080050
+LONGEST = 200  # characters. DICOM allows 16, which many laboratories' numbers exceed
+
+
+def accession_of(slide: PathLike) -> str | None:
+    """Return the accession number of a DICOM slide, which is given as its folder or as one of its files.
+
+    Returns None for a slide of another format, and for one whose files state no number, disagree or cannot be read.
+    """
+    path = Path(slide)
+    try:
+        if not (path.is_dir() or is_dicom(path)):
+            return None
+        numbers = {_stated_in(file) for file in series_files(path)} - {""}
+    except Exception:  # a damaged header can make the parser raise anything
+        return None
+    if len(numbers) != 1:
+        return None
+    (number,) = numbers
+    return number if len(number) <= LONGEST else None
+
+
+def _stated_in(file: Path) -> str:
+    from pydicom.charset import convert_encodings, decode_bytes
+    from pydicom.valuerep import TEXT_VR_DELIMS
+
+    header = read_header(file, last_tag=ACCESSION_NUMBER)
+    # The raw bytes are taken, since pydicom would split the value at a backslash, and warn of a long one.
+    element = header.get_item(ACCESSION_NUMBER)
+    if element is None or not element.value:
+        return ""
+    if len(element.value) != element.length:
+        raise ValueError("The file ends within its accession number.")
+    encodings = convert_encodings(header.get("SpecificCharacterSet"))
+    return decode_bytes(element.value, encodings, TEXT_VR_DELIMS).strip(" \0")
