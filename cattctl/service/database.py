@@ -23,13 +23,14 @@ TABLES = (
         path BLOB NOT NULL, url TEXT, folder BLOB NOT NULL, digest TEXT NOT NULL, key TEXT UNIQUE,
         stamp TEXT, version TEXT, sha256 TEXT, slide_mpp REAL, external_id TEXT, accession TEXT, submitter TEXT,
         panel TEXT, priority TEXT NOT NULL DEFAULT 'routine', state TEXT NOT NULL, status TEXT,
-        starts INTEGER NOT NULL, created REAL NOT NULL, started REAL, finished REAL,
+        starts INTEGER NOT NULL, waits INTEGER NOT NULL DEFAULT 0, not_before REAL,
+        created REAL NOT NULL, started REAL, finished REAL,
         "order" TEXT, result TEXT, roi TEXT
     )""",
-    # A row for each result that a destination has yet to take.
+    # A row for each result and destination. Its state is owed, delivered or given_up, and only an owed one is due.
     """CREATE TABLE deliveries (
         job TEXT NOT NULL REFERENCES jobs (id) ON DELETE CASCADE, destination TEXT NOT NULL,
-        due REAL NOT NULL, failures INTEGER NOT NULL DEFAULT 0,
+        state TEXT NOT NULL DEFAULT 'owed', due REAL, failures INTEGER NOT NULL DEFAULT 0, problem TEXT, ended REAL,
         PRIMARY KEY (job, destination)
     )""",
     # Audit lines, until they are in the log.
@@ -50,7 +51,7 @@ INDEXES = (
     "CREATE INDEX by_model ON jobs (model, priority, state, status, created)",
     "CREATE INDEX by_external_id ON jobs (external_id, priority, state, status, created) WHERE external_id IS NOT NULL",
     "CREATE INDEX by_accession ON jobs (accession, priority, state, status, created) WHERE accession IS NOT NULL",
-    "CREATE INDEX by_due ON deliveries (destination, due)",
+    "CREATE INDEX by_due ON deliveries (destination, due) WHERE due IS NOT NULL",
 )
 
 
@@ -135,7 +136,8 @@ class Database:
         self._connection.create_function("status_of", 1, lambda result: result and json.loads(result)["status"])
         shared = ", ".join(self._columns_of("jobs_1") & self._columns_of("jobs"))
         self.run(f"INSERT INTO jobs ({shared}, status) SELECT {shared}, status_of(result) FROM jobs_1")
-        self.run("INSERT INTO deliveries SELECT id, ?, call_due, calls FROM jobs_1 WHERE call_due NOT NULL", CALLBACK)
+        owed = "SELECT id, ?, call_due, calls FROM jobs_1 WHERE call_due NOT NULL"
+        self.run(f"INSERT INTO deliveries (job, destination, due, failures) {owed}", CALLBACK)
         self.run("INSERT INTO unlogged (line) SELECT unlogged FROM jobs_1 WHERE unlogged NOT NULL ORDER BY finished")
 
     def _columns_of(self, table: str) -> set[str]:

@@ -14,6 +14,15 @@ Priority = Literal["stat", "urgent", "routine"]
 PRIORITIES: tuple[Priority, ...] = ("stat", "urgent", "routine")  # in the order in which they are scored
 ID_PATTERN = "[0-9a-f]{32}"
 MOST_STARTS = 3
+NO_SLIDE = "no slide"  # the stamp of an order's job, if there was nothing at its path
+
+
+class Postponed(Exception):
+    """A job cannot be scored yet, and is to stay in the queue until a time."""
+
+    def __init__(self, until: float) -> None:
+        super().__init__(until)
+        self.until = until
 
 
 def new_id() -> str:
@@ -45,6 +54,8 @@ class Job:
     panel: str | None = None  # if several models were asked for the slide: the id of the first of their jobs
     state: State = "queued"
     starts: int = 0  # times that scoring began, and was not stopped in good order
+    waits: int = 0  # times that it was postponed
+    not_before: float | None = None  # the time that it was last postponed to
     created: float = field(default_factory=time.time)
     started: float | None = None  # the last time that scoring began
     finished: float | None = None

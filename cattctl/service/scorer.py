@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from cattctl import Cancelled, CattctlError, Engine, Model, Panel, Reason, Request, Result, abandon, files_of
-from cattctl.service.job import MOST_STARTS, Job
+from cattctl.service.job import MOST_STARTS, NO_SLIDE, Job
 from cattctl.service.slides import sha256_of, stamp_of, stays_inside, version_of
 
 log = logging.getLogger(__name__)
@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 MESSAGES = {
     "crashed": f"The process died {MOST_STARTS} times on this slide. Check the memory, and try `cattctl infer`.",
     "no_model": "The job's bundle is no longer loaded. Submit the slide again.",
+    "no_slide": "There was no slide at the order's path. Send the order again once the slide is there.",
     "slide_changed": "The slide changed or went away after it was queued. Submit it again once it is whole.",
     "regrouped": "Its folder's DICOM files have changed, so it is scored under another name.",
     "internal": "The engine failed. Run with --debug, and report it if it recurs.",
@@ -76,6 +77,8 @@ class Scorer:
 
     def _obstacle(self, job: Job) -> str | None:
         """Return the code of the reason why a job cannot be scored, if there is one."""
+        if job.stamp == NO_SLIDE:
+            return "no_slide"
         if job.starts > MOST_STARTS:
             return "crashed"
         if job.model not in self.engines:

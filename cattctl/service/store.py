@@ -44,6 +44,10 @@ class Store:
         ((column, value),) = equal.items()
         return self._first(f"{column} = ? ORDER BY number DESC", value)
 
+    def with_external_id(self, external_id: str) -> list[Job]:
+        """Return all the jobs that have this external id, oldest first."""
+        return self._all("external_id = ? ORDER BY number", external_id)
+
     def page(self, wanted: Filter, order: Order, after: Place | None, limit: int) -> Page:
         """Return up to `limit` jobs of a list: its first, or those that come after a place."""
         with self.database.lock:
@@ -66,8 +70,9 @@ class Store:
 
     def last_result(self, job: Job) -> Result | None:
         """Return the newest result that a job for the same slide left in this job's folder, or with its model."""
-        where = "path = ? AND (folder = ? OR model = ?) AND result IS NOT NULL ORDER BY number DESC"
-        last = self._first(where, job.path, job.folder, job.model)
+        column, slide = ("url", job.url) if job.url else ("path", job.path)
+        where = f"{column} = ? AND (+folder = ? OR +model = ?) AND result IS NOT NULL ORDER BY number DESC"
+        last = self._first(where, slide, job.folder, job.model)
         return Result.from_dict(last.result) if last and last.result else None
 
     def tries(self, job: Job) -> int:
@@ -113,13 +118,19 @@ class Store:
         """Queue a running job again after an orderly stop, which does not count as one of its starts."""
         self._run("UPDATE jobs SET state = 'queued', starts = starts - 1 WHERE id = ? AND finished IS NULL", job.id)
 
+    def postpone(self, job: Job, until: float) -> None:
+        """Put a running job back, and let the others pass it until a time."""
+        with self.database.transaction():
+            self.put_back(job)
+            self._run("UPDATE jobs SET waits = waits + 1, not_before = ? WHERE id = ?", until, job.id)
+
     def finish(self, job: Job, destinations: Collection[str] = ()) -> Job | None:
         """Store how a job ended, and return it. Its result is then owed to each of the named destinations.
 
         A job ends once, so this returns None if it has ended already.
         """
         job = replace(job, finished=time.time())
-        changed = ("state", "status", "finished", "result", "folder", "sha256")
+        changed = ("state", "status", "finished", "result", "folder", "sha256", "accession")
         assignments = ", ".join(f"{name} = ?" for name in changed)
         values = [_stored(job, name) for name in changed]
         with self.database.transaction():
@@ -135,7 +146,9 @@ class Store:
 
     def next_expired(self, before: float, destinations: Collection[str]) -> Job | None:
         """Return a job that ended before this time, and owes nothing to any of the named destinations."""
-        owed = f"SELECT 1 FROM deliveries WHERE job = jobs.id AND destination IN ({_marks(destinations)})"
+        owed = (
+            f"SELECT 1 FROM deliveries WHERE job = jobs.id AND due NOT NULL AND destination IN ({_marks(destinations)})"
+        )
         return self._first(f"finished < ? AND NOT EXISTS ({owed})", before, *destinations)
 
     def forget(self, job: Job) -> None:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from fastapi import HTTPException
 
-from cattctl import Engine, Panel, UsageError
+from cattctl import Engine, Panel, UsageError, accession_of
 from cattctl.service import state
 from cattctl.service.callback import Callback
 from cattctl.service.database import CALLBACK
@@ -46,6 +46,7 @@ class Settings:
     max_queue: int
     keep_days: float
     callback: Callback | None = None
+    keep_uploads: bool = False  # for as long as their jobs, so that their reports can zoom
 
 
 class Admission(NamedTuple):
@@ -62,7 +63,7 @@ class Service:
         self.engines = engines
         self.metrics = Metrics(store)
         self._store = store
-        self._settings = settings
+        self.settings = settings
         self._state = settings.state
         scorer = Scorer(engines, inputs=self._state, outputs=self._state, roots=settings.roots)
         self._runner = Runner(store, scorer, settings.callback, self.describe, self._on_end)
@@ -86,24 +87,32 @@ class Service:
             raise HTTPException(503, "Scoring is held up. See the server's log.")
         self._require_room(503)
 
-    def submit(
-        self, asked: ByPath, key: str | None, submitter: str | None = None, order: dict[str, Any] | None = None
-    ) -> Admission:
-        """Queue a slide that lies under a root. `submitter` and `order` are kept with its job."""
+    def submit(self, asked: ByPath, key: str | None, submitter: str | None = None) -> Admission:
+        """Queue a slide that lies under a root. `submitter` is the name of the token that asked."""
         digest = digest_of(asked.model_dump(exclude_none=True))
         earlier = self._earlier(key, digest)  # first, since its slide may have gone by now
         if earlier:
             return Admission(earlier, is_new=False)
-        path, stamp, version = locate(asked.path, self._settings.roots)
-        job = self._draft(asked, key, submitter, name_of(Path(asked.path), path.is_dir()))
-        job = replace(job, path=path, stamp=stamp, version=version, digest=digest, order=order)
+        job = replace(self.draft(asked), key=key, submitter=submitter, digest=digest)
         return self._admit(job, asked.models)
+
+    def draft(self, asked: ByPath) -> Job:
+        """Check a request and find its slide. Return its job, which has no digest and is not stored."""
+        path, stamp, version = locate(asked.path, self.settings.roots)
+        job = self.bare_job(asked, name_of(Path(asked.path), path.is_dir()))
+        return replace(job, path=path, stamp=stamp, version=version, accession=job.accession or accession_of(path))
+
+    def admit(self, jobs: Sequence[Job]) -> None:
+        """Queue the jobs of any number of slides: all of them, or none."""
+        with self._admitting:
+            self._require_room(429, places=len({job.submission for job in jobs}))
+            self._runner.add(*jobs)
 
     async def upload(
         self, asked: ByUpload, key: str | None, body: AsyncIterator[bytes], submitter: str | None = None
     ) -> Admission:
         """Store the slide that is a request's body, and queue it."""
-        job = self._draft(asked, key, submitter, name_of(Path(asked.name)))
+        job = replace(self.bare_job(asked, name_of(Path(asked.name))), key=key, submitter=submitter)
         path = UPLOADS / job.id / uploads.stored_name(asked.name)
         try:
             await asyncio.to_thread(self._hold_place, job)
@@ -158,21 +167,19 @@ class Service:
             described["jobs"] = {each.model: each.id for each in self._store.of_submission(job.panel)}
         return described
 
-    def _draft(self, asked: Submission, key: str | None, submitter: str | None, name: str) -> Job:
-        """Make a job that still lacks its path and its digest."""
+    def bare_job(self, asked: Submission, name: str) -> Job:
+        """Make a job for the slide of this name. It still lacks its path and its digest."""
         model = self._first_model(asked)
         job_id = new_id()
         return Job(
             id=job_id,
             model=model,
-            key=key,
             path=Path(),
             folder=RESULTS / job_id / name,
             digest="",
             slide_mpp=asked.slide_mpp,
             external_id=asked.external_id,
             accession=asked.accession,
-            submitter=submitter,
             priority=asked.priority or "routine",
         )
 
@@ -242,9 +249,9 @@ class Service:
             raise HTTPException(503, "The state folder cannot be written.", {"Retry-After": "30"}) from error
         self._storage_fault = None
 
-    def _require_room(self, status: int) -> None:
-        limit = self._settings.max_queue
-        if self._store.places_taken() + len(self._arriving) >= limit:
+    def _require_room(self, status: int, places: int = 1) -> None:
+        limit = self.settings.max_queue
+        if self._store.places_taken() + len(self._arriving) + places > limit:
             raise HTTPException(status, f"The queue is full, with {limit} unfinished jobs.", {"Retry-After": "5"})
 
     def _on_end(self, job: Job) -> None:
@@ -257,7 +264,8 @@ class Service:
         if not re.fullmatch(ID_PATTERN, submission):  # never a folder that is not ours
             return
         jobs = self._store.of_submission(submission)
-        if all(job.finished for job in jobs):
+        is_kept = self.settings.keep_uploads and any(job.result for job in jobs)
+        if all(job.finished for job in jobs) and not is_kept:
             shutil.rmtree(self._state / UPLOADS / submission, ignore_errors=True)
         cancelled = [job for job in jobs if job.state == "cancelled"]
         for job in cancelled:
@@ -266,12 +274,13 @@ class Service:
 
     def _expire_next(self) -> bool:
         """Remove one old job with its files, and return whether there was one."""
-        before = time.time() - self._settings.keep_days * DAY
-        job = self._store.next_expired(before, [CALLBACK] if self._settings.callback else [])
+        before = time.time() - self.settings.keep_days * DAY
+        job = self._store.next_expired(before, [CALLBACK] if self.settings.callback else [])
         if job is None:
             return False
         is_last = len(self._store.of_submission(job.submission)) == 1
         with suppress(FileNotFoundError):
             shutil.rmtree(self._state / (RESULTS / job.submission if is_last else job.folder))
         self._store.forget(job)
+        self._tidy(job.submission)
         return True
