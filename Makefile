@@ -17,7 +17,7 @@ UV_SETTINGS = UV_INDEX_STRATEGY=unsafe-best-match $(shell $(BIN)/pip config list
 # glibc keeps the memory of freed arrays for the next, and takes it in huge pages, which spares most page faults.
 MALLOC := glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=268435456:glibc.malloc.hugetlb=1
 
-.PHONY: demo test lint sanitize fuzz bench
+.PHONY: demo test lint sanitize fuzz bench wheel
 
 demo: .venv/installed-train
 	$(BIN)/cattctl doctor
@@ -58,6 +58,14 @@ fuzz: .venv/installed-dev
 
 bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+# A wheel with this machine's libjpeg-turbo inside, in dist/. uv builds it from a source archive, so nothing of an
+# earlier build gets in.
+wheel: | $(BIN)/uv
+	rm -rf build/wheel
+	@$(UV_SETTINGS) CATTCTL_REQUIRE_CORE=1 $(BIN)/uv build --quiet --python $(BIN)/python --out-dir build/wheel
+	@$(UV_SETTINGS) $(BIN)/uv tool run --python $(BIN)/python --with patchelf \
+		auditwheel repair --wheel-dir dist build/wheel/*.whl
 
 $(BIN)/uv:
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

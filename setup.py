@@ -1,5 +1,10 @@
-"""Builds the C core. It is optional: without a compiler or libjpeg-turbo, OpenSlide reads every slide."""
+"""Builds the C core.
 
+An install from source goes on without it, and OpenSlide then reads the slides. A wheel that is made for other machines
+must have it, so with CATTCTL_REQUIRE_CORE=1 the build fails if the core does not compile.
+"""
+
+import os
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -16,7 +21,7 @@ setup(
             define_macros=[("Py_LIMITED_API", "0x030B0000"), ("_FILE_OFFSET_BITS", "64")],
             extra_compile_args=["-O3", "-std=gnu11", "-Wall", "-Wextra", "-fvisibility=hidden"],
             py_limited_api=True,
-            optional=True,
+            optional=os.environ.get("CATTCTL_REQUIRE_CORE") != "1",
         )
     ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},

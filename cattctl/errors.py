@@ -94,7 +94,8 @@ def require_extra(extra: str, purpose: str, modules: Sequence[str] = ()) -> None
         if not is_installed(module):
             raise CattctlError(
                 f"{purpose} needs the {extra} extra ({module} is missing). "
-                f'In the source folder of cattctl, run: pip install ".[{extra}]"'
+                f'In the source folder of cattctl, run: pip install ".[{extra}]". '
+                f'With a wheel, run: pip install "FILE.whl[{extra}]"'
             )
 
 

@@ -1,17 +1,22 @@
-"""The package as a hospital gets it: outside the checkout, without PyTorch, and scoring with no network."""
+"""The package as a hospital gets it: a repaired wheel, with no compiler, no PyTorch and no network."""
 
 import json
 import os
 import shutil
 import subprocess
 import sys
+import sysconfig
+import zipfile
 from pathlib import Path
 
 import pytest
 from uv import find_uv_bin
 
+from cattctl import Engine
+
 ROOT = Path(__file__).parent.parent
-NO_NETWORK = ["unshare", "--map-root-user", "--net"]
+CHECK = ROOT / "deploy/wheel/check.py"  # what cibuildwheel runs on each wheel
+NO_NETWORK = [shutil.which("unshare"), "--map-root-user", "--net"]
 
 
 def call(*command, check=True, cwd="/", **settings):
@@ -39,11 +44,16 @@ class Environment:
 
     def install(self, wheel):
         if wheel != self._installed:
-            call(find_uv_bin(), "pip", "install", "--python", self.python, "--reinstall-package", "cattctl", wheel)
+            flags = "--python", self.python, "--only-binary", ":all:", "--reinstall-package", "cattctl"
+            call(find_uv_bin(), "pip", "install", *flags, wheel)
         self._installed = wheel
 
-    def score(self, slide, bundle, *prefix):
-        return json.loads(call(*prefix, self.cattctl, "infer", slide, "--model", bundle, "--json").stdout)
+    def infer(self, *arguments, prefix=()):
+        """Run `infer` with nothing but this environment on the PATH."""
+        return call(*prefix, self.cattctl, "infer", *arguments, "--json", PATH=str(self.python.parent))
+
+    def score(self, slide, bundle, *flags, prefix=()):
+        return json.loads(self.infer(slide, "--model", bundle, *flags, prefix=prefix).stdout)
 
 
 def build_wheel(source, folder, **settings):
@@ -59,11 +69,44 @@ def environment(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def wheel_from_git(tmp_path_factory):
+    """Return a wheel that is built and repaired as `make wheel` does it, but from a git address."""
+    if sys.platform != "linux":
+        pytest.skip("auditwheel runs only on Linux")
     source = copy_source(tmp_path_factory.mktemp("source"))
     call("git", "init", cwd=source)
     call("git", "add", ".", cwd=source)
     call("git", "-c", "user.name=test", "-c", "user.email=test@example.org", "commit", "-m", "Test", cwd=source)
-    return build_wheel(f"git+file://{source}", tmp_path_factory.mktemp("wheel"))
+    built = build_wheel(f"git+file://{source}", tmp_path_factory.mktemp("built"), CATTCTL_REQUIRE_CORE="1")
+    folder = tmp_path_factory.mktemp("repaired")
+    with_patchelf = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+    call(sys.executable, "-m", "auditwheel", "repair", "--wheel-dir", folder, built, PATH=with_patchelf)
+    (wheel,) = folder.glob("*-abi3-manylinux*.whl")
+    return wheel
+
+
+def test_the_wheel_holds_every_file_of_the_package_and_the_licences(wheel_from_git, tmp_path):
+    files = {path.relative_to(tmp_path) for path in (copy_source(tmp_path) / "cattctl").rglob("*") if path.is_file()}
+    with zipfile.ZipFile(wheel_from_git) as wheel:
+        held = set(map(Path, wheel.namelist()))
+    assert files - held == set()
+    licences = {path.name for path in held if path.parts[0].endswith(".dist-info")}
+    assert licences > {"LICENSE", "LICENSE-libjpeg-turbo.txt"}
+
+
+def test_the_wheel_uses_its_own_libjpeg(environment, wheel_from_git):
+    environment.install(wheel_from_git)
+    assert call(environment.python, CHECK).stderr == ""
+
+
+def test_the_wheel_scores_a_real_slide_as_the_source_does(environment, wheel_from_git, bundle, data):
+    slide = data / "slides/cmu_small_region.svs"
+    environment.install(wheel_from_git)
+    found = environment.score(slide, bundle, "--backend", "cpu", "--precision", "fp32")
+    with Engine(bundle, backend="cpu", precision="fp32") as engine:
+        expected = engine.infer(slide)
+    assert (found["runtime"]["reader"], found["tiles"]) == ("native", expected.tiles)
+    assert found["probabilities"] == pytest.approx(expected.probabilities, abs=1e-6)
+    assert [(tile["x"], tile["y"]) for tile in found["top_tiles"]] == [(tile.x, tile.y) for tile in expected.top_tiles]
 
 
 def test_a_wheel_scores_without_pytorch_and_names_the_extra_for_training(
@@ -79,13 +122,25 @@ def test_a_wheel_scores_without_pytorch_and_names_the_extra_for_training(
 
 
 def test_row_29_a_git_install_scores_with_no_network(environment, wheel_from_git, bundle, slide):
-    if not shutil.which("unshare") or call(*NO_NETWORK, "true", check=False).returncode:
+    if not NO_NETWORK[0] or call(*NO_NETWORK, "true", check=False).returncode:
         pytest.skip("this machine cannot make a network namespace")
     environment.install(wheel_from_git)
-    assert environment.score(slide, bundle, *NO_NETWORK)["runtime"]["reader"] == "native"
+    assert environment.score(slide, bundle, prefix=NO_NETWORK)["runtime"]["reader"] == "native"
 
 
-def test_without_a_compiler_the_install_works_through_openslide(environment, bundle, slide, tmp_path):
+def test_without_a_compiler_the_install_works_through_openslide_and_says_so_once(environment, bundle, cohort, tmp_path):
     environment.install(build_wheel(copy_source(tmp_path / "source"), tmp_path / "wheel", CC="false"))
-    assert environment.score(slide, bundle)["runtime"]["reader"] == "openslide"
-    assert "Install a C compiler" in call(environment.cattctl, "doctor").stdout
+    done = environment.infer(cohort / "s00.svs", cohort / "s01.svs", "--model", bundle)
+    assert [json.loads(line)["runtime"]["reader"] for line in done.stdout.splitlines()] == ["openslide"] * 2
+    assert done.stderr.count("install a C compiler") == 1
+    described = call(environment.cattctl, "doctor").stdout
+    assert "install a C compiler" in described
+    assert all(f'pip install ".[{extra}]"' in described for extra in ("serve", "s3", "archive", "hl7"))
+    assert "no C core" in call(environment.python, CHECK, check=False).stderr
+
+
+def test_a_wheel_for_other_machines_is_not_built_without_the_core(tmp_path):
+    command = sys.executable, "setup.py", "build_ext"
+    done = call(*command, cwd=copy_source(tmp_path), check=False, CC="false", CATTCTL_REQUIRE_CORE="1")
+    assert done.returncode
+    assert "false" in done.stderr.splitlines()[-1]

@@ -11,9 +11,19 @@ from cattctl.cli.gpu_doctor import gpu_fields, version
 from cattctl.engine.backends import open_backend, timings
 from cattctl.engine.backends.table import BackendEntry, cpu_backends
 from cattctl.engine.slides import compiled
-from cattctl.errors import CattctlError
+from cattctl.errors import EXTRAS, CattctlError, is_installed
 from cattctl.limits import usable_cores
 from cattctl.version import VERSION
+
+# Each line's name, its extra, and what that is for.
+OPTIONAL_PARTS = [
+    ("Service", "serve", "for the HTTP service and its worklist"),
+    ("S3", "s3", "for slides in a bucket"),
+    ("DICOM outputs", "dicom", "for results as DICOM files"),
+    ("Archive", "archive", "for DICOMweb and C-STORE"),
+    ("HL7", "hl7", "for a laboratory system's orders and results"),
+    ("Video", "video", "for endoscopy videos"),
+]
 
 
 @click.command()
@@ -31,7 +41,7 @@ def doctor() -> None:
             *((name, text) for name, (text, _) in checks.items()),
             *((f"{entry.name} backend", _cpu_backend(entry)) for entry in cpu_backends("fp32")[1:]),
             *_timing_fields(),
-            ("Video", _video()),
+            *((name, _extra(extra, purpose)) for name, extra, purpose in OPTIONAL_PARTS),
             ("Training", _training()),
             *gpu_fields(),
         ]
@@ -43,10 +53,7 @@ def doctor() -> None:
 def _core() -> str:
     if compiled.core:
         return "ok: the native reader takes JPEG tiles of SVS, NDPI and tiled TIFF"
-    return (
-        f"missing ({compiled.core_problem}): the slower openslide reader stands in for it. Install a C compiler and "
-        "libjpeg-turbo with its headers (Debian: gcc libjpeg-dev), then install cattctl again"
-    )
+    return f"missing ({compiled.core_problem}): the slower openslide reader stands in for it. {compiled.REMEDY}"
 
 
 def _openslide() -> tuple[str, bool]:
@@ -96,10 +103,11 @@ def _timing_fields() -> list[tuple[str, str]]:
     return fields
 
 
-def _video() -> str:
-    if found := version("av"):
-        return f"ok: PyAV {found}"
-    return 'not installed, and needed only for endoscopy videos: pip install ".[video]"'
+def _extra(extra: str, purpose: str) -> str:
+    modules = EXTRAS[extra]
+    if not all(map(is_installed, modules)):
+        return f'not installed, and needed only {purpose}: pip install ".[{extra}]"'
+    return "ok: " + ", ".join(f"{module} {version(module)}" for module in modules)
 
 
 def _training() -> str:

@@ -35,6 +35,7 @@ from cattctl.engine.outputs.slide_folder import SlideFolders
 from cattctl.engine.pipeline import Clock, Pipeline, Stage, Turn
 from cattctl.engine.result_fields import make_failure
 from cattctl.engine.rounds import require_stop_rule
+from cattctl.engine.slides import compiled
 from cattctl.engine.slides.isolation import TIME_LIMIT, Decoders
 from cattctl.engine.video.sampling import require_fps, settles_close_calls
 from cattctl.engine.work import Work, claim_work, note_input_for, result_folders
@@ -130,6 +131,8 @@ class Engine:
             self._pipeline = cleanup.enter_context(closing(Pipeline(len(encoder.backends), self._clock)))
             self._cleanup: ExitStack | None = cleanup.pop_all()
         log.info("Loaded %s: %s.", self._manifest.name, self._selection)
+        if self.kind in ("slide", "encoder"):
+            compiled.warn_if_missing()
         if self._manifest.note:
             log.warning("%s", self._manifest.note)
 
