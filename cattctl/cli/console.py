@@ -2,7 +2,9 @@
 
 import logging
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
 from typing import Self
 
 import click
@@ -16,6 +18,13 @@ class _Notices(logging.Handler):
         print(self.format(record), file=sys.stderr)  # looked up each time: a progress bar redirects it
 
 
+class _Timed(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        message = " ".join(record.message.splitlines())  # or a file's name could pass for a line of the log
+        return f"{time} {record.levelname} {message}"
+
+
 _NOTICES = _Notices()
 
 
@@ -24,6 +33,19 @@ def show_notices(level: int) -> None:
     logger = logging.getLogger("cattctl")
     logger.setLevel(level)
     logger.addHandler(_NOTICES)
+
+
+@contextmanager
+def timed_notices() -> Iterator[None]:
+    """Start each notice with its time and level, as a server's log needs. The web server's warnings join them."""
+    web_server = logging.getLogger("uvicorn")
+    web_server.addHandler(_NOTICES)
+    _NOTICES.setFormatter(_Timed())
+    try:
+        yield
+    finally:
+        _NOTICES.setFormatter(None)
+        web_server.removeHandler(_NOTICES)
 
 
 class ProgressBar:

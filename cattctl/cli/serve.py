@@ -1,13 +1,12 @@
 """`cattctl serve`."""
 
-import os
 from pathlib import Path
 from typing import Any
 
 import click
 
-from cattctl.cli import daemon, options
-from cattctl.errors import UsageError, require_extra
+from cattctl.cli import access_options, console, daemon, options
+from cattctl.errors import require_extra
 
 
 @click.command()
@@ -37,12 +36,7 @@ from cattctl.errors import UsageError, require_extra
 )
 @click.option("--host", default="127.0.0.1", help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, help="The port to listen on. 0 takes a free one.")
-@click.option(
-    "--token-file",
-    type=options.FILE,
-    help="A file with the token that clients must send.  [default: CATTCTL_TOKEN, or else one is made in STATE/token]",
-)
-@click.option("--no-token", is_flag=True, help="Let every user of this machine submit slides and read results.")
+@access_options.group
 @click.option(
     "--max-queue", type=options.COUNT, default=100, help="The most unfinished jobs. Another is refused with status 429."
 )
@@ -58,8 +52,6 @@ def serve(
     models: tuple[Path, ...],
     state: Path,
     roots: tuple[Path, ...],
-    token_file: Path | None,
-    no_token: bool,
     max_queue: int,
     max_upload_mb: float,
     keep_days: float,
@@ -71,19 +63,9 @@ def serve(
     from cattctl.service.http import server
     from cattctl.service.http.service import Settings
 
-    if no_token and token_file:
-        raise UsageError("--token-file cannot be used with --no-token.")
-    token = None if no_token else _given_token(token_file)
-    if token is not None:
-        server.require_strong(token, str(token_file or "CATTCTL_TOKEN"))
+    access = access_options.take_access(state.resolve(), settings)
     real_roots = [root.resolve() for root in roots]
     storage = Settings(state.resolve(), real_roots, max_queue, keep_days, daemon.callback_to(callback))
     max_upload = round(max_upload_mb * 1e6)
-    with daemon.until_stopped():
-        server.serve(models, storage, token=token, no_token=no_token, max_upload=max_upload, **settings)
-
-
-def _given_token(token_file: Path | None) -> str | None:
-    if token_file:
-        return token_file.read_text(errors="replace").strip()
-    return os.environ.get("CATTCTL_TOKEN")
+    with console.timed_notices(), daemon.until_stopped():
+        server.serve(models, storage, access, max_upload=max_upload, **settings)

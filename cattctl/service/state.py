@@ -10,11 +10,18 @@ from pathlib import Path
 SERVICE_DATABASE = "jobs.sqlite"
 WATCHER_DATABASE = "watch.sqlite"
 AUDIT_LOG = "audit.jsonl"
+ACTIONS_LOG = "actions.jsonl"
 LOCK = "lock"
 TOKEN = "token"
+SIGNING_KEY = "signing-key"
+REVOKED = "revoked.json"
 UPLOADS = Path("uploads")
 RESULTS = Path("results")
-OWN_ENTRIES = (f"{SERVICE_DATABASE}*", f"{WATCHER_DATABASE}*", f"{AUDIT_LOG}*", LOCK, TOKEN, str(UPLOADS), str(RESULTS))
+SECRETS = (TOKEN, SIGNING_KEY)
+OWN_ENTRIES = (
+    *(f"{name}*" for name in (SERVICE_DATABASE, WATCHER_DATABASE, AUDIT_LOG, ACTIONS_LOG, REVOKED)),
+    *(LOCK, *SECRETS, str(UPLOADS), str(RESULTS)),
+)
 
 # Permissions.
 PRIVATE_FILE = 0o600
@@ -35,7 +42,7 @@ def make_private(folder: Path) -> None:
     for path in ours:
         found = path.lstat()
         is_open = found.st_mode & OTHERS and found.st_uid == os.geteuid()
-        if is_open and not path.is_symlink() and path.name != TOKEN:  # an open token is replaced
+        if is_open and not path.is_symlink() and path.name not in SECRETS:  # an open secret is replaced
             path.chmod(stat.S_IMODE(found.st_mode) & ~OTHERS)
 
 
@@ -44,17 +51,18 @@ def private_opener(path: str, flags: int) -> int:
     return os.open(path, flags, PRIVATE_FILE)
 
 
-def own_token(folder: Path) -> str:
-    """Return the folder's token. A new one is made unless there is one that no other user can have seen."""
-    path = folder / TOKEN
-    token = path.read_text(errors="replace").strip() if _is_private_file(path) else ""
-    if token:
-        return token
-    token = secrets.token_urlsafe(32)
+def own_secret(path: Path) -> str:
+    """Return the secret in a file. A new one is made unless there is one that no other user can have seen."""
+    secret = path.read_text(errors="replace").strip() if _is_private_file(path) else ""
+    if secret:
+        return secret
+    secret = secrets.token_urlsafe(32)
     path.unlink(missing_ok=True)
     with open(path, "x", opener=private_opener) as file:
-        file.write(f"{token}\n")
-    return token
+        file.write(f"{secret}\n")
+        file.flush()
+        os.fsync(file.fileno())
+    return secret
 
 
 def require_writable(folder: Path) -> None:

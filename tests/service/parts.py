@@ -13,7 +13,9 @@ import uvicorn
 
 from benchmarks import service as benchmark
 from cattctl.service.http import routes, server
+from cattctl.service.http.access import Access
 from cattctl.service.http.service import Service, Settings
+from cattctl.service.http.tokens import Tokens
 from cattctl.service.state import SERVICE_DATABASE
 from cattctl.service.store import Store
 
@@ -75,13 +77,25 @@ class Client(httpx.Client):
         return self.post(response.headers["Location"] + "/cancel")
 
 
+def access_by(token, state):
+    """It takes None, the text of some tokens, their file, or an `Access`."""
+    if isinstance(token, Access):
+        return token
+    tokens = None if token is None else Tokens()
+    if isinstance(token, Path):
+        tokens.follow(token)
+    elif token:
+        tokens.load(token, "the test")
+    return Access(state, tokens)
+
+
 @contextmanager
 def serving(engines, state, roots, token=None, max_upload=10**7, max_queue=100, keep_days=30, callback=None):
     """On a real socket, in this process."""
     with closing(Store(state / SERVICE_DATABASE)) as store, server.listen("127.0.0.1", 0) as listener:
         service = Service(store, engines, Settings(state, roots, max_queue, keep_days, callback))
         running = uvicorn.Server(
-            uvicorn.Config(routes.create_app(service, token, max_upload), log_config=None, ws="none")
+            uvicorn.Config(routes.create_app(service, access_by(token, state), max_upload), log_config=None, ws="none")
         )
         thread = threading.Thread(target=running.run, args=[[listener]])
         url = "http://{}:{}".format(*listener.getsockname())

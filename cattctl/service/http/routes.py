@@ -11,12 +11,17 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, PlainTextResponse
 from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException as Refused
 from starlette.requests import ClientDisconnect
 
 from cattctl import __version__
-from cattctl.service.http import schemas
+from cattctl.service.http import pages, schemas
+from cattctl.service.http.access import REPORTS, Access
 from cattctl.service.http.guard import UPLOAD_ROUTE, Guard
+from cattctl.service.http.link_routes import add_link_routes
+from cattctl.service.http.refusals import Refusals
 from cattctl.service.http.service import Admission, Service
+from cattctl.service.http.sign_in import sign_in_routes
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +39,8 @@ GIVES_BYTES: Responses = {200: {"content": {"*/*": BYTES}}}
 JobId = Annotated[str, Path(alias="id")]
 
 
-def create_app(service: Service, token: str | None, max_upload: int) -> FastAPI:
-    """Make the app that answers requests. With no `token`, it answers any program on this machine."""
+def create_app(service: Service, access: Access, max_upload: int) -> FastAPI:
+    """Make the app that answers requests."""
     # FastAPI's own pages are off, since they load their scripts from the internet.
     app = FastAPI(
         title="cattctl",
@@ -48,14 +53,17 @@ def create_app(service: Service, token: str | None, max_upload: int) -> FastAPI:
         telemetry=NO_TELEMETRY,
         generate_unique_id_function=lambda route: route.name,
     )
-    app.add_middleware(Guard, token=token, max_upload=max_upload)
-    for kind in (RequestValidationError, ClientDisconnect, OSError, sqlite3.Error):
+    refusals = Refusals(lambda: [*app.openapi()["paths"], "/openapi.json", *pages.ROUTES, REPORTS + "/{name}"])
+    app.add_middleware(Guard, access=access, max_upload=max_upload, refusals=refusals)
+    for kind in (Refused, RequestValidationError, ClientDisconnect, OSError, sqlite3.Error):
         app.add_exception_handler(kind, _explain)
     # The guard checks the token. This dependency only puts it in the document.
     guarded = APIRouter(dependencies=[Depends(HTTPBearer(auto_error=False))])
     _add_submissions(guarded, service)
     _add_enquiries(guarded, service)
+    add_link_routes(guarded, service, access)
     app.include_router(guarded)
+    app.include_router(sign_in_routes(access))
 
     @app.get("/healthz")
     async def health() -> dict[str, str]:
@@ -141,15 +149,19 @@ def _json(body: dict[str, Any], status: int = 200, headers: dict[str, str] | Non
     return Response(json.dumps(body), status, headers, "application/json")
 
 
-async def _explain(_: Request, error: Exception) -> Response:
-    """Answer a request that is not valid or was cut short, or that the state folder failed."""
+async def _explain(request: Request, error: Exception) -> Response:
+    """Answer a request that is refused, not valid or cut short, or that the state folder failed."""
+    return pages.refusal(request, error if isinstance(error, Refused) else _as_refusal(error))
+
+
+def _as_refusal(error: Exception) -> HTTPException:
     if isinstance(error, RequestValidationError):
         faults = []
         for fault in error.errors()[:MOST_FAULTS_NAMED]:
             field = ".".join(map(str, fault["loc"]))
             faults.append(f"{field:.80}: {fault['msg']}")
-        return _json({"detail": "; ".join(faults)}, 422)
+        return HTTPException(422, "; ".join(faults))
     if isinstance(error, ClientDisconnect):
-        return _json({"detail": "The body was cut short."}, 400)
+        return HTTPException(400, "The body was cut short.")
     log.error("The state folder failed: %r", error)
-    return _json({"detail": "The server's storage failed. Try again later."}, 503, {"Retry-After": "30"})
+    return HTTPException(503, "The server's storage failed. Try again later.", {"Retry-After": "30"})

@@ -1,7 +1,6 @@
 """Running the service on a socket."""
 
 import logging
-import re
 import socket
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -13,55 +12,47 @@ from fastapi import FastAPI
 
 from cattctl import UsageError
 from cattctl.service import state
+from cattctl.service.http.access import Access
 from cattctl.service.http.guard import is_loopback
 from cattctl.service.http.routes import create_app
 from cattctl.service.http.service import Service, Settings
+from cattctl.service.logs import FloodLimit
 from cattctl.service.scorer import load_engines
 from cattctl.service.store import Store
 
 log = logging.getLogger(__name__)
 
 REQUESTS_GRACE = 5  # seconds that a stop gives open requests
-SHORTEST_TOKEN = 16
 
 
 def serve(
     models: Sequence[Path],
     settings: Settings,
+    access: Access,
     *,
     host: str,
     port: int,
-    token: str | None,
-    no_token: bool,
     max_upload: int,
     **runtime: Any,
 ) -> None:
     """Load the bundles and answer requests until SIGINT or SIGTERM, which is then raised again.
 
-    Clients must send `token`, or else the one in the state folder, unless `no_token` is set. `max_upload` is in bytes,
-    and `runtime` holds the settings of each `Engine`.
+    `max_upload` is in bytes, and `runtime` holds the settings of each `Engine`.
     """
-    if no_token and not is_loopback(host):
+    if access.tokens is None and not is_loopback(host):
         raise UsageError(f"Other machines could reach {host!r}, so a token is needed. Leave out --no-token.")
     bundles = {path.stem: path for path in models}
     if len(bundles) < len(models):
         raise UsageError("Two bundles have the same file name, so clients could not choose. Rename one.")
     with ExitStack() as cleanup:
         store = cleanup.enter_context(closing(Store(settings.state / state.SERVICE_DATABASE)))
+        access.prepare()
         engines = cleanup.enter_context(load_engines(bundles, **runtime))
         listener = cleanup.enter_context(listen(host, port))
         service = Service(store, engines, settings)
         cleanup.enter_context(service.working())
-        if not token and not no_token:
-            token = _stored_token(settings.state)
         logging.getLogger("cattctl.engine").setLevel(logging.ERROR)  # its notices name slides
-        run(create_app(service, token, max_upload), listener)
-
-
-def require_strong(token: str, source: str) -> None:
-    """Refuse a token that is too short, or that a header could not carry. `source` says where it was found."""
-    if len(token) < SHORTEST_TOKEN or not re.fullmatch(r"[!-~]+", token):
-        raise UsageError(f"The token in {source} must be at least {SHORTEST_TOKEN} ASCII characters, with no spaces.")
+        run(create_app(service, access, max_upload), listener)
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -77,14 +68,14 @@ def run(app: FastAPI, listener: socket.socket) -> None:
     host, port = listener.getsockname()[:2]
     host_in_url = f"[{host}]" if ":" in host else host
     log.info("Listening on http://%s:%d", host_in_url, port)
+    logging.getLogger("uvicorn.error").addFilter(FloodLimit())  # it warns of each request that is not HTTP
     config = uvicorn.Config(
-        app, lifespan="off", ws="none", log_level="warning", access_log=False, timeout_graceful_shutdown=REQUESTS_GRACE
+        app,
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        timeout_graceful_shutdown=REQUESTS_GRACE,
     )
     uvicorn.Server(config).run([listener])
-
-
-def _stored_token(folder: Path) -> str:
-    token = state.own_token(folder)
-    require_strong(token, str(folder / state.TOKEN))
-    log.info("Clients must send the token that is in %s", folder / state.TOKEN)
-    return token
