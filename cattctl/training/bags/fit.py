@@ -1,6 +1,5 @@
 """Fitting one head. Its standardisation, offsets, dictionary, epoch and thresholds come from the given slides alone."""
 
-import copy
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,11 +16,11 @@ from cattctl.evaluation import metrics
 from cattctl.evaluation.rates import measure_rates, one_hot
 from cattctl.models.head import HeadModule, HeadSpec
 from cattctl.training.bags.dataset import TrainingBag
-from cattctl.training.bags.members import MemberTrainer, epochs_a_fit
+from cattctl.training.bags.members import MemberTrainer, epochs_a_fit, score_whole_bags
 from cattctl.training.bags.objective import ClassObjective
 from cattctl.training.bags.recipe import Recipe
 from cattctl.training.bags.standardise import fit_standardiser
-from cattctl.training.checkpoints import Checkpoints, digest
+from cattctl.training.checkpoints import Checkpoints
 from cattctl.training.losses import class_shares
 from cattctl.training.monitor import Monitor
 
@@ -69,7 +68,7 @@ class Fitter:
         """Fit a head to the fold's training slides."""
         started = time.perf_counter()
         fold = self._with_validation(fold)
-        standardiser = fit_standardiser(self._chosen(fold.training), self.spec, self.recipe.standardise)
+        standardiser = fit_standardiser(self._chosen(fold.training), self.spec.width, self.recipe.standardise)
         trainer = MemberTrainer(
             bags=self.bags,
             spec=self.spec,
@@ -80,7 +79,7 @@ class Fitter:
             checkpoints=self.checkpoints,
             monitor=self.monitor,
         )
-        members, resumed_seconds = trainer.train(fold, self._checkpoint_name(fold))
+        members, resumed_seconds = trainer.train(fold, self.classes, self.site_offset)
         head = HeadModule(self.spec, members, standardiser).cpu()
         if len(fold.validation):
             thresholds = _best_thresholds(self.labels[fold.validation], self._score(head, fold.validation))
@@ -106,10 +105,8 @@ class Fitter:
     def _chosen(self, numbers: Labels) -> list[TrainingBag]:
         return [self.bags[number] for number in numbers.tolist()]
 
-    @torch.inference_mode()
     def _score(self, head: HeadModule, numbers: Labels) -> Probabilities:
-        on_device = copy.deepcopy(head).to(self.device)
-        return np.stack([on_device(bag.features().to(self.device)).cpu().numpy() for bag in self._chosen(numbers)])
+        return score_whole_bags(head, self._chosen(numbers), self.device)
 
     def _with_validation(self, fold: Fold) -> Fold:
         """Return the slides to learn from, and those that pick the epoch and the thresholds, if the recipe has any."""
@@ -141,13 +138,6 @@ class Fitter:
             training_sites = [sites[number] for number in training]
             shares = class_shares(self.labels[training], training_sites, len(self.classes), sites)
         return ClassObjective(self.labels, shares, self.spec.link)
-
-    def _checkpoint_name(self, fold: Fold) -> str:
-        """Return a digest of all that decides the fit."""
-        inputs: list[object] = [self.classes, self.spec, self.recipe, self.site_offset, self.seed, len(fold.training)]
-        for bag in self._chosen(fold.training) + self._chosen(fold.validation):
-            inputs += [bag.case, bag.tiles, bag.mean, bag.variance]
-        return digest(*inputs)
 
 
 def _best_thresholds(labels: Labels, probabilities: Probabilities) -> tuple[float, ...]:

@@ -1,16 +1,18 @@
 """Training a head's members, with their dictionaries, for any task."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from cattctl.aliases import Labels
 from cattctl.cohort.folds import Fold
 from cattctl.models.aggregators.aggregator import Aggregator
-from cattctl.models.head import HeadSpec
+from cattctl.models.head import HeadModule, HeadSpec
 from cattctl.models.standardiser import Standardiser
 from cattctl.training.bags.dataset import TrainingBag
 from cattctl.training.bags.dictionary import Vectors, catt_dictionary, ibmil_dictionary
@@ -18,7 +20,7 @@ from cattctl.training.bags.epochs import EpochLoop
 from cattctl.training.bags.feed import Feed
 from cattctl.training.bags.objective import Objective
 from cattctl.training.bags.recipe import Recipe
-from cattctl.training.checkpoints import Checkpoints
+from cattctl.training.checkpoints import Checkpoints, digest
 from cattctl.training.monitor import Monitor
 
 # IBMIL first trains plain aggregators, whose pooled vectors make its dictionaries. Every head has the last stage.
@@ -45,11 +47,12 @@ class MemberTrainer:
     checkpoints: Checkpoints
     monitor: Monitor
 
-    def train(self, fold: Fold, name: str) -> tuple[list[Aggregator], float]:
+    def train(self, fold: Fold, *settings: object) -> tuple[list[Aggregator], float]:
         """Return the trained members, and the seconds that an interrupted run had already spent on them.
 
-        `name` is that of their checkpoints, so it must change with all that decides the fit.
+        `settings` are those that decided the objectives, so that a checkpoint of other ones is never resumed.
         """
+        name = self._checkpoint_name(fold, settings)
         feed = Feed(self.bags, self.recipe, self.standardiser)
         resumed_seconds = []
 
@@ -74,6 +77,21 @@ class MemberTrainer:
             dictionaries = [ibmil_dictionary(pooled, branch.size, self.seed) for pooled in by_member]
         members = trained(self.spec, dictionaries, LAST_STAGE)
         return members, sum(resumed_seconds)
+
+    def _checkpoint_name(self, fold: Fold, settings: Sequence[object]) -> str:
+        """Return a digest of all that decides the members."""
+        inputs = [*settings, self.spec, self.recipe, self.seed, len(fold.training)]
+        for number in [*fold.training.tolist(), *fold.validation.tolist()]:
+            bag = self.bags[number]
+            inputs += [bag.case, bag.tiles, bag.mean, bag.variance]
+        return digest(*inputs)
+
+
+@torch.inference_mode()
+def score_whole_bags(head: HeadModule, bags: Sequence[TrainingBag], device: torch.device) -> NDArray[np.float32]:
+    """Return a row of the head's outputs for each bag."""
+    on_device = copy.deepcopy(head).to(device)
+    return np.stack([on_device(bag.features().to(device)).cpu().numpy() for bag in bags])
 
 
 @torch.no_grad()

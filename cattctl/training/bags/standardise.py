@@ -5,14 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from cattctl.models.head import HeadSpec
 from cattctl.models.standardiser import Standardiser
 from cattctl.training.bags.dataset import TrainingBag
 
 
-def fit_standardiser(bags: Sequence[TrainingBag], spec: HeadSpec, standardise: bool) -> Standardiser:
+def fit_standardiser(bags: Sequence[TrainingBag], width: int, standardise: bool) -> Standardiser:
     """Return a standardiser in which each bag counts the same. Without `standardise`, it changes nothing."""
-    fitted = Standardiser(spec.width)
+    fitted = Standardiser(width)
     if standardise:
         means = [bag.mean for bag in bags]
         variance = np.var(means, 0) + np.mean([bag.variance for bag in bags], 0)

@@ -4,7 +4,6 @@ The head is a linear model of the mean features, plus the members. Each member l
 so its scores of those are honest. They decide how much the members count, and they set the interval or the curve.
 """
 
-import copy
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -23,10 +22,10 @@ from cattctl.models.head import HeadModule, HeadSpec
 from cattctl.models.standardiser import Standardiser
 from cattctl.training.bags.dataset import TrainingBag
 from cattctl.training.bags.feed import Feed
-from cattctl.training.bags.members import MemberTrainer
+from cattctl.training.bags.members import MemberTrainer, score_whole_bags
 from cattctl.training.bags.recipe import Recipe
 from cattctl.training.bags.standardise import fit_standardiser
-from cattctl.training.checkpoints import Checkpoints, digest
+from cattctl.training.checkpoints import Checkpoints
 from cattctl.training.monitor import Monitor
 from cattctl.training.outcomes.blend import Blend, choose_blend
 from cattctl.training.outcomes.linear import Linear, fit_linear
@@ -69,7 +68,7 @@ class Fitter:
         offsets = targets.site_offsets(training) if self.site_offset else np.zeros(len(self.bags))
         likelihood = targets.likelihood(training, offsets)
         parts = self._parts(training)
-        standardiser = fit_standardiser(bags, self.spec, self.recipe.standardise)
+        standardiser = fit_standardiser(bags, self.spec.width, self.recipe.standardise)
 
         means = standardiser(torch.from_numpy(np.stack([bag.mean for bag in bags])).float()).double().numpy()
         linear = fit_linear(means, likelihood, parts, self.monitor.check_cancelled)
@@ -89,7 +88,7 @@ class Fitter:
             checkpoints=self.checkpoints,
             monitor=self.monitor,
         )
-        members, resumed_seconds = trainer.train(Fold(training), self._checkpoint_name(bags))
+        members, resumed_seconds = trainer.train(Fold(training), self.site_offset)
         by_member = self._member_scores(members, standardiser, training)
         member_centres = np.average(by_member, 0, likelihood.weights)
         by_member -= member_centres
@@ -103,12 +102,13 @@ class Fitter:
             validated = np.arange(len(training))
             held_out = linear.held_out
 
-        rule = targets.first_rule(training, blend.of(linear.scores(means), by_member.mean(1)))
+        in_training = linear.scores(means), by_member.mean(1)
+        rule = targets.first_rule(training, blend.of(*in_training))
         predictions = replace(targets.predictions(rule, training[validated], held_out), folds=parts[validated])
         return Fit(
             _blended_head(HeadModule(self.spec, members, standardiser).cpu(), linear, member_centres, blend),
             targets.finished_rule(rule, training, predictions),
-            members_share=blend.members_share(linear.scores(means), by_member.mean(1)),
+            members_share=blend.members_share(*in_training),
             validated=predictions,
             seconds=time.perf_counter() - started + resumed_seconds,
         )
@@ -122,10 +122,9 @@ class Fitter:
             parts.append(replace(predictions, folds=np.full(len(fold.test), number)))
         return fits, type(parts[0]).joined(parts) if parts else None
 
-    @torch.inference_mode()
     def _scores(self, head: HeadModule, numbers: Labels) -> Floats:
-        on_device = copy.deepcopy(head).to(self.device)
-        return np.array([on_device(self.bags[number].features().to(self.device)).item() for number in numbers.tolist()])
+        bags = [self.bags[number] for number in numbers.tolist()]
+        return score_whole_bags(head, bags, self.device)[:, 0].astype(float)
 
     @torch.no_grad()
     def _member_scores(self, members: Sequence[Aggregator], standardiser: Standardiser, numbers: Labels) -> Floats:
@@ -150,13 +149,6 @@ class Fitter:
         for number, test in enumerate(tests):
             parts[test] = number
         return parts
-
-    def _checkpoint_name(self, bags: Sequence[TrainingBag]) -> str:
-        """Return a digest of all that decides the members."""
-        inputs: list[object] = [self.spec, self.recipe, self.site_offset, self.seed, len(bags)]
-        for bag in bags:
-            inputs += [bag.case, bag.tiles, bag.mean, bag.variance]
-        return digest(*inputs)
 
 
 @torch.no_grad()
