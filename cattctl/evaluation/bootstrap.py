@@ -1,5 +1,6 @@
 """Intervals from drawing patients with replacement. A draw is a row of weights, so all are worked out at once."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterator
 
@@ -7,10 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cattctl.aliases import Labels, Probabilities
+from cattctl.engine.bundle.manifest import Estimate
 from cattctl.evaluation.held_out import HeldOut
 
 DRAWS = 1000
 MOST_WEIGHTS = 1 << 21  # that `draw` holds at a time
+
+# In cross-validation each patient also trains the other folds' models, which a bootstrap of the predictions cannot see.
+# For a model that has learned nothing, that up to doubles the variance.
+WIDENING = math.sqrt(2)
 
 Values = NDArray[np.float64]
 Draws = dict[str, Values]  # each figure in each draw
@@ -50,6 +56,18 @@ def interval(draws: Values) -> tuple[float, float] | None:
         return None
     low, high = np.nanquantile(draws, (0.025, 0.975))
     return float(low), float(high)
+
+
+def estimate_of(value: float, draws: Values, folds: int, limits: tuple[float, float] = (0, 1)) -> Estimate:
+    """Return a figure with its 95% interval, which is widened if the figure is a mean over several folds."""
+    if folds > 1:
+        draws = (value + WIDENING * (draws - value)).clip(*limits)
+    return Estimate(value, interval(draws))
+
+
+def interval_of_difference(difference: float, draws: Values, folds: int) -> tuple[float, float] | None:
+    """Return the 95% interval of the difference between two models that were tested on the same folds."""
+    return estimate_of(difference, draws, folds, (-math.inf, math.inf)).interval
 
 
 def intervals(draws: Draws) -> Intervals:

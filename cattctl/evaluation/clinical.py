@@ -12,7 +12,7 @@ from cattctl.engine.bundle.manifest import Estimate
 from cattctl.evaluation import bootstrap
 from cattctl.evaluation.exhibits import Table, with_interval
 from cattctl.evaluation.likelihoods import Cox
-from cattctl.evaluation.outcome_estimates import estimate_of, estimates_of, summary_of
+from cattctl.evaluation.outcome_estimates import estimates_of, summary_of
 from cattctl.evaluation.outcomes import Risks
 
 FOLDS = 5  # for cases that come in a single one
@@ -98,7 +98,7 @@ def _estimates(risks: Risks, inputs: Floats, patients: Labels, weights: Floats) 
         return []
     estimates = [estimates_of(rows, weights)["c_index"] for rows in (alone, risks, both)]
     gains = both.drawn(weights)["c_index"] - alone.drawn(weights)["c_index"]
-    gain = estimate_of(estimates[2].value - estimates[0].value, gains, len(set(in_folds.folds)), (-1, 1))
+    gain = bootstrap.estimate_of(estimates[2].value - estimates[0].value, gains, len(set(in_folds.folds)), (-1, 1))
     return [*estimates, gain]
 
 

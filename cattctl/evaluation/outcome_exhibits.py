@@ -5,8 +5,8 @@ import numpy as np
 from cattctl.aliases import Labels
 from cattctl.engine.bundle.rules import RiskRule, ValueRule
 from cattctl.evaluation import survival
+from cattctl.evaluation.bootstrap import WIDENING
 from cattctl.evaluation.exhibits import Axis, Counts, Exhibit, Line, Plot, Table
-from cattctl.evaluation.outcome_estimates import WIDENING
 from cattctl.evaluation.outcomes import Outcomes, Risks, Values
 
 LEAST_P = 0.001  # that is given as a number

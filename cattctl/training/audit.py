@@ -83,10 +83,7 @@ def audit_slides(
     site_alone_auc = _site_alone_auc(cases, labels, classes) if len(sites) > 1 else None
     warnings = []
     if site_alone_auc and site_alone_auc >= SHORTCUT_AUC and _is_no_accident(sites):
-        warnings.append(
-            f"The site alone predicts the label, with AUC {site_alone_auc:.2f}. A model can score well here by "
-            "recognising the hospital, so trust the AUC with whole sites held out, and test on slides from elsewhere."
-        )
+        warnings.append(warning_of_shortcut("label", "AUC", site_alone_auc))
     if held_out:
         warnings += _warnings_of_slide_folds(cases, held_out)
     weights = bootstrap.draw_weights(patients_of(cases))
@@ -96,6 +93,14 @@ def audit_slides(
         site_alone_auc=site_alone_auc,
         sites_held_out_auc=_estimates(new_sites, weights).get("auc"),
         warnings=warnings,
+    )
+
+
+def warning_of_shortcut(target: str, metric: str, site_alone: float) -> str:
+    """Return the warning that the site alone predicts the target, with this value of the metric."""
+    return (
+        f"The site alone predicts the {target}, with {metric} {site_alone:.2f}. A model can score well here by "
+        "recognising the hospital, so trust the figure with whole sites held out, and test on slides from elsewhere."
     )
 
 
@@ -173,7 +178,8 @@ def _estimates(held_out: HeldOut | None, weights: bootstrap.Values) -> dict[str,
         return {}
     summary = held_out.summary()
     draws = bootstrap.drawn_metrics(held_out, weights)
-    return {name: Estimate(summary[name]["mean"], bootstrap.interval(draws[name])) for name in summary if name in draws}
+    folds = len(set(held_out.folds))
+    return {name: bootstrap.estimate_of(summary[name]["mean"], draws[name], folds) for name in summary if name in draws}
 
 
 def _by_site(cases: Sequence[Case], labels: Labels, classes: int, held_out: HeldOut | None) -> list[SiteResult]:

@@ -76,6 +76,7 @@ def tabulate(task: TaskName, by_setting: dict[str, list[AnyTrained]], weights: F
     first, *_ = by_setting.values()
     first_mean = _mean(_of_folds(first, main))
     first_draws = _drawn(first, main, weights) if first_mean is not None else None
+    folds = len(_of_folds(first[:1], main))
     rows = []
     for setting, by_seed in by_setting.items():
         figures = _of_folds(by_seed, main)
@@ -83,7 +84,8 @@ def tabulate(task: TaskName, by_setting: dict[str, list[AnyTrained]], weights: F
         difference = low = high = None
         if by_seed is not first and mean is not None and first_mean is not None and first_draws is not None:
             difference = mean - first_mean
-            low, high = bootstrap.interval(_drawn(by_seed, main, weights) - first_draws) or (None, None)
+            draws = _drawn(by_seed, main, weights) - first_draws
+            low, high = bootstrap.interval_of_difference(difference, draws, folds) or (None, None)
         deviation = float(np.std(figures)) if figures else None
         beside = _of_folds(by_seed, second) or [run.run.record.training[second] for run in by_seed]
         at_new_sites = _mean([found.value for found in map(_at_new_sites, by_seed) if found])

@@ -15,8 +15,8 @@ def render(template: str, **values: object) -> str:
     return pages.render(template, "cattctl.training", **values)
 
 
-def metrics_table(run: SlideRun, summary: Summary, estimates: Mapping[str, Estimate], caveat: str) -> Table:
-    """Return each figure's mean over the folds, with its interval if it has one. `caveat` is about the intervals."""
+def metrics_table(run: SlideRun, summary: Summary, estimates: Mapping[str, Estimate]) -> Table:
+    """Return each figure's mean over the folds, with its interval if it has one."""
     folds = run.training["folds"]
     rows = []
     for name, found in summary.items():
@@ -27,5 +27,6 @@ def metrics_table(run: SlideRun, summary: Summary, estimates: Mapping[str, Estim
         f"Held-out {run.unit}s, {folds} {'splits' if run.training['splits'] else 'folds'}",
         ["", "Mean (95% interval)", "SD"],
         rows,
-        f"Intervals are from a bootstrap over patients. {caveat}",
+        "Intervals are from a bootstrap over patients. "
+        "With several folds they are widened, because each patient also trains the other folds' models.",
     )

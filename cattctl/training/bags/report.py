@@ -43,5 +43,5 @@ def _results(run: SlideRun, held_out: HeldOut, audit: Audit, patients: Labels) -
     truth = one_hot(held_out.labels, len(classes))
     called = one_hot(held_out.predictions, len(classes))
     pooled = class_exhibits(Answers(classes, truth, probabilities, called, patients[held_out.slides]))
-    metrics = metrics_table(run, held_out.summary(), audit.estimates, "They leave out the luck of training.")
+    metrics = metrics_table(run, held_out.summary(), audit.estimates)
     return [metrics, *(replace(each, title=f"{each.title}, all folds") for each in pooled)]

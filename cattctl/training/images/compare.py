@@ -96,10 +96,13 @@ def _tabulate(by_setting: dict[str, list[Trained]], data: ImageSet) -> list[Imag
 
     first, *others = (_row(name, by_seed) for name, by_seed in by_setting.items())
     first_draws = drawn_maps(first.setting)
+    folds = len(by_setting[first.setting][0].validation.folds)
     rows = [first]
     for row in others:
-        low, high = bootstrap.interval(drawn_maps(row.setting) - first_draws) or (None, None)
-        rows.append(replace(row, difference=row.map - first.map, low=low, high=high))
+        difference = row.map - first.map
+        draws = drawn_maps(row.setting) - first_draws
+        low, high = bootstrap.interval_of_difference(difference, draws, folds) or (None, None)
+        rows.append(replace(row, difference=difference, low=low, high=high))
     return rows
 
 

@@ -115,7 +115,8 @@ def estimates(data: ImageSet, validation: CrossValidation[Fit]) -> dict[str, Est
         return {}
     draws = drawn_metrics(data, validation, bootstrap.draw_weights(patients_of(data.cases)))
     drawn = [name for name in validation.summary if name in draws]
-    return {name: Estimate(validation.summary[name]["mean"], bootstrap.interval(draws[name])) for name in drawn}
+    folds = len(validation.folds)
+    return {name: bootstrap.estimate_of(validation.summary[name]["mean"], draws[name], folds) for name in drawn}
 
 
 def drawn_metrics(data: ImageSet, validation: CrossValidation[Fit], weights: Floats) -> dict[str, Floats]:

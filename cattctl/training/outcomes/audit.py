@@ -13,7 +13,7 @@ from cattctl.evaluation import bootstrap
 from cattctl.evaluation.clinical import Baseline, clinical_baselines
 from cattctl.evaluation.outcome_estimates import estimates_of
 from cattctl.evaluation.outcomes import METRIC_NAMES, Outcomes, Risks
-from cattctl.training.audit import FORMAT, warnings_of_patients
+from cattctl.training.audit import FORMAT, warning_of_shortcut, warnings_of_patients
 from cattctl.training.outcomes.targets import Targets
 
 SHORTCUT = 0.2  # The site is a shortcut if it alone gets this share of the way from chance to a perfect figure.
@@ -64,11 +64,8 @@ def audit_outcomes(
     site_alone = estimates_of(_site_alone(targets, folds, held_out), weights).get(main) if len(sites) > 1 else None
     shortcut = held_out.chance + SHORTCUT * (1 - held_out.chance)
     if site_alone and site_alone.value >= shortcut and is_above(site_alone, held_out.chance):
-        warnings.append(
-            f"The site alone predicts the outcome, with {METRIC_NAMES[main]} {site_alone.value:.2f}. A model can score "
-            "well here by recognising the hospital, so trust the figure with whole sites held out, try "
-            "--deconfound site, and test on slides from elsewhere."
-        )
+        warning = warning_of_shortcut("outcome", METRIC_NAMES[main], site_alone.value)
+        warnings.append(f"{warning} Also try --deconfound site.")
 
     clinical = []
     if clinical_columns and isinstance(held_out, Risks):

@@ -12,8 +12,6 @@ from cattctl.runs import SlideRun
 from cattctl.training.outcomes.audit import OutcomeAudit
 from cattctl.training.report import metrics_table, render
 
-WIDENED = "With several folds they are widened, because each patient also trains the other folds' models."
-
 
 def report_files(run: SlideRun, held_out: Outcomes | None, audit: OutcomeAudit, patients: Labels) -> dict[str, str]:
     """Return the text of the report and of each figure, by their paths in the run folder."""
@@ -21,7 +19,7 @@ def report_files(run: SlideRun, held_out: Outcomes | None, audit: OutcomeAudit, 
     results: list[Exhibit] = []
     sites: list[Exhibit] = []
     if held_out:
-        metrics = metrics_table(run, summary_of(held_out), audit.estimates, WIDENED)
+        metrics = metrics_table(run, summary_of(held_out), audit.estimates)
         results = [metrics, *outcome_exhibits(held_out, run.numeric_rule, patients)]
         if audit.clinical:
             results.append(baseline_table(audit.clinical))
