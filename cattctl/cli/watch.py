@@ -1,6 +1,7 @@
 """`cattctl watch`."""
 
 import json
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import click
 from click.core import ParameterSource
 
 from cattctl.cli import daemon, options
+from cattctl.service.watch.external_ids import ExternalIds, parse_pattern
 from cattctl.service.watch.rules import Rule
 
 
@@ -51,6 +53,23 @@ def _parse_rules(_context: click.Context, _parameter: click.Parameter, given: tu
     help="Seconds that a slide's files must stay unchanged before it is scored.",
 )
 @click.option(
+    "--since",
+    type=click.DateTime(["%Y-%m-%d"]),
+    metavar="YYYY-MM-DD",
+    help="Leave alone the slides from before this day.",
+)
+@click.option(
+    "--id-pattern",
+    metavar="REGEX",
+    help=r"Take each slide's external_id from its file's name. REGEX must match the whole name, and have the id in "
+    r"parentheses, as in '(S\d+-\d+)_.*'.",
+)
+@click.option(
+    "--id-from-accession",
+    is_flag=True,
+    help="Take each DICOM slide's external_id from its accession number. This comes before --id-pattern.",
+)
+@click.option(
     "--state",
     type=options.OUTPUT_FOLDER,
     help="A private folder for the jobs and the audit log.  [default: OUTPUT/.cattctl]",
@@ -58,7 +77,17 @@ def _parse_rules(_context: click.Context, _parameter: click.Parameter, given: tu
 @options.slide_mpp
 @daemon.shared_options
 def watch(
-    folder: Path, output: Path, models: tuple[Path, ...], rules: list[Rule], callback: str | None, **settings: Any
+    folder: Path,
+    output: Path,
+    models: tuple[Path, ...],
+    rules: list[Rule],
+    settle: float,
+    since: datetime | None,
+    id_pattern: str | None,
+    id_from_accession: bool,
+    slide_mpp: float | None,
+    callback: str | None,
+    **others: Any,
 ) -> None:
     """Score each slide that a scanner writes to a folder, once it is whole."""
     from cattctl.service.watch import watcher
@@ -67,8 +96,10 @@ def watch(
     is_named = click.get_current_context().get_parameter_source("models") is ParameterSource.COMMANDLINE
     if is_named or not rules:
         rules += [Rule("*", str(model)) for model in models]
+    ids = ExternalIds(None if id_pattern is None else parse_pattern(id_pattern), id_from_accession)
+    settings = watcher.Settings(rules, settle, since.date() if since else None, ids, slide_mpp)
     with daemon.until_stopped():
-        watcher.watch(folder, output, rules, report=_print_job, callback=daemon.callback_to(callback), **settings)
+        watcher.watch(folder, output, settings, report=_print_job, callback=daemon.callback_to(callback), **others)
 
 
 def _print_job(job: dict[str, Any]) -> None:

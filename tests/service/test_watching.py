@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import ExitStack, closing, contextmanager
+from datetime import date
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,6 +16,8 @@ from cattctl.service.scorer import Scorer
 from cattctl.service.state import WATCHER_DATABASE
 from cattctl.service.store import Store
 from cattctl.service.watch import settling, watcher
+from cattctl.service.watch.external_ids import ExternalIds, parse_pattern
+from cattctl.service.watch.folder import Folder
 from cattctl.service.watch.rules import Rule
 from tests.formats import write_dicom
 from tests.helpers import cattctl, tissue, write_slide
@@ -28,10 +31,12 @@ def watch(gated, root, state, tmp_path, monkeypatch):
     monkeypatch.setattr(settling, "time", clock)
 
     @contextmanager
-    def watching(rules=(Rule("*", "m"),), folder=root, output=tmp_path / "out"):  # noqa: B008
+    def watching(rules=(Rule("*", "m"),), folder=root, output=tmp_path / "out", **settings):  # noqa: B008
         ended, scorer = [], Scorer({"m": gated, "n": gated}, folder, output)
         with closing(Store(state / WATCHER_DATABASE)) as store:
-            looking = watcher.Watcher(store, scorer, rules, 60, ended.append)
+            looking = watcher.Watcher(
+                store, scorer, Folder(folder, output), watcher.Settings(rules, 60, **settings), ended.append
+            )
 
             def look(*pauses):
                 ended.clear()
@@ -201,6 +206,8 @@ def test_wrong_usage_is_refused(root, tmp_path):
         (["-o", tmp_path / "out", "--rule", "a*=", "--rule", "A*=b.catt"], "No slide would get b.catt"),
         (["-o", tmp_path / "out", "--rule", "*=a.catt", "--rule", "b*=b.catt"], "No slide would get b.catt"),
         (["-o", tmp_path / "out", "-m", "a/m.catt", "-m", "b/m.catt"], "have one name"),
+        (["-o", tmp_path / "out", "-m", MODEL, "--id-pattern", "S*.svs"], "one pair of parentheses"),
+        (["-o", tmp_path / "out", "-m", MODEL, "--id-pattern", "(*).svs"], "not a regular expression"),
         (["-o", root, "-m", MODEL], "cannot be the output"),
         (["-o", tmp_path / "out", "-m", STORED / "bundle-4/image.catt"], "not a bundle for slides"),
     ):
@@ -374,3 +381,49 @@ def test_only_the_bundle_that_failed_is_tried_again(watch, state, tmp_path, monk
         assert look()["a.svs"]["folder"] == "a/n" and not look()
     assert [line["outcome"] for line in audit(state)] == ["review", "error", "review"]
     assert folders_in(tmp_path / "out") == ["a/m", "a/n"]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "path", "expected"),
+    [
+        (r"(S\d\d-\d{4})_.*", "lung/S26-0007_A1.svs", "S26-0007"),
+        (r"(S\d\d-\d{4})_.*", "S26-00071_A1.svs", None),
+        (r"(S\d\d-\d{4})_.*", "control for S26-0007_A1.svs", None),
+        (r"(S\d\d-\d{4})_.*", "S26-0007_A/other.svs", None),
+        (r"lung/(S[\d-]+)/.*", "lung/S26-0007/a.svs", "S26-0007"),
+        (r"(\d*)\.svs", ".svs", None),
+        (r"(?:(\d+)|x)\.svs", "x.svs", None),
+        (r"(.*)\.svs", "Zoë|^~&<b>.svs", "Zoë|^~&<b>"),
+        (r"(.*)\.svs", os.fsdecode(b"caf\xe9.svs"), None),
+        (r"(.*)\.svs", "7" * 201 + ".svs", None),
+    ],
+)
+def test_a_pattern_gives_an_id_only_if_it_matches_the_whole_name(pattern, path, expected):
+    assert ExternalIds(parse_pattern(pattern)).id_for(Path(path), accession="not asked for") == expected
+
+
+def test_an_id_comes_from_the_accession_number_or_the_name_and_a_slide_with_none_is_said_so(watch, root, caplog):
+    shutil.copy(SLIDE, root / "S26-1_A.svs")
+    write_dicom(root / "S26-2_A", tissue(128, 128), 0.5, AccessionNumber="S26-3")
+    with watch(ids=ExternalIds(parse_pattern(r"(S[\d-]+)_.*"), from_accession=True)) as look:
+        jobs = look()
+    found = {path: (job["result"]["external_id"], job["accession"]) for path, job in jobs.items()}
+    assert found == {"a.svs": (None, None), "S26-1_A.svs": ("S26-1", None), "S26-2_A": ("S26-3", "S26-3")}
+    (notice,) = [message for message in caplog.messages if "no external_id" in message]
+    assert jobs["a.svs"]["id"] in notice and "S26-3" not in caplog.text
+
+
+def test_slides_from_before_a_day_are_left_alone(watch, root):
+    os.utime(shutil.copy(SLIDE, root / "old.svs"), (10**9, 10**9))
+    with watch(since=date(2020, 1, 1)) as look:
+        assert look().keys() == {"a.svs"}
+
+
+def test_the_time_for_which_the_folder_was_away_does_not_count_as_settling(watch, root, tmp_path):
+    with watch() as look:
+        assert not look(0)
+        root.rename(tmp_path / "away")
+        with pytest.raises(FileNotFoundError):
+            look(30)
+        (tmp_path / "away").rename(root)
+        assert not look(600) and look(60)

@@ -15,9 +15,9 @@ class Rule(NamedTuple):
     bundle: str  # empty to leave the slide alone
 
 
-def bundles_for(slide: Path, rules: Sequence[Rule]) -> list[str]:
-    """Return the bundles of the first pattern that matches the slide."""
-    text = slide.as_posix().casefold()
+def bundles_for(label: str, rules: Sequence[Rule]) -> list[str]:
+    """Return the bundles of the first pattern that matches a slide's label."""
+    text = label.casefold()
     return next((bundles for pattern, bundles in by_pattern(rules).items() if fnmatchcase(text, pattern)), [])
 
 

@@ -1,25 +1,30 @@
-"""Making a job of each slide that has settled in a folder."""
+"""Making a job of each slide that has settled in the watched place."""
 
 import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import dataclass, field
+from datetime import date
 from pathlib import Path
 from typing import Any, NoReturn
 
-from cattctl import Panel, UsageError, files_of
+from cattctl import Panel, UsageError
 from cattctl.service.callback import Callback
 from cattctl.service.job import Job, for_each_model
 from cattctl.service.loop import Loop
 from cattctl.service.runner import Runner
 from cattctl.service.scorer import Scorer, load_engines
-from cattctl.service.slides import name_of, sha256_of
+from cattctl.service.slides import sha256_of
 from cattctl.service.state import WATCHER_DATABASE
 from cattctl.service.store import Store
+from cattctl.service.watch.external_ids import ExternalIds
+from cattctl.service.watch.folder import Folder
 from cattctl.service.watch.index import LiveIndex
+from cattctl.service.watch.place import Place, Sighting
 from cattctl.service.watch.rules import Rule, bundles_for, bundles_of, by_pattern, folder_names
-from cattctl.service.watch.settling import Settling, Sighting
+from cattctl.service.watch.settling import Settling
 
 log = logging.getLogger(__name__)
 
@@ -32,24 +37,33 @@ RETRY_AFTER = 600  # seconds
 Report = Callable[[dict[str, Any]], None]
 
 
+@dataclass(frozen=True)
+class Settings:
+    """Which slides are scored, when, and as what."""
+
+    rules: Sequence[Rule]
+    settle: float  # seconds for which a slide must stay unchanged
+    since: date | None = None  # slides of earlier days are left alone
+    ids: ExternalIds = field(default_factory=ExternalIds)
+    slide_mpp: float | None = None
+
+
 def watch(
     folder: Path,
     output: Path,
-    rules: Sequence[Rule],
+    settings: Settings,
     *,
-    settle: float,
     report: Report,
     state: Path | None = None,
     callback: Callback | None = None,
-    slide_mpp: float | None = None,
     **runtime: Any,
 ) -> NoReturn:
-    """Score each slide in the folder once it has been unchanged for `settle` seconds, until Ctrl-C.
+    """Score each slide in the folder once it has settled, until Ctrl-C.
 
     `report` is given each job that ends. `runtime` holds the settings of each `Engine`.
     """
-    bundles = bundles_of(rules)
-    panels = [folder_names(several) for several in by_pattern(rules).values() if len(several) > 1]
+    bundles = bundles_of(settings.rules)
+    panels = [folder_names(several) for several in by_pattern(settings.rules).values() if len(several) > 1]
     folder = folder.resolve()
     output = output.resolve()
     if folder.is_relative_to(output):
@@ -62,35 +76,33 @@ def watch(
         for names in panels:  # which refuses a name that cannot be a folder's
             with Panel({name: engines[bundle] for bundle, name in names.items()}) as panel:
                 panel.log_passes()
-        watcher = Watcher(store, Scorer(engines, folder, output), rules, settle, report, callback, slide_mpp)
-        with watcher.runner, Loop("Looking for slides", watcher.look, rest=settle / LOOKS_WHILE_SETTLING):
+        watcher = Watcher(store, Scorer(engines, folder, output), Folder(folder, output), settings, report, callback)
+        with watcher.runner, Loop("Looking for slides", watcher.look, rest=settings.settle / LOOKS_WHILE_SETTLING):
             log.info("Watching %r.", str(folder))
             while True:
                 time.sleep(0.2)  # a signal that lands on another thread does not end a sleep
 
 
 class Watcher:
-    """Fills the queue from a folder. Call `look` now and then, inside `with watcher.runner`."""
+    """Fills the queue from a place. Call `look` now and then, inside `with watcher.runner`."""
 
     def __init__(
         self,
         store: Store,
         scorer: Scorer,
-        rules: Sequence[Rule],
-        settle: float,
+        place: Place,
+        settings: Settings,
         report: Report,
         callback: Callback | None = None,
-        slide_mpp: float | None = None,
     ) -> None:
         self._store = store
         self._scorer = scorer
-        self._root = scorer.inputs
-        self._rules = rules
+        self._place = place
+        self._settings = settings
         self._report = report
-        self._slide_mpp = slide_mpp
-        self._hashing_seconds = settle / LOOKS_WHILE_SETTLING  # in one look
         self._index = LiveIndex(scorer.outputs)
-        self._settling = Settling(scorer.inputs, settle, ignored=scorer.outputs)
+        self._settling = Settling(place, settings.settle)
+        self._at_rest: dict[Sighting, str | None] = {}  # the version of each slide that needs nothing more
         self._last_notices: set[str] = set()
         self.runner = Runner(store, scorer, callback, _describe, self._on_end)
 
@@ -98,11 +110,16 @@ class Watcher:
         """Queue each settled slide that has no current result, and say once what is passed over."""
         notices: list[str] = []
         touched = []
-        for slide in self._settling.settled(notices.append):
+        at_rest = {}
+        for slide in filter(self._is_recent, self._settling.settled(notices.append)):
+            # Most slides were scored long ago, and the database is not asked about them at every look.
+            if slide in self._at_rest and self._at_rest[slide] == slide.version:
+                at_rest[slide] = slide.version
+                continue
             jobs = self._current_jobs(slide)
             standing = [job for job in jobs if not self._is_worth_repeating(job, slide)]
             is_due = not jobs or standing != jobs
-            bundles = bundles_for(slide.path, self._rules)
+            bundles = bundles_for(slide.label, self._settings.rules)
             if not bundles:
                 if is_due:
                     notices.append(f"Leaving {str(slide.path)!r}: no rule gives it a bundle.")
@@ -110,27 +127,43 @@ class Watcher:
                 self._queue(slide, standing)
             elif self._was_touched(slide):
                 touched.append(slide)
+            elif all(job.finished and job.outcome != "error" for job in jobs):
+                at_rest[slide] = slide.version
+        self._at_rest = at_rest
         self._log_new(notices)
         self._compare_bytes(touched)
         self._index.update()
 
+    def _is_recent(self, slide: Sighting) -> bool:
+        """Tell whether the slide is of the day `since` or later. One with no date may be new, so it counts."""
+        since = self._settings.since
+        return since is None or slide.day is None or slide.day >= since
+
     def _on_end(self, job: Job) -> None:
+        why_missing = self._settings.ids.why_missing
+        if why_missing and job.external_id is None:
+            log.warning("The slide of job %s has no external_id: %s.", job.id, why_missing)
         self._index.add(job)
         self._report(_describe(job))
 
     def _queue(self, slide: Sighting, standing: Sequence[Job] = ()) -> None:
         """Give the slide a job for each of its bundles, except those that have a `standing` job in its panel."""
-        bundles = bundles_for(slide.path, self._rules)
+        bundles = bundles_for(slide.label, self._settings.rules)
+        ids = self._settings.ids
+        accession = self._place.accession(slide)
         job = Job(
             model=bundles[0],
             path=slide.path,
-            folder=self._slide_folder(slide.path),
+            url=slide.url,
+            folder=self._slide_folder(slide),
             digest=slide.digest,
             stamp=slide.stamp,
             version=slide.version,
-            slide_mpp=self._slide_mpp,
+            slide_mpp=self._settings.slide_mpp,
+            external_id=ids.id_for(slide.path, accession),
+            accession=accession,
         )
-        for earlier in self._jobs_under_other_names(slide.path):
+        for earlier in self._jobs_under_other_names(slide):
             self._scorer.withdraw(earlier, "regrouped", self._store.last_result(earlier))
         if len(bundles) == 1 and not standing:
             self.runner.add(job)
@@ -153,10 +186,10 @@ class Watcher:
 
         Copying a folder touches all its slides. New slides must not wait for those, so one look reads only a few.
         """
-        deadline = time.monotonic() + self._hashing_seconds
+        deadline = time.monotonic() + self._settings.settle / LOOKS_WHILE_SETTLING
         for slide in reversed(touched):
             job = self._store.latest(path=slide.path)
-            if job and job.sha256 and job.sha256 == sha256_of(self._root / slide.path, threading.Event()):
+            if job and job.sha256 and job.sha256 == sha256_of(self._scorer.inputs / slide.path, threading.Event()):
                 self._store.confirm(job, slide.version)
             else:
                 self._queue(slide)
@@ -179,26 +212,22 @@ class Watcher:
         was_unlocked = "unreadable" in job.codes and slide.touched / 1e9 > job.created  # such as by new permissions
         return ((may_mend and has_waited) or was_unlocked) and self._store.tries(job) < MOST_TRIES
 
-    def _jobs_under_other_names(self, slide: Path) -> list[Job]:
-        """Return a DICOM series' earlier jobs. It stands as its folder or first file, which change as files arrive."""
-        files = files_of(self._root / slide)
-        names = {file.relative_to(self._root) for file in files if file.is_relative_to(self._root)}
-        if self._store.latest(path=slide.parent) and set(files) <= set(files_of(self._root / slide.parent)):
-            names.add(slide.parent)
-        newest = [self._store.latest(path=name) for name in names - {slide}]
+    def _jobs_under_other_names(self, slide: Sighting) -> list[Job]:
+        """Return the jobs that a DICOM series was given before it had all its files."""
+        paths = self._place.earlier_paths(slide, lambda path: self._store.latest(path=path) is not None)
+        newest = [self._store.latest(path=path) for path in paths]
         return [job for last in newest if last for job in self._store.of_submission(last.submission)]
 
-    def _slide_folder(self, slide: Path) -> Path:
+    def _slide_folder(self, slide: Sighting) -> Path:
         """Return the slide's folder. It keeps that for good, so a.svs and a.ndpi never overwrite each other."""
-        earlier = self._store.latest(path=slide)
+        earlier = self._store.latest(path=slide.path)
         if earlier:
             return earlier.slide_folder
-        name = name_of(slide, (self._root / slide).is_dir())
-        folder = slide.with_name(name)
+        folder = slide.path.with_name(slide.name)
         number = 1
         while self._store.is_slide_folder(folder):
             number += 1
-            folder = slide.with_name(f"{name} ({number})")
+            folder = slide.path.with_name(f"{slide.name} ({number})")
         return folder
 
 
