@@ -36,6 +36,7 @@ from cattctl.version import VERSION as __version__
 if TYPE_CHECKING:
     from cattctl.cohort.case_table import read_cases
     from cattctl.engine.bundle.model_card import ModelCard
+    from cattctl.engine.device_queue import DeviceQueue, Ticket
     from cattctl.engine.engine import Engine, abandon
     from cattctl.engine.inputs import named
     from cattctl.engine.live import Moment, Stream
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from cattctl.engine.search import slides_in
     from cattctl.engine.slides import files_of
     from cattctl.engine.slides.dicom.accession import accession_of
+    from cattctl.engine.tiling.regions import check_region
     from cattctl.evaluation.evaluate import evaluate
     from cattctl.evaluation.figures import Evaluation
     from cattctl.exporting.export import export
@@ -60,6 +62,7 @@ __all__ = [
     "CattctlError",
     "Comparison",
     "Curve",
+    "DeviceQueue",
     "Engine",
     "Episode",
     "Evaluation",
@@ -80,6 +83,7 @@ __all__ = [
     "Stage",
     "Status",
     "Stream",
+    "Ticket",
     "TileArrays",
     "TopTile",
     "UsageError",
@@ -87,6 +91,7 @@ __all__ = [
     "__version__",
     "abandon",
     "accession_of",
+    "check_region",
     "compare",
     "evaluate",
     "export",
@@ -103,6 +108,7 @@ __all__ = [
 # decoder's process starts sooner without the engine.
 _ON_FIRST_USE = {
     "Comparison": "cattctl.training.compare",
+    "DeviceQueue": "cattctl.engine.device_queue",
     "Engine": "cattctl.engine.engine",
     "Evaluation": "cattctl.evaluation.figures",
     "Index": "cattctl.engine.outputs.index",
@@ -112,8 +118,10 @@ _ON_FIRST_USE = {
     "Run": "cattctl.runs",
     "Stage": "cattctl.engine.pipeline",
     "Stream": "cattctl.engine.live",
+    "Ticket": "cattctl.engine.device_queue",
     "abandon": "cattctl.engine.engine",
     "accession_of": "cattctl.engine.slides.dicom.accession",
+    "check_region": "cattctl.engine.tiling.regions",
     "compare": "cattctl.training.compare",
     "evaluate": "cattctl.evaluation.evaluate",
     "export": "cattctl.exporting.export",

@@ -105,7 +105,7 @@ class Encoder:
         except GpuError as error:
             # A broken GPU fails at once and is free again, so it would take and fail most of the slides.
             # One that is only out of memory may have room again soon.
-            if not isinstance(error, MemoryError) and turn.devices.retire(turn.device):
+            if not isinstance(error, MemoryError) and turn.retire_device():
                 log.warning("%s failed, so other GPUs take the remaining slides.", self.backends[turn.device].device)
             raise
         intact, positions = tiles.finish(chosen)

@@ -22,6 +22,7 @@ from cattctl.engine.bundle.model_card import ModelCard
 from cattctl.engine.calls import Call, Given
 from cattctl.engine.case_scoring import keep_or_score_case
 from cattctl.engine.case_work import Cases, as_case_requests, claim_case
+from cattctl.engine.device_queue import Ticket
 from cattctl.engine.encoder import Encoder
 from cattctl.engine.head import Head
 from cattctl.engine.image_head import ImageHead
@@ -156,6 +157,11 @@ class Engine:
         """What it scores: `slide`, `features` or `image`. An `encoder` only makes features."""
         return self._manifest.kind
 
+    @property
+    def devices(self) -> tuple[str, ...]:
+        """What it encodes on, such as `("cpu",)` or `("cuda:0", "cuda:1")`."""
+        return tuple(str(backend.device) for backend in self._selection.backends)
+
     def infer(
         self,
         source: Given,
@@ -192,6 +198,7 @@ class Engine:
         arrays: bool = False,
         progress: Progress | None = None,
         cancel: threading.Event | None = None,
+        ticket: Ticket | None = None,
     ) -> Generator[Result]:
         """Yield a result for each source, in order. The next slide is opened while this one is encoded.
 
@@ -209,6 +216,7 @@ class Engine:
             progress: Called on the caller's thread with a slide's name, its tiles done and its tiles in all.
                 A video counts its seconds.
             cancel: An event to set in order to stop the work, which then raises `Cancelled`.
+            ticket: The call's place in a `DeviceQueue`, if it is to take turns with calls on other threads.
         """
         loaded = self._loaded
         calls.require_head(loaded, arrays=arrays)
@@ -223,7 +231,7 @@ class Engine:
         score = partial(calls.keep_or_score, resume=resume, arrays=arrays)
         groups = calls.in_groups(map(claim, requests), [loaded], lambda work: work)
         scoring_calls = ((works[0].given.name, partial(score, works)) for works in groups)
-        return self._unstarted.watch(self._run(scoring_calls, progress, cancel), output)
+        return self._unstarted.watch(self._run(scoring_calls, progress, cancel, ticket), output)
 
     def infer_case(
         self,
@@ -388,9 +396,13 @@ class Engine:
             raise CattctlError("The engine is closed.")
 
     def _run(
-        self, to_make: Iterable[Call], progress: Progress | None, cancel: threading.Event | None
+        self,
+        to_make: Iterable[Call],
+        progress: Progress | None,
+        cancel: threading.Event | None,
+        ticket: Ticket | None = None,
     ) -> Generator[Result]:
-        with closing(self._pipeline.run(to_make, progress, cancel)) as groups:
+        with closing(self._pipeline.run(to_make, progress, cancel, ticket)) as groups:
             for group in groups:
                 yield from group
 

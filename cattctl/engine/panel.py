@@ -14,6 +14,7 @@ from typing import Any, Self
 from cattctl.aliases import PathLike, Progress
 from cattctl.engine import calls
 from cattctl.engine.calls import Given
+from cattctl.engine.device_queue import Ticket
 from cattctl.engine.engine import Engine, abandon
 from cattctl.engine.loaded import Loaded
 from cattctl.engine.outputs.slide_folder import SlideFolders, require_folder_names
@@ -127,6 +128,7 @@ class Panel:
         arrays: bool = False,
         progress: Progress | None = None,
         cancel: threading.Event | None = None,
+        ticket: Ticket | None = None,
     ) -> Generator[dict[str, Result]]:
         """Yield the results of each source by their models' names, in order, as `Engine.infer_many` yields one.
 
@@ -136,7 +138,8 @@ class Panel:
             engine._require_open()
             calls.require_head(engine._loaded, arrays=arrays)
         claimed = self._claim(calls.as_requests(sources, slide_mpp, roi), output)
-        return self._unstarted.watch(self._run(claimed, progress, cancel, resume=resume, arrays=arrays), output)
+        results = self._run(claimed, progress, cancel, ticket, resume=resume, arrays=arrays)
+        return self._unstarted.watch(results, output)
 
     def abandon(self, request: Request, reason: Reason, output: PathLike | None = None) -> dict[str, Result]:
         """Give an `error` result, as `cattctl.abandon` does, to each model that has no complete one in `output`."""
@@ -179,6 +182,7 @@ class Panel:
         claimed: Iterator[Claimed],
         progress: Progress | None,
         cancel: threading.Event | None,
+        ticket: Ticket | None,
         *,
         resume: bool,
         arrays: bool,
@@ -195,7 +199,7 @@ class Panel:
                     started.append(works)
                     yield group[0][0], partial(calls.keep_or_score, works, resume=resume, arrays=arrays)
 
-        with closing(self._pipeline.run(pipeline_calls(), progress, cancel)) as answers:
+        with closing(self._pipeline.run(pipeline_calls(), progress, cancel, ticket)) as answers:
             for answer in answers:
                 results.update(zip(started.popleft(), answer, strict=True))
                 while unfinished and all(work in results for work in unfinished[0].values()):

@@ -18,6 +18,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
 from cattctl.aliases import CheckCancelled, Progress
+from cattctl.engine.device_queue import DeviceQueue, Ticket
 from cattctl.errors import CattctlError, check_cancelled
 
 CALLS_PER_DEVICE = 2
@@ -81,37 +82,6 @@ class Clock:
         return now
 
 
-class FreeDevices:
-    """Hands out the numbers of the devices, each to one slide at a time."""
-
-    def __init__(self, count: int = 1, first: int = 0) -> None:
-        self._count = count
-        self._retired: set[int] = set()
-        self._lock = threading.Lock()
-        self._free = SimpleQueue[int]()
-        for offset in range(count):
-            self._free.put((first + offset) % count)
-
-    def take(self) -> int:
-        """Wait for a device that is free, and return its number."""
-        while True:
-            device = self._free.get()
-            if device not in self._retired:
-                return device
-
-    def give_back(self, device: int) -> None:
-        """Let the next slide take the device."""
-        self._free.put(device)
-
-    def retire(self, device: int) -> bool:
-        """Stop handing out a device, unless it is the last one. Return whether this call retired it."""
-        with self._lock:
-            if device in self._retired or len(self._retired) + 1 == self._count:
-                return False
-            self._retired.add(device)
-            return True
-
-
 class Turn:
     """What one call needs from the pipeline: a device, the clock, and a way to report and to be cancelled.
 
@@ -122,12 +92,14 @@ class Turn:
         self,
         check_cancelled: CheckCancelled = lambda: None,
         clock: Clock | None = None,
-        devices: FreeDevices | None = None,
+        ticket: Ticket | None = None,
+        devices: int = 1,
         previous: "Turn | None" = None,
     ) -> None:
         self.check_cancelled = check_cancelled
         self.clock = clock or Clock()
-        self.devices = devices or FreeDevices()
+        self._ticket = ticket or DeviceQueue().ticket()
+        self._devices = devices
         self.device = 0
         self.tiles = 0  # the input's number of tiles, once known, so that a failed result can report it
         self._started = time.perf_counter()
@@ -153,17 +125,21 @@ class Turn:
         waiting_since = time.perf_counter()
         if self._previous_served:
             self._previous_served.wait()
-        self.device = self.devices.take()
+        self.device = self._ticket._take(self._devices, self.check_cancelled)
         self._started += time.perf_counter() - waiting_since
         self._served.set()
         try:
             yield self.device
         finally:
-            self.devices.give_back(self.device)
+            self._ticket._give_back(self.device)
+
+    def retire_device(self) -> bool:
+        """Keep later slides from this call's device, unless it is the last one. Return whether this call did so."""
+        return self._ticket._retire(self.device)
 
     def part(self) -> "Turn":
         """Return a turn for a part of this call's work, which shares its device and whose progress goes nowhere."""
-        part = Turn(self.check_cancelled, self.clock, self.devices)
+        part = Turn(self.check_cancelled, self.clock, self._ticket, self._devices)
         part.device = self.device
         part._served.set()
         return part
@@ -210,6 +186,7 @@ class Pipeline:
         calls: Iterable[tuple[str, Callable[[Turn], T]]],
         progress: Progress | None = None,
         cancel: threading.Event | None = None,
+        ticket: Ticket | None = None,
     ) -> Generator[T]:
         """Yield what each call returns, in order. Each call comes with the name that `progress` is given for it.
 
@@ -217,17 +194,18 @@ class Pipeline:
         """
         if not self._stop_runs.alive:
             raise CattctlError("The engine is closed.")
-        # Runs from several threads start on different devices.
-        devices = FreeDevices(self._devices, first=next(self._run_numbers))
-        run = _Run[T](devices, self._clock, progress, cancel)
+        # Runs that share no queue at least start on different devices.
+        ticket = ticket or DeviceQueue(self._devices, first=next(self._run_numbers)).ticket()
+        run = _Run[T](ticket, self._devices, self._clock, progress, cancel)
         self._runs.add(run)
         try:
-            for name, call in calls:
-                run.start(name, call)
-                if len(run.pending) >= CALLS_PER_DEVICE * self._devices:
+            with ticket._in_line():
+                for name, call in calls:
+                    run.start(name, call)
+                    if len(run.pending) >= CALLS_PER_DEVICE * self._devices:
+                        yield run.finish_oldest()
+                while run.pending:
                     yield run.finish_oldest()
-            while run.pending:
-                yield run.finish_oldest()
         finally:
             run.stop()
             self._runs.discard(run)
@@ -241,8 +219,9 @@ class _Run(Generic[T]):
     """The calls that one `Pipeline.run` has under way."""
 
     def __init__(
-        self, devices: FreeDevices, clock: Clock, progress: Progress | None, cancel: threading.Event | None
+        self, ticket: Ticket, devices: int, clock: Clock, progress: Progress | None, cancel: threading.Event | None
     ) -> None:
+        self._ticket = ticket
         self._devices = devices
         self._clock = clock
         self._progress = progress
@@ -254,7 +233,7 @@ class _Run(Generic[T]):
         """Start the call on a thread of its own."""
         self._check_cancelled()
         previous = self.pending[-1][1] if self.pending else None
-        turn = Turn(self._check_cancelled, self._clock, self._devices, previous)
+        turn = Turn(self._check_cancelled, self._clock, self._ticket, self._devices, previous)
         future = Future[T]()
         # A daemon, because a program may exit while this call still waits to be asked for its result.
         thread = threading.Thread(target=_make_call, args=(call, turn, future), name="cattctl-input", daemon=True)

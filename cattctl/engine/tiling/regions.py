@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw
 from cattctl.engine.slides import Box
 from cattctl.engine.tiling.morphology import Mask
 from cattctl.engine.tiling.thumbnail import Thumbnail
-from cattctl.errors import Rejected
+from cattctl.errors import Rejected, UsageError
 
 MAX_BYTES = 64 << 20
 MAX_COORDINATE = 1e7
@@ -62,16 +62,29 @@ def region_file(roi: Path, slide: str) -> Path:
 
 def read_region(path: Path) -> Region:
     """Read a GeoJSON file's annotations. Raise `Rejected` if it has none that can be used."""
-    region = Region([], [])
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is over {MAX_BYTES >> 20} MB")
-        _gather(json.loads(path.read_bytes()), region)
-        if not (region.wanted or region.ignored):
-            raise ValueError("it has no annotation with an area")
+        return _parse_region(json.loads(path.read_bytes()))
     except BAD_FILE_ERRORS as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise Rejected("bad_roi", f"Cannot use the region {path}: {cause}. Export annotations as GeoJSON.") from error
+
+
+def check_region(geojson: Any) -> None:
+    """Raise `UsageError` unless GeoJSON, as `json.loads` gives it, could be a region of interest."""
+    try:
+        _parse_region(geojson)
+    except BAD_FILE_ERRORS as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise UsageError(f"Cannot use the region: {cause!s:.200}. Export annotations as GeoJSON.") from error
+
+
+def _parse_region(geojson: Any) -> Region:
+    region = Region([], [])
+    _gather(geojson, region)
+    if not (region.wanted or region.ignored):
+        raise ValueError("it has no annotation with an area")
     return region
 
 
