@@ -28,6 +28,11 @@ def plain(cell: str) -> str:
     return "".join(visible).strip()
 
 
+def without_stop(cell: str) -> str:
+    """Drop a stray stop or comma after the name of a site or a group, which would make two of one."""
+    return plain(cell).rstrip(" .,;") or plain(cell)
+
+
 def category(cell: str) -> str:
     """Return the text by which classes, sites and folds are compared. It has no capitals, and 1.0 becomes 1."""
     return WHOLE_NUMBER_WITH_POINT.sub(r"\1", plain(cell).casefold())

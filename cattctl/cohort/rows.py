@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from cattctl.cohort import patients, split_column
-from cattctl.cohort.cells import category, is_missing, plain
+from cattctl.cohort.cells import category, is_missing, plain, without_stop
 from cattctl.cohort.patients import PATIENT
 from cattctl.cohort.split_column import NO_COLUMN, SPLIT
 from cattctl.cohort.tables import MAX_LISTED, Row, column_key
@@ -82,7 +82,7 @@ def shared_fields(row: Row, id_column: str, group_by: str | None, split: str | N
     return {
         "slide_id": cells.get(id_column),
         "patient": patients.patient_of(cells.get(PATIENT), cells.get(id_column, "")),
-        "group": None if is_missing(group) else category(group),
+        "group": None if is_missing(group) else category(without_stop(group)),
         "split": split_column.value_in(row, split),
     }
 

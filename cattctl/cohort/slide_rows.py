@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from cattctl.cohort import patients, split_column
-from cattctl.cohort.cells import category, is_missing, is_nameless, plain
+from cattctl.cohort.cells import category, is_missing, is_nameless, plain, without_stop
 from cattctl.cohort.patients import MRN, PATIENT
 from cattctl.cohort.rows import (
     FaultyRows,
@@ -85,7 +85,7 @@ class _RowReader:
         fields = shared_fields(row, ID, self._group_by, self._split)
         site = cells.get("site", "")
         fields["mpp"] = mpp_in(plain(cells.get("mpp", "")))
-        fields["site"] = None if is_nameless(site) else plain(site)
+        fields["site"] = None if is_nameless(site) else without_stop(site)
         return {name: value for name, value in fields.items() if value} | target
 
 

@@ -45,6 +45,13 @@ def test_other_tools_names_for_the_patient_and_sites_as_people_type_them(tmp_pat
     assert found == [("p", "x", "St Mary"), ("p", "x", "St Mary"), ("q", "y", None)]
 
 
+def test_a_stray_stop_makes_no_other_site_or_group(tmp_path):
+    table = write_table(tmp_path, slide_id="abc", label="xyx", site=["Leeds", "Leeds.", "St. Mary"])
+    cases = list(read_labels(table, group_by="site"))
+    assert [case.site for case in cases] == ["Leeds", "Leeds", "St. Mary"]
+    assert cases[0].group == cases[1].group != cases[2].group
+
+
 @pytest.mark.parametrize(("names", "classes"), [(["+", "++", "-"], ()), (["a", "unknown"], ("a", "unknown"))])
 def test_what_looks_like_a_mark_for_a_missing_value_can_be_a_class(tmp_path, names, classes):
     table = write_table(tmp_path, slide_id=range(len(names)), label=names)
