@@ -7,6 +7,7 @@ import click
 
 from cattctl.cli import access_options, console, daemon, options
 from cattctl.errors import require_extra
+from cattctl.service.delivery.destination import Destination
 
 
 @click.command()
@@ -55,7 +56,7 @@ def serve(
     max_queue: int,
     max_upload_mb: float,
     keep_days: float,
-    callback: str | None,
+    destinations: list[Destination],
     **settings: Any,
 ) -> None:
     """Keep bundles loaded, and score slides sent over HTTP."""
@@ -65,7 +66,7 @@ def serve(
 
     access = access_options.take_access(state.resolve(), settings)
     real_roots = [root.resolve() for root in roots]
-    storage = Settings(state.resolve(), real_roots, max_queue, keep_days, daemon.callback_to(callback))
+    storage = Settings(state.resolve(), real_roots, max_queue, keep_days, destinations)
     max_upload = round(max_upload_mb * 1e6)
     with console.timed_notices(), daemon.until_stopped():
         server.serve(models, storage, access, max_upload=max_upload, **settings)

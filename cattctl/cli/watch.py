@@ -86,7 +86,6 @@ def watch(
     id_pattern: str | None,
     id_from_accession: bool,
     slide_mpp: float | None,
-    callback: str | None,
     **others: Any,
 ) -> None:
     """Score each slide that a scanner writes to a folder, once it is whole."""
@@ -99,7 +98,7 @@ def watch(
     ids = ExternalIds(None if id_pattern is None else parse_pattern(id_pattern), id_from_accession)
     settings = watcher.Settings(rules, settle, since.date() if since else None, ids, slide_mpp)
     with daemon.until_stopped():
-        watcher.watch(folder, output, settings, report=_print_job, callback=daemon.callback_to(callback), **others)
+        watcher.watch(folder, output, settings, report=_print_job, **others)
 
 
 def _print_job(job: dict[str, Any]) -> None:

@@ -1,14 +1,13 @@
-"""Working through the stored jobs, one slide at a time, and delivering their callbacks."""
+"""Working through the stored jobs, one slide at a time, and delivering their results."""
 
 import logging
 import threading
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 
 from cattctl import Cancelled
-from cattctl.service.callback import TIMEOUT, Callback
-from cattctl.service.database import CALLBACK
+from cattctl.service.delivery.dispatch import Dispatch
 from cattctl.service.job import Job
 from cattctl.service.loop import Loop
 from cattctl.service.scorer import Scorer
@@ -17,32 +16,30 @@ from cattctl.service.store import Store
 log = logging.getLogger(__name__)
 
 GRACE = 20  # seconds that a stop gives the running job
+CANCEL_GRACE = 10  # seconds that it then has to let go of its files
 
 
 class Runner:
-    """Two threads, which work while it is entered: one scores the queue's jobs, and one posts their results.
+    """Scores the queue's jobs while it is entered, and has `dispatch` deliver their results.
 
-    `describe` makes a callback's body. `on_end` hears of each job once, when nothing uses its files any more.
+    `on_end` hears of each job once, when nothing uses its files any more.
     """
 
     def __init__(
         self,
         store: Store,
         scorer: Scorer,
-        callback: Callback | None,
-        describe: Callable[[Job], dict[str, Any]],
+        dispatch: Dispatch,
         on_end: Callable[[Job], None],
     ) -> None:
         self._store = store
         self._scorer = scorer
-        self._callback = callback
-        self._describe = describe
+        self._dispatch = dispatch
         self._on_end = on_end
         self._lock = threading.Lock()
         self._running: list[str] = []  # the ids of one slide's jobs
         self._cancel_running = threading.Event()
         self._scoring = Loop("Scoring", self._score_next)
-        self._calling = Loop("Calling back", self._call_next)
 
     @property
     def is_working(self) -> bool:
@@ -60,7 +57,7 @@ class Runner:
     def cancel(self, job: Job) -> None:
         """End a job that is queued or running. One that has ended is left as it is."""
         with self._lock:
-            cancelled = self._store.finish(replace(job, state="cancelled"))
+            cancelled = self._finish(replace(job, state="cancelled"))
             if cancelled is None:
                 return
             if job.id in self._running:
@@ -71,7 +68,7 @@ class Runner:
 
     def __enter__(self) -> Self:
         self._scoring.start()
-        self._calling.start()
+        self._dispatch.start()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -81,8 +78,8 @@ class Runner:
             self._scoring.stop(GRACE)
         finally:  # also on a second Ctrl-C
             self._cancel_running.set()
-            self._scoring.stop(TIMEOUT)
-            self._calling.stop(TIMEOUT)
+            self._scoring.stop(CANCEL_GRACE)
+            self._dispatch.stop()
 
     def _score_next(self) -> bool:
         """Score the oldest unfinished job with the rest of its panel, and return whether there was one."""
@@ -95,8 +92,7 @@ class Runner:
         try:
             earlier = {job.id: self._store.last_result(job) for job in jobs}
             for done in self._scorer.score(jobs, self._cancel_running, earlier):
-                self._store.finish(done, [CALLBACK] if self._callback else [])
-            self._calling.wake()
+                self._finish(done)
         except Cancelled:
             for job in jobs:
                 self._store.put_back(job)
@@ -112,5 +108,7 @@ class Runner:
         jobs = [self._store.latest(id=job_id) for job_id in ids]
         return [job for job in jobs if job and job.finished]
 
-    def _call_next(self) -> bool:
-        return self._callback is not None and self._callback.deliver_next(self._store, self._describe)
+    def _finish(self, job: Job) -> Job | None:
+        finished = self._store.finish(job, self._dispatch.destinations_for(job))
+        self._dispatch.wake()
+        return finished

@@ -12,7 +12,7 @@ import pytest
 
 from benchmarks.service import Server
 from cattctl import Panel
-from cattctl.service.callback import Callback
+from cattctl.service.delivery.callback import Callback
 from cattctl.service.http.service import Service, Settings
 from cattctl.service.job import Job, for_each_model
 from cattctl.service.state import RESULTS, SERVICE_DATABASE
@@ -62,7 +62,7 @@ def jobs_of(response):
 
 @pytest.mark.parametrize("way", ["submit", "upload"])
 def test_each_model_gets_a_job_a_callback_and_an_audit_line_from_one_pass(serve, engines, passes, state, way):
-    with receiving() as receiver, serve(engines, max_queue=1, callback=Callback(receiver.url)) as client:
+    with receiving() as receiver, serve(engines, max_queue=1, destinations=[Callback(receiver.url)]) as client:
         first = getattr(client, way)(key="k", models=["pr", "er"])
         ended = [client.ended(job) for job in jobs_of(first)]
         again = getattr(client, way)(key="k", models=["pr", "er"])

@@ -136,7 +136,7 @@ def test_schemathesis_finds_no_server_error(serve):
                 statuses.add(case.call_and_validate(checks=wanted).status_code)
 
             fuzz()
-        assert len(operations) == 11 and statuses >= {200, 202, 404, 409, 422}
+        assert len(operations) == 12 and statuses >= {200, 202, 404, 409, 422}
 
 
 @pytest.mark.parametrize(

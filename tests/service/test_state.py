@@ -11,8 +11,8 @@ import pytest
 
 from cattctl import CattctlError, Result
 from cattctl.service import audit as audit_log
-from cattctl.service.callback import Callback
 from cattctl.service.database import FORMAT
+from cattctl.service.delivery.callback import Callback
 from cattctl.service.job import Job
 from cattctl.service.store import Store
 from tests.service.parts import STORED, audit, receiving, until
@@ -21,7 +21,10 @@ from tests.service.parts import STORED, audit, receiving, until
 def test_a_stored_service_keeps_its_keys_results_queue_and_owed_callbacks(serve, smallest, state):
     shutil.copytree(STORED / "jobs-1/serve", state)
     features = (STORED / "features-2/slide.h5").read_bytes()
-    with receiving() as receiver, serve({"model": smallest}, keep_days=1e6, callback=Callback(receiver.url)) as client:
+    with (
+        receiving() as receiver,
+        serve({"model": smallest}, keep_days=1e6, destinations=[Callback(receiver.url)]) as client,
+    ):
         first = client.upload(features, key="done", name="first.h5", external_id="LIS-1")
         second = client.upload(features, key="queued", name="second.h5", external_id="LIS-2")
         assert (first.status_code, second.status_code) == (200, 200)

@@ -6,10 +6,13 @@ from typing import Any, Protocol
 
 from cattctl.service.job import Job
 
+# The HTTP statuses that any result would get: the credentials are wrong, or the server is busy or gone.
+GENERAL_STATUSES = (401, 403, 407, 429, 502, 503, 504)
+
 
 @dataclass(frozen=True)
 class Parcel:
-    """A job that is done, with all that a destination may send of it."""
+    """A job that has ended, with all that a destination may send of it."""
 
     job: Job
     folder: Path  # of its result
@@ -22,7 +25,7 @@ class Destination(Protocol):
     name: str  # stored with each delivery, so it must be the same after a restart
 
     def wants(self, job: Job, folder: Path) -> bool:
-        """Tell whether a job that is done should be sent here. `folder` holds its result."""
+        """Tell whether a job that is done or cancelled should be sent here. `folder` holds its result, if any."""
 
     def send(self, parcel: Parcel) -> None:
         """Send a result, and raise `NotTaken` unless all of it was taken. It may have been sent before."""
@@ -51,3 +54,9 @@ def no_answer(error: BaseException) -> Unavailable:
     if isinstance(error, TimeoutError):
         return Unavailable("no answer in time")
     return Unavailable(f"no answer: {getattr(error, 'strerror', None) or type(error).__name__}")
+
+
+def http_failure(status: int) -> NotTaken:
+    """Describe an HTTP answer that is not a success. A redirect is never followed."""
+    is_general = status in GENERAL_STATUSES or 300 <= status < 400
+    return Unavailable(f"status {status}") if is_general else Deferred(f"status {status}")

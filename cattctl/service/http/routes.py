@@ -116,6 +116,11 @@ def _add_enquiries(router: APIRouter, service: Service) -> None:
         """Stop a job that is queued or running."""
         return _json(service.describe(service.cancel(job_id)))
 
+    @router.get("/v1/jobs/{id}/deliveries", response_model=dict[str, schemas.Delivery])
+    def deliveries(job_id: JobId) -> Response:
+        """Get how far an ended job has got on its way to each destination."""
+        return _json(service.dispatch.describe(service.find(job_id)))
+
     @router.get("/v1/jobs/{id}/files/{name:path}", response_class=Response, responses=GIVES_BYTES)
     def file(job_id: JobId, name: str) -> Response:
         """Get one of the files that the job lists."""

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from fastapi import Header
 from pydantic import BaseModel, ConfigDict, Field
 
+from cattctl.service.delivery.ledger import State as DeliveryState
 from cattctl.service.job import Priority, State
 
 Key = Annotated[
@@ -53,6 +54,15 @@ class ByUpload(Submission):
     name: str = Field(
         min_length=1, max_length=200, pattern=r"^[^/\\\x00-\x1f]+$", description="The file's name, with its extension."
     )
+
+
+class Delivery(BaseModel):
+    """How far a result has got on its way to one destination."""
+
+    state: DeliveryState
+    failures: int = Field(description="The tries that have failed.")
+    problem: str | None = Field(description="Why the last try failed, unless the result has been delivered since.")
+    ended: datetime | None = Field(description="When it was delivered or given up.")
 
 
 class Job(BaseModel):

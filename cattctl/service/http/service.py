@@ -17,8 +17,8 @@ from fastapi import HTTPException
 
 from cattctl import Engine, Panel, UsageError, accession_of
 from cattctl.service import state
-from cattctl.service.callback import Callback
-from cattctl.service.database import CALLBACK
+from cattctl.service.delivery.destination import Destination
+from cattctl.service.delivery.dispatch import Dispatch
 from cattctl.service.http import uploads
 from cattctl.service.http.metrics import Metrics
 from cattctl.service.http.roots import locate
@@ -45,7 +45,7 @@ class Settings:
     roots: Sequence[Path]  # the folders in which a client may name a slide
     max_queue: int
     keep_days: float
-    callback: Callback | None = None
+    destinations: Sequence[Destination] = ()  # of the results
     keep_uploads: bool = False  # for as long as their jobs, so that their reports can zoom
 
 
@@ -61,12 +61,13 @@ class Service:
 
     def __init__(self, store: Store, engines: Mapping[str, Engine], settings: Settings) -> None:
         self.engines = engines
-        self.metrics = Metrics(store)
+        self.dispatch = Dispatch(store, settings.destinations, settings.state, self.describe)
+        self.metrics = Metrics(store, self.dispatch)
         self._store = store
         self.settings = settings
         self._state = settings.state
         scorer = Scorer(engines, inputs=self._state, outputs=self._state, roots=settings.roots)
-        self._runner = Runner(store, scorer, settings.callback, self.describe, self._on_end)
+        self._runner = Runner(store, scorer, self.dispatch, self._on_end)
         self._storage_fault: str | None = None
         self._admitting = threading.Lock()
         self._arriving: set[str] = set()  # the ids of uploads that hold a place in the queue
@@ -275,7 +276,7 @@ class Service:
     def _expire_next(self) -> bool:
         """Remove one old job with its files, and return whether there was one."""
         before = time.time() - self.settings.keep_days * DAY
-        job = self._store.next_expired(before, [CALLBACK] if self.settings.callback else [])
+        job = self._store.next_expired(before, self.dispatch.names)
         if job is None:
             return False
         is_last = len(self._store.of_submission(job.submission)) == 1

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from cattctl import Panel, UsageError
-from cattctl.service.callback import Callback
+from cattctl.service.delivery.destination import Destination
+from cattctl.service.delivery.dispatch import Dispatch
 from cattctl.service.job import Job, for_each_model
 from cattctl.service.loop import Loop
 from cattctl.service.runner import Runner
@@ -55,7 +56,7 @@ def watch(
     *,
     report: Report,
     state: Path | None = None,
-    callback: Callback | None = None,
+    destinations: Sequence[Destination] = (),
     **runtime: Any,
 ) -> NoReturn:
     """Score each slide in the folder once it has settled, until Ctrl-C.
@@ -76,7 +77,9 @@ def watch(
         for names in panels:  # which refuses a name that cannot be a folder's
             with Panel({name: engines[bundle] for bundle, name in names.items()}) as panel:
                 panel.log_passes()
-        watcher = Watcher(store, Scorer(engines, folder, output), Folder(folder, output), settings, report, callback)
+        watcher = Watcher(
+            store, Scorer(engines, folder, output), Folder(folder, output), settings, report, destinations
+        )
         with watcher.runner, Loop("Looking for slides", watcher.look, rest=settings.settle / LOOKS_WHILE_SETTLING):
             log.info("Watching %r.", str(folder))
             while True:
@@ -93,7 +96,7 @@ class Watcher:
         place: Place,
         settings: Settings,
         report: Report,
-        callback: Callback | None = None,
+        destinations: Sequence[Destination] = (),
     ) -> None:
         self._store = store
         self._scorer = scorer
@@ -104,7 +107,7 @@ class Watcher:
         self._settling = Settling(place, settings.settle)
         self._at_rest: dict[Sighting, str | None] = {}  # the version of each slide that needs nothing more
         self._last_notices: set[str] = set()
-        self.runner = Runner(store, scorer, callback, _describe, self._on_end)
+        self.runner = Runner(store, scorer, Dispatch(store, destinations, scorer.outputs, _describe), self._on_end)
 
     def look(self) -> None:
         """Queue each settled slide that has no current result, and say once what is passed over."""
