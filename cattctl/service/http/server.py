@@ -2,8 +2,8 @@
 
 import logging
 import socket
-from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,9 @@ log = logging.getLogger(__name__)
 
 REQUESTS_GRACE = 5  # seconds that a stop gives open requests
 
+# Another way in for jobs, such as HL7's port. It is open for as long as its block lasts.
+Door = Callable[[Service, Store], AbstractContextManager[object]]
+
 
 def serve(
     models: Sequence[Path],
@@ -33,6 +36,7 @@ def serve(
     host: str,
     port: int,
     max_upload: int,
+    doors: Sequence[Door] = (),
     **runtime: Any,
 ) -> None:
     """Load the bundles and answer requests until SIGINT or SIGTERM, which is then raised again.
@@ -52,6 +56,8 @@ def serve(
         service = Service(store, engines, settings)
         cleanup.enter_context(service.working())
         logging.getLogger("cattctl.engine").setLevel(logging.ERROR)  # its notices name slides
+        for door in doors:
+            cleanup.enter_context(door(service, store))
         run(create_app(service, access, max_upload), listener)
 
 

@@ -16,6 +16,7 @@ SHORTEST_TOKEN = 16
 TOKEN_PATTERN = rf"[!-~]{{{SHORTEST_TOKEN},}}"  # what a header can carry
 NAME_PATTERN = r"[\w.@-]{1,64}"
 UNNAMED = "default"
+HL7 = "hl7"  # what the logs call the sender of an HL7 order
 FORM = (
     f"Write each as NAME TOKEN. A token must be at least {SHORTEST_TOKEN} ASCII characters, with no spaces, "
     "and a name at most 64 letters, digits or any of _ . @ -"
@@ -97,6 +98,8 @@ def parse(text: str) -> tuple[list[Token], list[str]]:
             faults.append(f"line {number} does not end in a valid token")
         elif not re.fullmatch(NAME_PATTERN, name):
             faults.append(f"line {number} does not start with a valid name")
+        elif name == HL7:
+            faults.append(f"line {number} has the name {HL7}, which is kept for HL7 orders")
         elif secret in tokens:
             faults.append(f"line {number} repeats an earlier token")
         else:
