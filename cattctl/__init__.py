@@ -40,11 +40,13 @@ if TYPE_CHECKING:
     from cattctl.engine.engine import Engine, abandon
     from cattctl.engine.inputs import named
     from cattctl.engine.live import Moment, Stream
+    from cattctl.engine.outputs.html.served import report_thumbnail, served_report
     from cattctl.engine.outputs.index import Index, write_index
     from cattctl.engine.panel import Panel
     from cattctl.engine.pipeline import Stage
     from cattctl.engine.search import slides_in
     from cattctl.engine.slides import files_of
+    from cattctl.engine.slides.deep_zoom import DeepZoom
     from cattctl.engine.slides.dicom.accession import accession_of
     from cattctl.engine.tiling.regions import check_region
     from cattctl.evaluation.evaluate import evaluate
@@ -62,6 +64,7 @@ __all__ = [
     "CattctlError",
     "Comparison",
     "Curve",
+    "DeepZoom",
     "DeviceQueue",
     "Engine",
     "Episode",
@@ -99,6 +102,8 @@ __all__ = [
     "import_checkpoint",
     "named",
     "read_cases",
+    "report_thumbnail",
+    "served_report",
     "slides_in",
     "train",
     "write_index",
@@ -108,6 +113,7 @@ __all__ = [
 # decoder's process starts sooner without the engine.
 _ON_FIRST_USE = {
     "Comparison": "cattctl.training.compare",
+    "DeepZoom": "cattctl.engine.slides.deep_zoom",
     "DeviceQueue": "cattctl.engine.device_queue",
     "Engine": "cattctl.engine.engine",
     "Evaluation": "cattctl.evaluation.figures",
@@ -129,6 +135,8 @@ _ON_FIRST_USE = {
     "import_checkpoint": "cattctl.training.importing",
     "named": "cattctl.engine.inputs",
     "read_cases": "cattctl.cohort.case_table",
+    "report_thumbnail": "cattctl.engine.outputs.html.served",
+    "served_report": "cattctl.engine.outputs.html.served",
     "slides_in": "cattctl.engine.search",
     "train": "cattctl.training.train",
     "write_index": "cattctl.engine.outputs.index",

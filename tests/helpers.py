@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import zipfile
 from dataclasses import replace
 from functools import partial
@@ -87,6 +88,11 @@ def tissue(width, height, seed=0):
 
 def glass(width, height):
     return np.full((height, width, 3), GLASS, np.uint8)
+
+
+def undated(content):
+    """Return a file's bytes without the time that a report states, which is all that two runs' reports differ in."""
+    return re.sub(rb"<time .*?</time>", b"", content, count=1) if content.startswith(b"<!doctype html>") else content
 
 
 def write_slide(path, pixels, mpp=0.5, codec="ycbcr", side=128, downsamples=(1,), **tags):

@@ -90,6 +90,10 @@ class _ExportCommand(click.Command):
 )
 @click.option("--name", help="The model's name in results.  [default: the bundle's file name]")
 @click.option("--note", help="A notice to show whenever the model is loaded.")
+@click.option(
+    "--intended-use",
+    help="What the model is for: the specimens, the stain, the question and the user. Each report states it.",
+)
 @options.threads
 @click.option(
     "--encoder-from",

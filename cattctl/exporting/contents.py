@@ -86,6 +86,7 @@ class EncoderContents(Contents):
             fingerprint=self._fingerprint,
             licences={"encoder": self.encoder.entry.licence},
             note=self._options.note,
+            intended_use=self._options.intended_use,
         )
 
 
@@ -200,6 +201,7 @@ class SlideContents(Contents):
             card=training_summary.of_slide_run(self._folder, run),
             licences=self._licences(),
             note=self._options.note,
+            intended_use=self._options.intended_use,
         )
         if not self.encoder:
             return manifest
@@ -306,6 +308,7 @@ class ImageContents(Contents):
             card=training_summary.of_image_run(self._folder, run),
             licences={"backbone": run.licence},
             note=self._options.note,
+            intended_use=self._options.intended_use,
         )
 
     @cached_property

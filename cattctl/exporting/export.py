@@ -53,6 +53,7 @@ def export(
     specificity: float | str | None = None,
     name: str | None = None,
     note: str | None = None,
+    intended_use: str | None = None,
     encoder_from: PathLike | None = None,
     extractor: PathLike | None = None,
     weights: PathLike | None = None,
@@ -87,6 +88,7 @@ def export(
         specificity: The share of the other patients to clear, in place of `sensitivity`.
         name: The model's name in results. By default, that of the file.
         note: A notice to show whenever the model is loaded.
+        intended_use: What the model is for: the specimens, the stain, the question and the user. Each report states it.
         encoder_from: A bundle whose encoder to take as it is, for all its export targets, so that the two models can
             share a pass over each slide. It must be the encoder that made the run's features.
         extractor: The encoder's name or ONNX file, for a run that does not hold its own, or in place of a run.
@@ -125,6 +127,7 @@ def export(
         targets=_choices("target", target, list(TARGET_PRECISIONS)) or ("cpu",),
         calibrate=tuple(Request(each) for each in int8_inputs),
         note=note,
+        intended_use=(intended_use or "").strip() or None,
         progress=progress,
         cancel=cancel,
     )

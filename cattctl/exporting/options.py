@@ -25,6 +25,7 @@ class Options:
     targets: tuple[Target, ...] = ("cpu",)
     calibrate: tuple[Request, ...] = ()  # the slides or images that set the INT8 ranges
     note: str | None = None
+    intended_use: str | None = None
     builds_plans: bool = True  # whether TensorRT builds its plans now, if it is a target
     borrowed: frozenset[tuple[str, Target]] | None = None  # the only graphs that another's bundle or ONNX file can give
     progress: Progress | None = None

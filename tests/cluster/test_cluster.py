@@ -20,7 +20,7 @@ from cattctl import CattctlError
 from cattctl.cli import machines, main
 from cattctl.cluster.shares import Shares, share_out
 from tests.formats import write_dicom
-from tests.helpers import cattctl, json_lines, tissue
+from tests.helpers import cattctl, json_lines, tissue, undated
 from tests.ray_nodes import two_nodes
 
 CODE = "--class-code", "tumour", "108369006", "SCT", "Neoplasm"
@@ -55,12 +55,13 @@ def untimed(results):
 
 
 def contents(folder):
-    """Only a result's seconds may differ, and so the hash of it in its receipt."""
+    """Only a result's seconds and its report's date may differ, and so the hashes in its receipt."""
 
     def read(path):
         if path.name == ".complete":
             return json.loads(path.read_bytes())["key"]
-        return untimed([json.loads(path.read_bytes())]) if path.name == "result.json" else path.read_bytes()
+        content = path.read_bytes()
+        return untimed([json.loads(content)]) if path.name == "result.json" else undated(content)
 
     return {str(path.relative_to(folder)): read(path) for path in Path(folder).rglob("*") if path.is_file()}
 

@@ -15,7 +15,18 @@ from cattctl.engine.encoder import Encoder
 from cattctl.engine.head import Head
 from cattctl.engine.shared_bags import SharedBags
 from tests.formats import write_dicom
-from tests.helpers import TILE, assert_fits_the_schema, cattctl, codes, json_lines, renamed, reseal, retiled, tissue
+from tests.helpers import (
+    TILE,
+    assert_fits_the_schema,
+    cattctl,
+    codes,
+    json_lines,
+    renamed,
+    reseal,
+    retiled,
+    tissue,
+    undated,
+)
 
 SETTINGS = {"backend": "cpu", "threads": 2}
 
@@ -91,7 +102,7 @@ def test_each_model_gives_exactly_what_it_gives_alone(panel, models, slide, tmp_
         assert_fits_the_schema(result.to_dict())
         for name in ("heatmap.png", "tiles.geojson", "report.html"):
             ours, theirs = ((tmp_path / run / result.slide / name).read_bytes() for run in ("together", "alone"))
-            assert ours == theirs, name
+            assert undated(ours) == undated(theirs), name
 
 
 def test_one_encoder_is_loaded_once_and_a_slide_is_read_and_encoded_once_for_it(panel, pair, slide, monkeypatch):

@@ -18,7 +18,7 @@ import pytest
 
 from cattctl import Cancelled, Engine
 from cattctl.engine.slides.isolation import decoders
-from tests.helpers import TILE, cattctl, codes, json_lines, retiled
+from tests.helpers import TILE, cattctl, codes, json_lines, retiled, undated
 
 # In the decoder's process, a slide's name says how to fail.
 FAULTY = """
@@ -139,10 +139,10 @@ def test_ctrl_c_that_another_thread_receives_still_stops_a_hung_slide(bundle, na
 
 
 def contents(folder):
-    """Return all but how long each slide took, which the receipt's hashes follow."""
+    """Return all but when each slide was scored and how long it took, which the receipt's hashes follow."""
     # A killed run's temporary files stay until they are a day old.
     files = [path for path in folder.rglob("*") if path.is_file() and path.suffix != ".partial"]
-    found = {str(path.relative_to(folder)): path.read_bytes() for path in files}
+    found = {str(path.relative_to(folder)): undated(path.read_bytes()) for path in files}
     for name in found:
         if name.endswith("result.json"):
             found[name] = json.loads(found[name]) | {"seconds": None}

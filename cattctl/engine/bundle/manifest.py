@@ -307,6 +307,7 @@ class Manifest:
     card: TrainingSummary | None = None
     licences: dict[str, str] = field(default_factory=dict)
     note: str | None = None
+    intended_use: str | None = None  # as its maker stated it
     members: dict[str, str] = field(default_factory=dict)  # the SHA-256 of each other file in the bundle
     producer: str = f"cattctl {VERSION}"
     format: int = FORMAT

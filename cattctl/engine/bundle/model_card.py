@@ -10,9 +10,10 @@ from typing import Any, Self
 from cattctl.aliases import MEASURED_PRECISIONS, PathLike
 from cattctl.engine.bundle.archive import Bundle
 from cattctl.engine.bundle.calibration import Calibration
-from cattctl.engine.bundle.manifest import Estimate, Graph, Manifest, TrainingSummary
+from cattctl.engine.bundle.manifest import Graph, Manifest, TrainingSummary
 from cattctl.engine.bundle.rules import RiskRule, ValueRule, number_text
 from cattctl.engine.bundle.tasks import MultiLabel, Survival, task_of
+from cattctl.engine.bundle.validation import describe_estimate, describe_metric
 
 Lines = list[tuple[str, str]]  # a title and a text each
 
@@ -44,6 +45,7 @@ class ModelCard:
         warnings: What a reader of those figures, or a user of the bundle, should know.
         licences: The licence of each part that others made.
         note: The notice that its maker added.
+        intended_use: What its maker says that it is for. It is None if they did not say.
 
     Example:
         card = ModelCard.read("model.catt")
@@ -67,6 +69,7 @@ class ModelCard:
         self.warnings = [*(summary.warnings if summary else ()), *_licence_warnings(manifest)]
         self.licences = manifest.licences
         self.note = manifest.note
+        self.intended_use = manifest.intended_use
 
     @classmethod
     def read(cls, path: PathLike) -> Self:
@@ -83,6 +86,8 @@ class ModelCard:
         """Return the title and the text of each line that `cattctl info` prints."""
         manifest = self._manifest
         lines = [("Model", f"{self.name}, which {WHAT_EACH_KIND_DOES[self.kind]}")]
+        if self.kind != "encoder" or self.intended_use:
+            lines.append(("Intended use", self.intended_use or "not stated. `export --intended-use` states one"))
         lines += _head_lines(manifest)
         lines += _operating_point_lines(manifest)
         lines += _unit_lines(manifest)
@@ -155,16 +160,9 @@ def _operating_point_lines(manifest: Manifest) -> Lines:
     patients = f"{point.positives:,} {origin} patients with it and {point.negatives:,} without"
     return [
         ("Operating point", f"set for {point.goal}, on {patients}"),
-        ("Sensitivity", _describe_estimate(point.sensitivity)),
-        ("Specificity", _describe_estimate(point.specificity)),
+        ("Sensitivity", describe_estimate(point.sensitivity)),
+        ("Specificity", describe_estimate(point.specificity)),
     ]
-
-
-def _describe_estimate(estimate: Estimate) -> str:
-    if not estimate.interval:
-        return f"{estimate.value:.3f}"
-    low, high = estimate.interval
-    return f"{estimate.value:.3f} (95% interval {low:.3f} to {high:.3f})"
 
 
 def _unit_lines(manifest: Manifest) -> Lines:
@@ -227,17 +225,14 @@ def _counted(count: int, thing: str) -> str:
 
 
 def _describe_metrics(summary: TrainingSummary) -> str:
-    shown = []
-    for name, figure in summary.metrics.items():
-        if name in HEADLINE_METRICS + NUMERIC_METRICS:
-            deviation = "" if summary.folds == 1 else f" ± {figure['std']:.3f}"  # one split has none
-            shown.append(f"{name} {figure['mean']:.3f}{deviation}")
+    names = [name for name in summary.metrics if name in HEADLINE_METRICS + NUMERIC_METRICS]
+    shown = [f"{name} {describe_metric(summary, name)}" for name in names]
     return ", ".join(shown) or "not measured: the run had no folds"
 
 
 def _describe_sites(summary: TrainingSummary) -> str:
     estimate = summary.sites_held_out_auc
-    text = f"auc {_describe_estimate(estimate)}" if estimate else "not measured"
+    text = f"auc {describe_estimate(estimate)}" if estimate else "not measured"
     if summary.site_alone_auc is not None:
         text += f"; the site alone, without the slide, gives auc {summary.site_alone_auc:.3f}"
     return text

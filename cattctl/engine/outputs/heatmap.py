@@ -1,5 +1,7 @@
 """Each tile's evidence over the slide's thumbnail, with a key and a scale bar."""
 
+from dataclasses import dataclass
+
 import numpy as np
 from PIL import Image, ImageDraw
 
@@ -24,6 +26,17 @@ BAR_HEIGHT = 14
 SMALLEST_MAP = 720  # A smaller thumbnail is enlarged.
 HATCH_PERIOD = 10  # from one stripe to the next, over the tiles that were not looked at
 HATCH_STRIPE = 3
+
+
+@dataclass(frozen=True)
+class HeatGrid:
+    """RGBA pictures with a pixel for each cell of a slide's grid. `x`, `y` and `pitch` are in level-0 pixels."""
+
+    x: int
+    y: int
+    pitch: float
+    heat: Image.Image
+    skipped: Image.Image | None  # opaque where an early stop left a tile out
 
 
 def draw_heatmap(positions: TilePositions, score: Score, result: Result) -> Image.Image:
@@ -64,9 +77,7 @@ def overlay(thumbnail: Thumbnail, positions: TilePositions, heat: Heat) -> Image
 
 def heat_layer(thumbnail: Thumbnail, positions: TilePositions, heat: Heat, opacity: float) -> Image.Image:
     """Return the tiles' colours as an RGBA picture of the thumbnail's size. `opacity` is that of the strongest."""
-    alphas = 255 * opacity * np.interp(heat.strength, (0, 1), (FAINTEST, 1))
-    colours = np.column_stack([heat.tile_colours(), alphas]).astype(np.uint8)
-
+    colours = _tile_colours(heat, opacity)
     pixels = np.zeros((thumbnail.image.height, thumbnail.image.width, 4), np.uint8)
     if positions.skipped is not None:
         hatching = _hatching(thumbnail.image.size, opacity)
@@ -75,6 +86,31 @@ def heat_layer(thumbnail: Thumbnail, positions: TilePositions, heat: Heat, opaci
     for square, colour in zip(_squares(thumbnail, positions.coords, positions.span), colours, strict=True):
         pixels[square] = colour
     return Image.fromarray(pixels)
+
+
+def heat_grid(positions: TilePositions, heat: Heat) -> HeatGrid:
+    """Return the tiles' colours on their own grid, from the first row and column that has tissue to the last."""
+    pitch = positions.pitch or positions.span
+    skipped = positions.skipped
+    tissue = positions.coords if skipped is None else np.concatenate([positions.coords, skipped])
+    corner = tissue.min(0)
+    width, height = np.rint((tissue.max(0) - corner) / pitch).astype(int) + 1
+
+    def picture(coords: Points, colours: Pixels | int) -> Image.Image:
+        columns, rows = np.rint((coords - corner) / pitch).astype(int).T
+        pixels = np.zeros((height, width, 4), np.uint8)
+        pixels[rows, columns] = colours
+        return Image.fromarray(pixels)
+
+    x, y = corner.tolist()
+    scored = picture(positions.coords, _tile_colours(heat, opacity=1))
+    return HeatGrid(x, y, pitch, scored, None if skipped is None else picture(skipped, 255))
+
+
+def _tile_colours(heat: Heat, opacity: float) -> Pixels:
+    """Return a row of RGBA for each tile. `opacity` is that of the strongest."""
+    alphas = 255 * opacity * np.interp(heat.strength, (0, 1), (FAINTEST, 1))
+    return np.column_stack([heat.tile_colours(), alphas]).astype(np.uint8)
 
 
 def _squares(thumbnail: Thumbnail, coords: Points, span: int) -> list[tuple[slice, slice]]:

@@ -1,10 +1,12 @@
 """Pages for people. Each is one file that works offline, and escapes all that is put in it."""
 
 from contextlib import suppress
+from datetime import datetime
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from cattctl.engine.bundle.validation import validation_of
 from cattctl.engine.outputs import wording
 from cattctl.engine.outputs.label_answers import label_answers, word_labels
 
@@ -17,8 +19,9 @@ OUR_MARK = b'name="generator" content="cattctl"'  # near the start of page.html
 
 
 def render(page: str, **values: object) -> str:
-    """Fill in one of the templates beside this module."""
-    return _templates().get_template(page).render(words=STATUS_WORDS, **values)
+    """Fill in one of the templates beside this module. A report is made as soon as its score is, so it is dated now."""
+    now = datetime.now().astimezone()
+    return _templates().get_template(page).render(words=STATUS_WORDS, now=now, **values)
 
 
 def is_our_page(path: Path) -> bool:
@@ -43,4 +46,5 @@ def _templates() -> "Environment":
         templates.filters[words.__name__] = words
     templates.filters["label_answers"] = label_answers
     templates.filters["word_labels"] = word_labels
+    templates.filters["validation"] = validation_of
     return templates

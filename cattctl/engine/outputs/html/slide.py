@@ -1,10 +1,8 @@
 """One slide's report, for the pathologist."""
 
-import base64
-import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.resources import files
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -12,11 +10,12 @@ from PIL import Image
 from cattctl.aliases import Pixels, Points
 from cattctl.engine.bundle.manifest import Manifest
 from cattctl.engine.head import Score, strongest_tiles
-from cattctl.engine.outputs.colours import NEUTRAL, SLATE, Colour, negative_class, score_heat
+from cattctl.engine.outputs.colours import NEUTRAL, SLATE, Colour, Heat, negative_class, score_heat
 from cattctl.engine.outputs.drawing import early_stop_notice
-from cattctl.engine.outputs.heatmap import heat_layer
+from cattctl.engine.outputs.heatmap import heat_grid, heat_layer
 from cattctl.engine.outputs.html import render
 from cattctl.engine.outputs.html.pictures import data_url
+from cattctl.engine.outputs.html.scripts import policy_hash, script_of
 from cattctl.engine.tiling.positions import TilePositions
 from cattctl.engine.tiling.thumbnail import Thumbnail
 from cattctl.results import Result, TopTile
@@ -43,6 +42,7 @@ class Viewer:
     heat_url: str
     colours: dict[str, Colour]
     galleries: list[Gallery]
+    layout: dict[str, Any]  # what zoom.js needs, if the report is served
 
 
 def slide_report(
@@ -52,9 +52,7 @@ def slide_report(
 
     Another `page` extends slide.html, and may take `more` values.
     """
-    script = (files(__package__) / "viewer.js").read_text("utf-8")
-    # The page's policy lets no script run but the one with this hash.
-    script_hash = "sha256-" + base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    script = script_of("ruler.js", "viewer.js")
     return render(
         page,
         result=result,
@@ -65,7 +63,7 @@ def slide_report(
         slate=SLATE,
         version=VERSION,
         script=script,
-        script_hash=script_hash,
+        script_hash=policy_hash(script),
         **more,
     )
 
@@ -83,7 +81,26 @@ def slide_viewer(positions: TilePositions, score: Score, read_close_ups: ReadClo
 
     heat = score_heat(score)
     layer = heat_layer(positions.thumbnail, positions, heat, opacity=1)
-    return Viewer(positions.thumbnail, data_url(positions.thumbnail.image), data_url(layer), heat.colours, galleries)
+    layout = _layout(positions, heat, corners)
+    thumbnail = positions.thumbnail
+    return Viewer(thumbnail, data_url(thumbnail.image), data_url(layer), heat.colours, galleries, layout)
+
+
+def _layout(positions: TilePositions, heat: Heat, shown: Points) -> dict[str, Any]:
+    """Say where the thumbnail, the heat and the galleries' tiles lie, in level-0 pixels.
+
+    The heat's layer is rounded to the thumbnail's pixels, which at full power would be far off. The grid is exact.
+    """
+    thumbnail = positions.thumbnail
+    assert thumbnail
+    grid = heat_grid(positions, heat)
+    skipped_url = data_url(grid.skipped) if grid.skipped else None
+    return {
+        "mpp": positions.mpp,
+        "thumbnail": {"x": thumbnail.x, "y": thumbnail.y, "width": thumbnail.image.width * thumbnail.scale},
+        "grid": {"x": grid.x, "y": grid.y, "pitch": grid.pitch, "heat": data_url(grid.heat), "skipped": skipped_url},
+        "tiles": shown.tolist(),
+    }
 
 
 def _tiles_to_show(positions: TilePositions, score: Score) -> dict[str, list[TopTile]]:

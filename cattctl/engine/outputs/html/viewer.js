@@ -1,12 +1,7 @@
 // Zooms and moves the slide in a report, and shows a gallery's tile when it is chosen.
 
 const MOST_ZOOM = 16;
-const LONGEST_RULER = 140; // pixels of the screen
 const TILES_ACROSS = 12; // in view, after a tile is chosen
-
-const one = (selector) => document.querySelector(selector);
-const all = (selector) => [...document.querySelectorAll(selector)];
-const clamp = (value, least, most) => Math.min(Math.max(value, least), most);
 
 const map = one("#map");
 const view = map.viewBox.baseVal; // the part that is shown, in pixels of the thumbnail
@@ -15,6 +10,7 @@ const whole = { width: view.width, height: view.height };
 const currentZoom = () => whole.width / view.width;
 const currentCentre = () => ({ x: view.x + view.width / 2, y: view.y + view.height / 2 });
 const screenPixelsInOne = () => map.getScreenCTM().a;
+const showScale = () => drawRuler(map.dataset.microns / screenPixelsInOne());
 
 // Centre the view on a point, as far as the slide's edges allow.
 function show(x, y, wantedZoom) {
@@ -23,7 +19,7 @@ function show(x, y, wantedZoom) {
   view.height = whole.height / zoom;
   view.x = clamp(x - view.width / 2, 0, whole.width - view.width);
   view.y = clamp(y - view.height / 2, 0, whole.height - view.height);
-  drawRuler();
+  showScale();
 }
 
 // Zoom so that `point` stays where it is on the screen.
@@ -34,17 +30,6 @@ function zoomBy(step, point = currentCentre()) {
   show(point.x + (centre.x - point.x) * shrink, point.y + (centre.y - point.y) * shrink, zoom);
 }
 
-// Draw the longest ruler of a round length that fits.
-function drawRuler() {
-  const micronsInAPixel = map.dataset.microns / screenPixelsInOne();
-  const longest = LONGEST_RULER * micronsInAPixel;
-  const power = 10 ** Math.floor(Math.log10(longest));
-  const microns = [5, 2, 1].map((step) => step * power).find((length) => length <= longest);
-  const ruler = one("#ruler");
-  ruler.style.width = `${microns / micronsInAPixel}px`;
-  ruler.textContent = microns < 1000 ? `${microns} µm` : `${microns / 1000} mm`;
-}
-
 // Find the tile on the slide, and open its close-up if it has one.
 function choose(button, mark) {
   all(".chosen").forEach((element) => element.classList.remove("chosen"));
@@ -52,11 +37,7 @@ function choose(button, mark) {
   mark.classList.add("chosen");
   const tile = mark.getBBox();
   show(tile.x + tile.width / 2, tile.y + tile.height / 2, whole.width / tile.width / TILES_ACROSS);
-  const closeUp = button.querySelector("img");
-  if (closeUp) {
-    one("dialog img").src = closeUp.src;
-    one("dialog").showModal();
-  }
+  enlarge(button);
 }
 
 map.onwheel = (event) => {
@@ -82,5 +63,5 @@ all(".tiles button").forEach((button, number) => {
   button.onclick = () => choose(button, marks[number]);
 });
 
-window.onresize = drawRuler;
-drawRuler();
+window.onresize = showScale;
+showScale();
