@@ -7,7 +7,7 @@ sha256=6f30092cef9fb839779646608f4ee14ae3cbac989c47fa05e841b0841f09878e
 name=libjpeg-turbo-$version
 
 if [ "$(uname -m)" = x86_64 ]; then
-  dnf install -y nasm # it assembles the SIMD code. Arm's is written in C
+  dnf install -y --enablerepo=powertools nasm # it assembles the SIMD code. Arm's is written in C
 fi
 
 cd "$(mktemp -d)"
@@ -17,7 +17,7 @@ tar -xzf "$name.tar.gz"
 
 # Without REQUIRE_SIMD, a missing assembler gives only a warning, and a much slower library.
 cmake -S "$name" -B build -DCMAKE_BUILD_TYPE=Release -DREQUIRE_SIMD=ON \
-  -DCMAKE_INSTALL_PREFIX=/opt/libjpeg-turbo -DCMAKE_INSTALL_LIBDIR=lib \
+  -DCMAKE_INSTALL_PREFIX=/opt/libjpeg-turbo -DCMAKE_INSTALL_LIBDIR=/opt/libjpeg-turbo/lib \
   -DENABLE_STATIC=OFF -DWITH_TURBOJPEG=OFF -DWITH_TOOLS=OFF -DWITH_TESTS=OFF
 cmake --build build --parallel "$(nproc)"
 cmake --install build
