@@ -144,3 +144,14 @@ def test_a_wheel_for_other_machines_is_not_built_without_the_core(tmp_path):
     done = call(*command, cwd=copy_source(tmp_path), check=False, CC="false", CATTCTL_REQUIRE_CORE="1")
     assert done.returncode
     assert "false" in done.stderr.splitlines()[-1]
+
+
+def test_a_core_with_the_headers_of_another_libjpeg_counts_as_missing(tmp_path):
+    """That happens beside conda's libjpeg. Such a core would call every tile damaged."""
+    (tmp_path / "jpeglib.h").write_text(
+        "#include_next <jpeglib.h>\n#undef JPEG_LIB_VERSION\n#define JPEG_LIB_VERSION 90\n"
+    )
+    source = copy_source(tmp_path / "source")
+    call(sys.executable, "setup.py", "build_ext", "--build-lib", tmp_path, cwd=source, CPPFLAGS=f"-I{tmp_path}")
+    problem = call(sys.executable, "-c", "import _core", cwd=tmp_path / "cattctl/engine/slides", check=False).stderr
+    assert "ImportError: Wrong JPEG library version" in problem

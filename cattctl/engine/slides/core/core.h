@@ -41,6 +41,8 @@ typedef struct {
     int strip_scale; /* 0 for tiles. Strips are decoded 1, 2, 4 or 8 times smaller than they are stored */
 } Codec;
 
+/* Fails if the libjpeg that was loaded is not the one whose headers the core was compiled with. */
+bool check_libjpeg(Error *error);
 bool decode_jpeg(const Codec *codec, const uint8_t *data, size_t size, uint8_t *rgb, Error *error);
 /* `data` holds the header and the strip, which take `size` bytes, and then STRIP_PADDING zeros. */
 bool decode_strip(const Codec *codec, const uint8_t *data, size_t size, uint8_t *rgb, Error *error);

@@ -170,6 +170,14 @@ static bool decode(Decompress *decompress, const Codec *codec, const uint8_t *da
     return decoded;
 }
 
+static bool decompress_nothing(Decoder *decoder, const Codec *codec, const uint8_t *data, size_t size, uint8_t *rgb) {
+    (void)decoder, (void)codec, (void)data, (void)size, (void)rgb;
+    return true;
+}
+
+/* libjpeg compares its version with that of the headers whenever a decoder is made. */
+bool check_libjpeg(Error *error) { return decode(decompress_nothing, NULL, NULL, 0, NULL, error); }
+
 /* Zeros are valid codes, so libjpeg would make pixels of a tile that was only partly copied. */
 static bool ends_in_zeros(const uint8_t *data, size_t size) {
     size_t end = size;

@@ -104,4 +104,10 @@ static PyMethodDef methods[] = {
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_core", .m_methods = methods};
 
-PyMODINIT_FUNC PyInit__core(void) { return PyModuleDef_Init(&definition); }
+/* With the wrong libjpeg every tile would pass for damaged, so the core counts as missing instead. */
+PyMODINIT_FUNC PyInit__core(void) {
+    Error error;
+    if (!check_libjpeg(&error))
+        return PyErr_Format(PyExc_ImportError, "%s", error.message);
+    return PyModuleDef_Init(&definition);
+}
