@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.peers.laboratory import Laboratory
 from tests.peers.orthanc import Orthanc
 from tests.peers.seaweedfs import SeaweedFS
 from tests.peers.storescp import Storescp
@@ -46,3 +47,14 @@ def locked_orthanc(tmp_path_factory):
 def storescp(tmp_path_factory):
     with Storescp(tmp_path_factory.mktemp("storescp")) as peer:
         yield peer
+
+
+@pytest.fixture(scope="session")
+def session_laboratory(tmp_path_factory):
+    with Laboratory(tmp_path_factory.mktemp("laboratory")) as peer:
+        yield peer
+
+
+@pytest.fixture
+def laboratory(session_laboratory):
+    return _emptied(session_laboratory)
