@@ -16,6 +16,8 @@ EXTRAS = PROJECT["optional-dependencies"]
 USERS_EXTRAS = EXTRAS.keys() - {"dev", "bench"}
 # These distributions only choose another, which holds the module.
 MODULES_OF_METAPACKAGES = {"tensorrt_rtx": ["tensorrt-rtx"]}
+# Debian's own Python runs this peer, with a package of Debian's.
+SYSTEM_IMPORTS = {("tests/peers/laboratory_program.py", "hl7")}
 
 
 def nodes_in(*folders):
@@ -49,7 +51,7 @@ def test_every_imported_package_is_declared(folders, extras):
     for path, node in nodes_in(*folders):
         for module in modules_imported_by(node):
             package = module.partition(".")[0]
-            if package in own or package in sys.stdlib_module_names:
+            if package in own or package in sys.stdlib_module_names or (path.as_posix(), package) in SYSTEM_IMPORTS:
                 continue
             if declared.isdisjoint(map(canonicalize_name, providers.get(package, [package]))):
                 undeclared[package] = str(path)
