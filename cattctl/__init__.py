@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 from cattctl.aliases import Progress
-from cattctl.errors import EXTRAS, Cancelled, CattctlError, UsageError, is_installed, require_extra
+from cattctl.errors import EXTRAS, Cancelled, CattctlError, StoreError, UsageError, is_installed, require_extra
 from cattctl.results import (
     CaseRequest,
     CaseSlide,
@@ -48,6 +48,9 @@ if TYPE_CHECKING:
     from cattctl.engine.slides import files_of
     from cattctl.engine.slides.deep_zoom import DeepZoom
     from cattctl.engine.slides.dicom.accession import accession_of
+    from cattctl.engine.stores.address import is_url
+    from cattctl.engine.stores.contents import StoredSlide
+    from cattctl.engine.stores.stores import RemoteSlide, Stores, dicomweb_client, dicomweb_session
     from cattctl.engine.tiling.regions import check_region
     from cattctl.evaluation.evaluate import evaluate
     from cattctl.evaluation.figures import Evaluation
@@ -78,6 +81,7 @@ __all__ = [
     "Progress",
     "Quality",
     "Reason",
+    "RemoteSlide",
     "Request",
     "Result",
     "Run",
@@ -85,6 +89,9 @@ __all__ = [
     "Seconds",
     "Stage",
     "Status",
+    "StoreError",
+    "StoredSlide",
+    "Stores",
     "Stream",
     "Ticket",
     "TileArrays",
@@ -96,10 +103,13 @@ __all__ = [
     "accession_of",
     "check_region",
     "compare",
+    "dicomweb_client",
+    "dicomweb_session",
     "evaluate",
     "export",
     "files_of",
     "import_checkpoint",
+    "is_url",
     "named",
     "read_cases",
     "report_thumbnail",
@@ -121,18 +131,24 @@ _ON_FIRST_USE = {
     "ModelCard": "cattctl.engine.bundle.model_card",
     "Moment": "cattctl.engine.live",
     "Panel": "cattctl.engine.panel",
+    "RemoteSlide": "cattctl.engine.stores.stores",
     "Run": "cattctl.runs",
     "Stage": "cattctl.engine.pipeline",
+    "StoredSlide": "cattctl.engine.stores.contents",
+    "Stores": "cattctl.engine.stores.stores",
     "Stream": "cattctl.engine.live",
     "Ticket": "cattctl.engine.device_queue",
     "abandon": "cattctl.engine.engine",
     "accession_of": "cattctl.engine.slides.dicom.accession",
     "check_region": "cattctl.engine.tiling.regions",
     "compare": "cattctl.training.compare",
+    "dicomweb_client": "cattctl.engine.stores.stores",
+    "dicomweb_session": "cattctl.engine.stores.stores",
     "evaluate": "cattctl.evaluation.evaluate",
     "export": "cattctl.exporting.export",
     "files_of": "cattctl.engine.slides",
     "import_checkpoint": "cattctl.training.importing",
+    "is_url": "cattctl.engine.stores.address",
     "named": "cattctl.engine.inputs",
     "read_cases": "cattctl.cohort.case_table",
     "report_thumbnail": "cattctl.engine.outputs.html.served",

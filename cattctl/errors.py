@@ -8,7 +8,7 @@ from importlib.util import find_spec
 EXTRAS = {
     "train": ("torch", "torchvision", "timm", "onnx", "onnxscript", "safetensors", "huggingface_hub"),
     "serve": ("fastapi", "uvicorn", "prometheus_client", "itsdangerous"),
-    "s3": ("obstore",),
+    "s3": ("botocore",),
     "archive": ("dicomweb_client", "pynetdicom", "highdicom"),
     "hl7": ("hl7apy",),
     "dicom": ("highdicom",),
@@ -47,6 +47,28 @@ class Rejected(CattctlError):
 
     def __str__(self) -> str:
         return self.message
+
+
+class StoreError(CattctlError):
+    """A slide cannot be had from an S3 or DICOMweb store. `code` is the reason code of its result.
+
+    Its message holds no address, no credentials, and nothing that a server sent.
+    """
+
+    UNASKED = ("store_down", "store_refused")  # the codes that say nothing of the slide itself
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether trying again may help. The result is then an `error`, and otherwise `rejected`."""
+        return self.code in (*self.UNASKED, "slide_changed", "incomplete_series", "no_room")
 
 
 class DecoderFailed(CattctlError):

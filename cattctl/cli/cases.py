@@ -30,7 +30,7 @@ case_options = options.together(
 
 def cases_to_score(
     table: Path | None,
-    inputs: Sequence[Path],
+    inputs: Sequence[Path | str],
     id_column: str | None,
     case_column: str | None,
     shard: machines.Shard | None,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
-from cattctl.cli import machines, options
+from cattctl.cli import machines, options, stores
 from cattctl.cli.cases import case_options, cases_to_score
 from cattctl.cli.console import ProgressBar
 from cattctl.cli.video_lines import describe_video
@@ -20,7 +20,7 @@ from cattctl.engine.outputs.index import index_in, write_index
 from cattctl.engine.outputs.label_answers import was_judged, word_labels
 from cattctl.engine.outputs.wording import few_points, percent, time_text, word_numbers
 from cattctl.engine.panel import Panel
-from cattctl.engine.search import requests_for
+from cattctl.engine.search import names_a_folder, requests_for
 from cattctl.engine.video.sampling import DEFAULT_FPS
 from cattctl.errors import refuse_settings
 from cattctl.results import Quality, Result
@@ -41,7 +41,7 @@ REMEDIES = {
 
 
 @click.command()
-@click.argument("inputs", nargs=-1, type=options.ANY_PATH, metavar="INPUT...")
+@click.argument("inputs", nargs=-1, type=stores.PATH_OR_URL, metavar="INPUT...")
 @click.option(
     "--model",
     "-m",
@@ -64,6 +64,7 @@ REMEDIES = {
 @options.early_stop
 @click.option("--fps", type=float, help=f"How many frames a second of a video to score.  [default: {DEFAULT_FPS:g}]")
 @options.isolation
+@stores.download_options
 @options.profile
 @machines.options
 @click.option(
@@ -74,7 +75,7 @@ REMEDIES = {
     help="A class's code in DICOM reports. Repeat it for each class. With several models, give CLASS as MODEL/CLASS.",
 )
 def infer(
-    inputs: tuple[Path, ...],
+    inputs: tuple[Path | str, ...],
     models: tuple[Path, ...],
     output: Path | None,
     overwrite: bool,
@@ -91,7 +92,11 @@ def infer(
     class_code: tuple[tuple[str, ...], ...],
     **runtime: Any,
 ) -> None:
-    """Score slides, feature files, images, videos, or folders of them."""
+    """Score slides, feature files, images, videos, or folders of them.
+
+    A slide or a folder may also be an s3:// URL, or the URL of a DICOMweb series, study or archive.
+    """
+    runtime["stores"] = stores.take_stores(runtime)
     are_several = len(models) > 1
     if cases:
         refuse_settings("with --cases", ray=ray, early_stop=runtime["early_stop"] or None, class_code=class_code)
@@ -114,7 +119,9 @@ def infer(
         images = _scores_images(engine)
         if images:
             refuse_settings("with a bundle for images", slide_mpp=slide_mpp, roi=roi)
-        requests = requests_for(inputs, features=True, images=images, slide_mpp=slide_mpp, roi=roi)
+        requests = requests_for(
+            inputs, features=True, images=images, slide_mpp=slide_mpp, roi=roi, stores=runtime["stores"]
+        )
         if shard:
             requests = shards.shard(requests, *shard)
         results = _one_by_one(engine.infer_many(requests, output=output, resume=not overwrite, progress=bar))
@@ -123,9 +130,11 @@ def infer(
         print_results(results, bar, stdout, as_json=as_json)
 
 
-def is_batch(inputs: tuple[Path, ...]) -> bool:
+def is_batch(inputs: tuple[Path | str, ...]) -> bool:
     """Tell whether the user named a folder, or several inputs."""
-    return len(inputs) > 1 or inputs[0].is_dir()
+    first = inputs[0]
+    is_folder = names_a_folder(first) if isinstance(first, str) else first.is_dir()
+    return len(inputs) > 1 or is_folder
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from cattctl.cli import access_options, console, daemon, options
+from cattctl.cli import access_options, console, daemon, options, stores
 from cattctl.errors import require_extra
 from cattctl.service.delivery.destination import Destination
 
@@ -37,6 +37,7 @@ from cattctl.service.delivery.destination import Destination
 )
 @click.option("--host", default="127.0.0.1", help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, help="The port to listen on. 0 takes a free one.")
+@stores.serve_options
 @access_options.group
 @click.option(
     "--max-queue", type=options.COUNT, default=100, help="The most unfinished jobs. Another is refused with status 429."
@@ -66,7 +67,8 @@ def serve(
 
     access = access_options.take_access(state.resolve(), settings)
     real_roots = [root.resolve() for root in roots]
-    storage = Settings(state.resolve(), real_roots, max_queue, keep_days, destinations)
+    settings["stores"] = stores.take_stores(settings, state.resolve())
+    storage = Settings(state.resolve(), real_roots, max_queue, keep_days, destinations, stores=settings["stores"])
     max_upload = round(max_upload_mb * 1e6)
     with console.timed_notices(), daemon.until_stopped():
         server.serve(models, storage, access, max_upload=max_upload, **settings)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import ray
 from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
 
-from cattctl import CattctlError, Progress, Request, Result, __version__, named
+from cattctl import CattctlError, Progress, Request, Result, __version__, is_url, named
 from cattctl.cluster.connection import connected
 from cattctl.cluster.shares import share_out
 from cattctl.cluster.worker import Answer, Loaded, Worker
@@ -202,4 +202,5 @@ class Cluster:
 def _with_absolute_paths(request: Request) -> Request:
     """Make the request's paths absolute, since a worker has another working folder."""
     roi = Path(request.roi).absolute() if request.roi else None
-    return replace(request, path=Path(request.path).absolute(), roi=roi)
+    path = request.path if is_url(request.path) else Path(request.path).absolute()
+    return replace(request, path=path, roi=roi)

@@ -16,7 +16,9 @@ from cattctl.cohort.patients import PATIENT
 from cattctl.cohort.rows import distinct_entries, require_readable, require_rows
 from cattctl.cohort.slide_rows import ID, ID_HEADINGS, mpp_in
 from cattctl.cohort.tables import MAX_LISTED, Columns, Row, scan_table
-from cattctl.engine.search import requests_for
+from cattctl.engine.search import names_a_folder, requests_for
+from cattctl.engine.stores.address import is_url
+from cattctl.engine.stores.stores import Stores
 from cattctl.errors import CattctlError, UsageError, listed
 from cattctl.results import CaseRequest, Request
 
@@ -43,7 +45,8 @@ def read_cases(
 
     Args:
         table: A CSV or .xlsx with the columns `slide_id` and `case_id` or `patient_id`, and perhaps `mpp`.
-        inputs: Where the slides or feature files are: folders, files or an .npz. The default is the table's folder.
+        inputs: Where the slides or feature files are: folders, files, an .npz, or URLs in a store. The default is
+            the table's folder.
         id_column: The table's column of file names, if it is not `slide_id`.
         case_column: Its column of cases, if it has none of the usual headings, or has several.
 
@@ -56,7 +59,13 @@ def read_cases(
     """
     path = Path(table)
     cases = _read_table(path, id_column, case_column)
-    found = _find_files(cases, [Path(place) for place in inputs] or [path.parent])
+    urls = [str(place) for place in inputs if is_url(place)]
+    if urls and len(urls) < len(inputs):
+        raise UsageError("The slides of a table of cases must all be on the disk, or all in stores.")
+    if urls:
+        found = _find_in_stores(cases, urls)
+    else:
+        found = _find_files(cases, [Path(place) for place in inputs] or [path.parent])
 
     slides_of = defaultdict[str, list[Case]](list)
     for case in cases:
@@ -137,7 +146,27 @@ def _find_files(cases: Sequence[Case], inputs: Sequence[Path]) -> dict[Case, Req
     folders = [os.path.abspath(place if place.is_dir() else place.parent) for place in inputs]  # noqa: PTH100
     root = Path(os.path.commonpath(folders))
     entries = [_entry_of(request, root) for request in requests_for(inputs, features=True)]
-    cohort = match_cases(cases, inputs[0] if len(inputs) == 1 else root, list(dict.fromkeys(entries)))
+    return _match(cases, inputs[0] if len(inputs) == 1 else root, entries)
+
+
+def _find_in_stores(cases: Sequence[Case], urls: Sequence[str]) -> dict[Case, Request]:
+    """Return the URL of each slide that has one. A store that gives no list raises, or its slides would be missing."""
+    stores = Stores()
+    below_by_url = {}
+    for url in urls:
+        if names_a_folder(url):
+            below_by_url |= {slide.url: slide.below for slide in stores.slides_in(url)}
+        else:
+            below_by_url[stores.slide(url).url] = Path(url).name
+    # Ids are matched to paths, so each URL stands in as one.
+    url_by_path = {Path(url): url for url in below_by_url}
+    entries = [Entry(Path(url), below) for url, below in below_by_url.items()]
+    found = _match(cases, Path("the store"), entries)
+    return {case: replace(request, path=url_by_path[Path(request.path)]) for case, request in found.items()}
+
+
+def _match(cases: Sequence[Case], place: Path, entries: Sequence[Entry]) -> dict[Case, Request]:
+    cohort = match_cases(cases, place, list(dict.fromkeys(entries)))
     if cohort.unnamed:
         log.warning("Passing over the files that no row names: %s.", listed(cohort.unnamed, most=MAX_LISTED))
     return cohort.sources

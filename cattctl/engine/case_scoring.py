@@ -26,7 +26,7 @@ from cattctl.engine.pipeline import Turn
 from cattctl.engine.result_fields import make_failure, make_result, make_unscored
 from cattctl.engine.review import Findings, explain_failure, review
 from cattctl.engine.scoring import open_tiles_of, require_no_overflow
-from cattctl.errors import DecoderFailed, Rejected
+from cattctl.errors import DecoderFailed, Rejected, StoreError
 from cattctl.limits import require_bag_fits
 from cattctl.results import CaseSlide, Reason, Result, Status
 
@@ -46,7 +46,7 @@ class _Part:
         if self.given.holds_features:
             content_id = self.bag.origin.content_id if self.bag.origin else None
         else:
-            content_id = self.given.identity.content_id
+            content_id = self.given.content_id
         return pool_key(len(self.bag.features), content_id or "", self.bag.features.mean(0, dtype=float))
 
 
@@ -129,7 +129,10 @@ def _bag_of(loaded: Loaded, slide: Input, turn: Turn, precision: str) -> Bag:
         with turn.clock.timing("open"):
             bag = inputs.read_features(slide, loaded.manifest, loaded.decoders, turn.check_cancelled)
     else:
-        with inputs.fetch_slide(slide, loaded.manifest) as path, open_tiles_of(loaded, slide, path, turn) as tiles:
+        with (
+            inputs.fetch_slide(slide, loaded.manifest, turn, is_last=False) as path,
+            open_tiles_of(loaded, slide, path, turn) as tiles,
+        ):
             bag = loaded.encoder.encode(tiles, precision=precision, turn=turn)
     with turn.holding_device() as device:
         return loaded.head.in_trained_order(replace(bag, features=on_host(bag.features), device=device))
@@ -196,8 +199,8 @@ def _with_positions(result: Result, parts: Sequence[_Part]) -> Result:
 def _read_close_ups(loaded: Loaded, slide: Input, turn: Turn, corners: Points) -> list[Pixels | None]:
     """Open the slide again, for its report. If that fails, it is no reason to lose the score."""
     with (
-        suppress(Rejected, DecoderFailed),
-        inputs.fetch_slide(slide, loaded.manifest) as path,
+        suppress(Rejected, DecoderFailed, StoreError),
+        inputs.fetch_slide(slide, loaded.manifest, turn) as path,
         open_tiles_of(loaded, slide, path, turn) as tiles,
     ):
         return tiles.close_ups(corners)

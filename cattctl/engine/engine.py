@@ -38,6 +38,7 @@ from cattctl.engine.result_fields import make_failure
 from cattctl.engine.rounds import require_stop_rule
 from cattctl.engine.slides import compiled
 from cattctl.engine.slides.isolation import TIME_LIMIT, Decoders
+from cattctl.engine.stores.stores import Stores
 from cattctl.engine.video.sampling import require_fps, settles_close_calls
 from cattctl.engine.work import Work, claim_work, note_input_for, result_folders
 from cattctl.errors import CattctlError, UsageError, check_cancelled
@@ -67,6 +68,8 @@ class Engine:
         isolate: Whether to decode files in other processes, so that a crash costs only one input.
         time_limit: The seconds for which such a process may be silent before it is stopped.
         class_codes: Each class's code in DICOM reports, as (value, scheme, meaning).
+        stores: The S3 and DICOMweb stores that URLs may lead to, and the disk that their downloads may use. The
+            default allows any store, or is that of `share_with`.
         share_with: Other engines, which must stay open as long as this one. An encoder that one of them has is not
             loaded again, and `profile` counts the work of them all.
 
@@ -91,6 +94,7 @@ class Engine:
         isolate: bool = False,
         time_limit: float = TIME_LIMIT,
         class_codes: Mapping[str, Sequence[str]] | None = None,
+        stores: Stores | None = None,
         share_with: Iterable["Engine"] = (),
     ) -> None:
         if not 0 < time_limit < math.inf:
@@ -122,6 +126,7 @@ class Engine:
                 encoder=encoder,
                 head=self._make_head(rescoring=precision == "auto"),
                 decoders=decoders,
+                stores=stores or (others[0]._loaded.stores if others else Stores()),
                 dicom=dicom,
                 handles=handles,
                 threads=self._threads,
@@ -205,7 +210,8 @@ class Engine:
         The work is done only as you loop over the results. If you give `output` and never do, you get a warning.
 
         Args:
-            sources: Paths, or `Request`s, whose own settings override this call's. An image may be an RGB array.
+            sources: Paths, URLs of slides in S3 or DICOMweb, or `Request`s, whose own settings override this call's.
+                An image may be an RGB array.
             slide_mpp: The slides' microns per pixel, in place of what their files state.
             roi: A GeoJSON file of the region to score, or a folder of `<slide>.geojson`.
             output: A folder in which each source gets a folder, named as its result's `slide`. An earlier result is
@@ -339,7 +345,7 @@ class Engine:
         files = FeatureFiles(Path(output), self._manifest)
 
         def claim(request: Request) -> Call:
-            given = inputs.note_input(request, read_content=True)
+            given = inputs.note_input(request, read_content=True, stores=self._loaded.stores)
             file = files.claim(request, given.identity)
             given.name = file.name
             return given.name, partial(self._extract, given, file, precision)
@@ -408,12 +414,18 @@ class Engine:
 
 
 def abandon(
-    request: Request, reason: Reason, model: Model, output: PathLike | None = None, *, model_folder: str | None = None
+    request: Request,
+    reason: Reason,
+    model: Model,
+    output: PathLike | None = None,
+    *,
+    model_folder: str | None = None,
+    rejected: bool = False,
 ) -> Result:
     """Return an `error` result for an input that no engine could finish, such as one that killed its process.
 
     In `output`, the result replaces that input's earlier score. For a model of a `Panel`, give its name there as
-    `model_folder`.
+    `model_folder`. If trying again cannot help, `rejected` gives it that status.
     """
     path = None if output is None else Path(output)
     given = inputs.note_input(request, read_content=True)
@@ -422,7 +434,7 @@ def abandon(
         wanted = replace(wanted, subfolder=SlideFolders(path).claim(wanted, given.identity), name=model_folder)
     result = Result(
         slide=inputs.wanted_place(wanted),
-        status="error",
+        status="rejected" if rejected else "error",
         reasons=[reason],
         model=model,
         runtime=Runtime(backend="none", precision="none"),

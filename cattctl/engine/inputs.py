@@ -5,8 +5,8 @@ import json
 import os
 import zipfile
 from collections import defaultdict
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -22,13 +22,16 @@ from cattctl.engine.bundle.manifest import Graph, Manifest
 from cattctl.engine.features import compatibility, other_tools
 from cattctl.engine.features.bag import Bag, checked_features, reporting_damage
 from cattctl.engine.features.isolated import read_bag_isolated
-from cattctl.engine.features.origin import Origin, slide_stamp
+from cattctl.engine.features.origin import Origin, slide_stamp, with_settings
+from cattctl.engine.pipeline import Turn
 from cattctl.engine.slides import content_id, files_of, name_of, require_file, source_id
 from cattctl.engine.slides.isolation import Decoders
+from cattctl.engine.stores.address import is_url, parse
+from cattctl.engine.stores.stores import RemoteSlide, Stores
 from cattctl.engine.tiling.grid import STATE_MPP
 from cattctl.engine.tiling.regions import read_region, region_file
 from cattctl.engine.tiling.tiles import Tiles, open_tiles
-from cattctl.errors import Rejected, listed
+from cattctl.errors import Rejected, StoreError, listed
 from cattctl.files import Names, as_file_name, sha256_of
 from cattctl.results import Request
 
@@ -39,7 +42,7 @@ VIDEO_SUFFIXES = frozenset(
 IMAGE_ADVICE = "An endoscopy image needs a bundle that was trained on images (images, or --images)."
 
 # What looking at a bad path can raise. These are ignored, because opening the input will say what is wrong.
-BAD_PATH = (OSError, ValueError, TypeError, Rejected)
+BAD_PATH = (OSError, ValueError, TypeError, Rejected, StoreError)
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ class Source(Protocol):
     def identify(self, *, read_content: bool) -> Identity:
         """Return its digests, as far as it can be read."""
 
-    def fetch(self) -> AbstractContextManager[Path]:
+    def fetch(self, check_cancelled: CheckCancelled = ...) -> AbstractContextManager[Path]:
         """Make it readable on this machine for the length of a `with` block, and give its path."""
 
 
@@ -99,13 +102,65 @@ class LocalSource:
                 identity = Identity(identity.source_id, content, stamp_id(slide_stamp(self.path, None)))
         return identity
 
-    def fetch(self) -> AbstractContextManager[Path]:
+    def fetch(self, check_cancelled: CheckCancelled = lambda: None) -> AbstractContextManager[Path]:
         """Give the path, which needs no fetching."""
         return nullcontext(self.path)
 
     def _with_key(self, digest: str) -> str:
         """Tell the arrays of one .npz apart."""
         return digest if self.key is None else _digest(f"{digest} {self.key}")
+
+
+class RemoteSource:
+    """A slide or a feature file in a store. The store is asked only for its version, or for the download."""
+
+    def __init__(self, url: str, stores: Stores | None) -> None:
+        self.content_id: str | None = None  # once it has been downloaded
+        self._url = url
+        self._stores = stores
+        self._slide: RemoteSlide | None = None
+        self._fault: StoreError | None = None
+
+    @property
+    def name(self) -> str:
+        """The slide's name. A URL that cannot be read is never repeated, since it may hold a password."""
+        with suppress(StoreError):
+            return parse(self._url).name
+        return "bad address"
+
+    def version(self) -> str:
+        """Return the URL, and a digest of what the store says of the slide's files."""
+        slide = self._found()
+        return json.dumps([slide.url, slide.version()])
+
+    def identify(self, *, read_content: bool) -> Identity:
+        """Return the digest of its address. That of its bytes comes with the download."""
+        with suppress(StoreError):
+            return Identity(_digest(str(parse(self._url)).removesuffix("/")))
+        return Identity()
+
+    @contextmanager
+    def fetch(self, check_cancelled: CheckCancelled = lambda: None) -> Iterator[Path]:
+        """Download it, and remove it afterwards."""
+        with self._found().holding(check_cancelled) as path:
+            self.content_id = content_id(path)
+            yield path
+
+    def _found(self) -> RemoteSlide:
+        """Return the slide, with its version. A failure stands, so a store that is down is waited for only once."""
+        assert self._stores
+        if self._fault:
+            raise StoreError(self._fault.code, self._fault.message)
+        if self._slide is None:
+            try:
+                slide = self._stores.slide(self._url)
+                slide.adopt_download()
+                slide.version()
+            except StoreError as error:
+                self._fault = error
+                raise
+            self._slide = slide
+        return self._slide
 
 
 @dataclass(eq=False)
@@ -126,19 +181,29 @@ class Input:
         """Whether it is a bag of features, in a file or in an array."""
         return is_stored(self.request) if self.array is None else _is_bag(self.array)
 
+    @property
+    def content_id(self) -> str | None:
+        """The digest of its bytes, if that is known by now."""
+        return self.source.content_id if isinstance(self.source, RemoteSource) else self.identity.content_id
 
-def note_input(request: Request, *, read_content: bool) -> Input:
-    """Return the input that a request stands for. Only with `read_content` is the file itself hashed."""
+
+def note_input(request: Request, *, read_content: bool, stores: Stores | None = None) -> Input:
+    """Return the input that a request stands for. Only with `read_content` is the file itself hashed.
+
+    Without `stores`, an input that is given by its URL can be named, but not fetched.
+    """
     if is_array(request):
         # It is copied at once, since a video feed will write its next frame there.
         without_array = replace(request, path="", name=wanted_name(request))
         return Input(without_array, None, Identity(), wanted_place(request), np.array(request.path))
-    source = source_of(request)
+    source = source_of(request, stores)
     return Input(request, source, source.identify(read_content=read_content), wanted_place(request))
 
 
-def source_of(request: Request) -> Source:
+def source_of(request: Request, stores: Stores | None = None) -> Source:
     """Return where the request's input is."""
+    if is_url(request.path):
+        return RemoteSource(str(request.path), stores)
     return LocalSource(Path(request.path), request.key)
 
 
@@ -229,8 +294,24 @@ def stamp_id(stamp: str) -> str:
     return _digest(" ".join(size_and_time))
 
 
-def fetch_slide(given: Input, manifest: Manifest) -> AbstractContextManager[Path]:
-    """Give the slide's path for the length of a `with` block. Raises `Rejected` if it is no slide for this bundle."""
+@contextmanager
+def fetch_slide(given: Input, manifest: Manifest, turn: Turn, *, is_last: bool = True) -> Iterator[Path]:
+    """Give the slide's path for the length of a `with` block. Raises `Rejected` if it is no slide for this bundle.
+
+    `is_last` says that this call will fetch nothing more, so that the next call's download may start.
+    """
+    require_slide(given, manifest)
+    assert given.source
+    with ExitStack() as held:
+        with turn.downloading() if isinstance(given.source, RemoteSource) else nullcontext():
+            path = held.enter_context(given.source.fetch(turn.check_cancelled))
+        if is_last:
+            turn.end_downloads()
+        yield path
+
+
+def require_slide(given: Input, manifest: Manifest) -> None:
+    """Raise `Rejected` if the input is no slide for this bundle."""
     if given.holds_features:
         raise Rejected("wrong_input", "It holds features already. Score it with `infer`, or train on it.")
     if given.source is None:
@@ -241,7 +322,12 @@ def fetch_slide(given: Input, manifest: Manifest) -> AbstractContextManager[Path
     if manifest.kind == "features" or not manifest.fingerprint:
         advice = "To score slides, export its run with an encoder (extractor, or --extractor)."
         raise Rejected("wrong_input", f"This bundle scores feature files only. {advice}")
-    return given.source.fetch()
+
+
+def require_local(given: Input) -> None:
+    """Raise `Rejected` if an input to a bundle for images is in a store."""
+    if isinstance(given.source, RemoteSource):
+        raise Rejected("wrong_input", "Only slides and feature files are read from a store. Copy it to the disk first.")
 
 
 def open_slide_tiles(
@@ -293,7 +379,7 @@ def read_features(given: Input, manifest: Manifest, decoders: Decoders | None, c
 def _read_feature_file(given: Input, decoders: Decoders | None, check_cancelled: CheckCancelled) -> Bag:
     request = given.request
     assert given.source
-    with given.source.fetch() as path:
+    with given.source.fetch(check_cancelled) as path:
         if request.key is None and path.suffix.lower() == ARCHIVE:
             # An isolated engine parses no input in its own process.
             keys = "" if decoders else f" ({listed(keys_in(path), most=3)})"
@@ -306,6 +392,7 @@ def _read_feature_file(given: Input, decoders: Decoders | None, check_cancelled:
 
 def read_image(given: Input, decoders: Decoders | None, check_cancelled: CheckCancelled) -> Image.Image:
     """Return the input's image. One that came as an array can be read only once."""
+    require_local(given)
     if given.source:
         with given.source.fetch() as path:
             return images.read_image_with(decoders, path, check_cancelled)
@@ -317,10 +404,20 @@ def read_image(given: Input, decoders: Decoders | None, check_cancelled: CheckCa
 
 def origin_of(path: Path, request: Request, manifest: Manifest, graph: Graph, runtime: str) -> Origin:
     """Return the record of slide and settings that a feature file would hold, if this graph and runtime made it now."""
+    return origin_from(slide_stamp(path, None), request, manifest, graph, runtime)
+
+
+def origin_from(stamp: str, request: Request, manifest: Manifest, graph: Graph, runtime: str) -> Origin:
+    """Return what `origin_of` does, for the slide whose size and time are in a stamp."""
     assert manifest.fingerprint
     graph_hash = "" if graph.precision == "fp32" else manifest.members[graph_member(graph)]
-    stamp = slide_stamp(path, request.slide_mpp, graph_hash + roi_hash(request))
+    stamp = with_settings(stamp, request.slide_mpp, graph_hash + roi_hash(request))
     return Origin(manifest.fingerprint, manifest.tissue, graph.precision, stamp, runtime=runtime)
+
+
+def version_number(source: Source) -> int:
+    """Return a source's version as a number, which a feature file keeps in place of the times of a slide's files."""
+    return int(_digest(source.version())[:15], 16)
 
 
 def _digest(text: str) -> str:

@@ -11,6 +11,7 @@ from cattctl.engine.head import Head
 from cattctl.engine.image_head import ImageHead
 from cattctl.engine.outputs.dicom import DicomOutputs
 from cattctl.engine.slides.isolation import Decoders
+from cattctl.engine.stores.stores import Stores
 from cattctl.results import Model
 
 
@@ -24,6 +25,7 @@ class Loaded:
     encoder: Encoder
     head: Head | ImageHead | None  # None if the bundle only makes features
     decoders: Decoders | None
+    stores: Stores
     dicom: DicomOutputs
     handles: Handles | None
     threads: int

@@ -105,12 +105,15 @@ class Turn:
         self._started = time.perf_counter()
         self._served: threading.Event = threading.Event()  # set once this call has a device, or needs none
         self._previous_served = previous._served if previous else None
+        self._downloaded: threading.Event = threading.Event()  # set once no later download can hold this call up
+        earlier = [*previous._earlier_downloads, previous._downloaded] if previous else []
+        self._earlier_downloads: list[threading.Event] = [event for event in earlier if not event.is_set()]
         self._progress = SimpleQueue[tuple[int, int] | None]()  # None ends it
         self._awaited = threading.Event()  # set once the caller asks for this call's result, or stops
 
     @property
     def seconds(self) -> float:
-        """The time since the call began, without its wait for a device."""
+        """The time since the call began, without its downloads and its wait for a device."""
         return time.perf_counter() - self._started
 
     @contextmanager
@@ -128,6 +131,7 @@ class Turn:
         self.device = self._ticket._take(self._devices, self.check_cancelled)
         self._started += time.perf_counter() - waiting_since
         self._served.set()
+        self.end_downloads()
         try:
             yield self.device
         finally:
@@ -136,6 +140,26 @@ class Turn:
     def retire_device(self) -> bool:
         """Keep later slides from this call's device, unless it is the last one. Return whether this call did so."""
         return self._ticket._retire(self.device)
+
+    @contextmanager
+    def downloading(self) -> Iterator[None]:
+        """Wait until the earlier calls have their downloads, then time the block.
+
+        A call keeps its download until it has written, which is after the earlier calls. So it must not take the
+        room on the disk that they still need.
+        """
+        since = time.perf_counter()
+        for downloaded in self._earlier_downloads:
+            downloaded.wait()
+        try:
+            with self.clock.timing("open"):
+                yield
+        finally:
+            self._started += time.perf_counter() - since
+
+    def end_downloads(self) -> None:
+        """Let the next call start its download."""
+        self._downloaded.set()
 
     def part(self) -> "Turn":
         """Return a turn for a part of this call's work, which shares its device and whose progress goes nowhere."""
@@ -162,6 +186,7 @@ class Turn:
 
     def _end_progress(self) -> None:
         self._served.set()
+        self.end_downloads()
         self._progress.put(None)
 
     def _next_progress(self) -> tuple[int, int] | None:

@@ -71,7 +71,7 @@ def _bare_result(
         seconds=Seconds(round(turn.seconds, 4)),
         external_id=given.request.external_id,
         source_id=given.identity.source_id,
-        content_id=given.identity.content_id,
+        content_id=given.content_id,
         stamp_id=given.identity.stamp_id,
     )
 

@@ -18,7 +18,7 @@ from cattctl.engine.frame_quality import find_faults
 from cattctl.engine.head import Score
 from cattctl.engine.tiling.grid import MICRONS_AT_1X
 from cattctl.engine.tiling.positions import TilePositions
-from cattctl.errors import Cancelled, DecoderFailed, GpuError, Rejected, listed
+from cattctl.errors import Cancelled, DecoderFailed, GpuError, Rejected, StoreError, listed
 from cattctl.results import Quality, Reason, Status
 
 log = logging.getLogger(__name__)
@@ -277,6 +277,8 @@ def explain_failure(error: Exception) -> tuple[Status, Reason]:
     """Return the status and the reason that an exception gives its input. `Cancelled` is raised again."""
     if isinstance(error, Cancelled):
         raise error
+    if isinstance(error, StoreError):
+        return "error" if error.may_pass else "rejected", Reason(error.code, error.message)
     if not isinstance(error, Rejected):
         log.debug("An input failed.", exc_info=error)
     _drop_tracebacks(error)

@@ -14,6 +14,7 @@ from PIL import Image
 
 from cattctl.engine import inputs
 from cattctl.engine.backends import on_host
+from cattctl.engine.bundle.manifest import Graph, Manifest
 from cattctl.engine.encoder import Encode
 from cattctl.engine.features import hdf5
 from cattctl.engine.features.bag import Bag, join
@@ -21,7 +22,7 @@ from cattctl.engine.features.origin import identified
 from cattctl.engine.head import Head, Score, is_finite
 from cattctl.engine.image_head import ImageHead
 from cattctl.engine.images import ImageBatch
-from cattctl.engine.inputs import Input
+from cattctl.engine.inputs import Input, RemoteSource, version_number
 from cattctl.engine.loaded import Loaded
 from cattctl.engine.outputs.feature_folder import FeatureFile
 from cattctl.engine.outputs.label_answers import uncertain_unless_judged
@@ -52,7 +53,7 @@ def score_slide(works: Sequence[Work], turn: Turn, *, arrays: bool) -> list[Resu
     first = works[0]
     # 1. Open the slide, find its tissue and lay the grid.
     with (
-        inputs.fetch_slide(first.given, first.loaded.manifest) as path,
+        inputs.fetch_slide(first.given, first.loaded.manifest, turn) as path,
         open_tiles_of(first.loaded, first.given, path, turn) as tiles,
     ):
         # 2. Encode the tiles, giving a row of features for each. It is done when the first model asks for them.
@@ -150,12 +151,18 @@ def score_batch(
 
 def extract_slide(loaded: Loaded, given: Input, file: FeatureFile, precision: str, turn: Turn) -> Result:
     """Take steps 1, 2 and 4, and write the features, unless the file holds them from an earlier run."""
-    with inputs.fetch_slide(given, loaded.manifest) as path:
+    graph = loaded.selection.encoder_graph(precision)
+    runtime = loaded.selection.runtime(precision)
+    if bag := _kept_without_download(given, file, loaded.manifest, graph, runtime):
+        return make_result(loaded, given, turn, review(Findings(bag, manifest=loaded.manifest)), bag, None)
+
+    with inputs.fetch_slide(given, loaded.manifest, turn) as path:
         with turn.clock.timing("open"):
-            graph = loaded.selection.encoder_graph(precision)
-            origin = inputs.origin_of(path, given.request, loaded.manifest, graph, loaded.selection.runtime(precision))
+            origin = inputs.origin_of(path, given.request, loaded.manifest, graph, runtime)
             hdf5.require_own_file(file.path)
             origin = identified(origin, path, hdf5.stored_origin(file.path))
+            if isinstance(given.source, RemoteSource):
+                origin = replace(origin, source=given.identity.source_id or "", touched=version_number(given.source))
             bag = hdf5.read_current(file.path, origin)
         if bag is None:
             with open_tiles_of(loaded, given, path, turn) as tiles:
@@ -171,6 +178,23 @@ def extract_slide(loaded: Loaded, given: Input, file: FeatureFile, precision: st
         given.name = file.name  # another process may have taken the name meanwhile
     reasons = review(Findings(bag, manifest=loaded.manifest))
     return make_result(loaded, given, turn, reasons, bag, None)
+
+
+def _kept_without_download(
+    given: Input, file: FeatureFile, manifest: Manifest, graph: Graph, runtime: str
+) -> Bag | None:
+    """Return the stored features of a slide in a store, if neither its version there nor the settings have changed."""
+    source = given.source
+    if not isinstance(source, RemoteSource):
+        return None
+    earlier = hdf5.stored_origin(file.path)
+    if earlier is None or earlier.touched != version_number(source):
+        return None
+    origin = inputs.origin_from(earlier.stamp, given.request, manifest, graph, runtime)
+    source.content_id = earlier.content_id
+    return hdf5.read_current(
+        file.path, replace(origin, content_id=earlier.content_id, whole_digest=earlier.whole_digest)
+    )
 
 
 def write_in_turn(

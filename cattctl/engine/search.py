@@ -4,6 +4,7 @@ Each slide is found once, however many files it has. A skipped file gets a notic
 """
 
 import os
+import posixpath
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
@@ -20,7 +21,9 @@ from cattctl.engine.outputs.contents import is_output
 from cattctl.engine.slides import clam_files, files_of, slide_suffixes
 from cattctl.engine.slides.dicom.series import is_dicom, series_in
 from cattctl.engine.slides.formats import may_have_companions, starts_like_a_slide
-from cattctl.errors import EXTRAS, Rejected, UsageError, is_installed
+from cattctl.engine.stores.address import is_url, parse
+from cattctl.engine.stores.stores import Stores, is_series
+from cattctl.errors import EXTRAS, Rejected, StoreError, UsageError, is_installed
 from cattctl.results import Request
 from cattctl.tree import Listing, Notify
 
@@ -31,23 +34,29 @@ OTHER_MEDIA = frozenset({".webp", ".gif", ".heic", ".heif", ".avif", ".jxl", ".f
 
 
 def requests_for(
-    paths: Iterable[Path],
+    paths: Iterable[Path | str],
     features: bool = False,
     images: bool = False,
     *,
     slide_mpp: float | None = None,
     roi: Path | None = None,
+    stores: Stores | None = None,
 ) -> list[Request]:
     """Return a request for each file that is named, for all that is in each folder, and for each array of an .npz.
 
     A folder gives its slides. With `features` it also gives its feature files, and with `images` it gives its images
     and videos instead. If it holds only inputs of the wrong kind, it gives those, and if it holds none, it gives its
-    own path. They are then rejected with a reason, so the user learns what is wrong.
+    own path. They are then rejected with a reason, so the user learns what is wrong. A URL is read as a slide or
+    a folder in `stores`.
 
     Raises `UsageError` if `roi` cannot give each slide a region of its own.
     """
     requests = []
-    for path in paths:
+    for given in paths:
+        if stores and is_url(given):
+            requests += _in_store(str(given), stores)
+            continue
+        path = Path(given)
         found = []
         if path.is_dir() and path.suffix.lower() != ".zarr":
             listings = list(tree.walk(path))
@@ -90,6 +99,25 @@ def whole_folder_of(slide: Path) -> Path:
         others = (Path(entry) for entry in entries if entry.name != slide.name and not entry.name.startswith("."))
         is_alone = not any(is_dicom(other) and other.name != "DICOMDIR" for other in others)
     return slide.parent if is_alone else slide
+
+
+def names_a_folder(url: str) -> bool:
+    """Tell from a URL alone whether it may stand for several slides."""
+    with suppress(StoreError):
+        address = parse(url)
+        if not address.is_s3:
+            return not is_series(address)
+        return address.is_folder or Path(address.key).suffix.lower() not in {*slide_suffixes(), *FEATURE_SUFFIXES}
+    return False
+
+
+def _in_store(url: str, stores: Stores) -> list[Request]:
+    """Return a request for each slide below a URL, or else one for the URL itself."""
+    with suppress(StoreError):  # its result will say what is wrong
+        parse(url).require_library()
+        if names_a_folder(url) and (slides := stores.slides_in(url)):
+            return [Request(slide.url, subfolder=posixpath.dirname(slide.below)) for slide in slides]
+    return [Request(url)]
 
 
 def _slides_among(
@@ -206,7 +234,7 @@ def _subfolder(file: Path, root: Path) -> str:
 def _arrays_of(request: Request) -> list[Request]:
     """Return a request for each array of an .npz, and any other request as it is."""
     path = Path(request.path)
-    if path.suffix.lower() != ARCHIVE:
+    if path.suffix.lower() != ARCHIVE or is_url(request.path):
         return [request]
     try:
         return [replace(request, key=key) for key in keys_in(path)]

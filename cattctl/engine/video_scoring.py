@@ -13,7 +13,7 @@ from cattctl.engine.bundle.tasks import MultiLabel, task_of
 from cattctl.engine.frame_quality import find_faults
 from cattctl.engine.head import Score
 from cattctl.engine.images import ImageBatch, from_array
-from cattctl.engine.inputs import Input
+from cattctl.engine.inputs import Input, require_local
 from cattctl.engine.loaded import Loaded
 from cattctl.engine.outputs.result_folder import write_files
 from cattctl.engine.outputs.video_files import video_files
@@ -41,6 +41,7 @@ def score_video(work: Work, turn: Turn) -> Result:
     loaded = work.loaded
     rule = loaded.manifest.image
     assert rule and work.given.source
+    require_local(work.given)
     fps = loaded.fps or DEFAULT_FPS
     judge = Judge(loaded, fps)
     exhibits = Exhibits(judge.labels) if work.folder.path else None

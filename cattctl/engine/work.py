@@ -10,10 +10,14 @@ from cattctl.engine import inputs
 from cattctl.engine.inputs import Input
 from cattctl.engine.loaded import Loaded
 from cattctl.engine.outputs.result_folder import ResultFolder, ResultFolders
+from cattctl.engine.stores.address import is_url
 from cattctl.engine.video.sampling import DEFAULT_FPS
 from cattctl.errors import CattctlError
 from cattctl.results import Request
 from cattctl.version import VERSION
+
+# A slide in a store may turn out to be DICOM, so it is keyed as a series' folder is.
+ANY_FOLDER = Path("/")
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +36,7 @@ def note_input_for(models: Sequence[Loaded], request: Request, *, is_saved: bool
         raise CattctlError("A region of interest applies to slides, and this bundle scores images.")
     # Images and features score in milliseconds, so they are hashed only if a saved result needs it.
     is_quick = (all(are_for_images) and not inputs.is_video(request)) or inputs.is_stored(request)
-    return inputs.note_input(request, read_content=is_saved or not is_quick)
+    return inputs.note_input(request, read_content=is_saved or not is_quick, stores=models[0].stores)
 
 
 def result_folders(loaded: Loaded, output: Path | None) -> ResultFolders:
@@ -63,7 +67,7 @@ def work_key(loaded: Loaded, given: Input) -> str | None:
             request.key,
             request.external_id,
             inputs.roi_hash(request),
-            loaded.dicom.key(Path(request.path)),
+            loaded.dicom.key(ANY_FOLDER if is_url(request.path) else Path(request.path)),
         ]
         if loaded.early_stop:
             settings.append("early_stop")

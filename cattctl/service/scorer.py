@@ -6,12 +6,28 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from cattctl import Cancelled, CattctlError, Engine, Model, Panel, Reason, Request, Result, abandon, files_of
+from cattctl import (
+    Cancelled,
+    CattctlError,
+    Engine,
+    Model,
+    Panel,
+    Reason,
+    Request,
+    Result,
+    StoreError,
+    Stores,
+    abandon,
+    accession_of,
+    files_of,
+)
 from cattctl.service.job import MOST_STARTS, NO_SLIDE, Job
+from cattctl.service.remote import RemoteSlides
 from cattctl.service.slides import sha256_of, stamp_of, stays_inside, version_of
 
 log = logging.getLogger(__name__)
@@ -47,15 +63,21 @@ class Scorer:
     """Scores one slide at a time, for one job or for a panel of them.
 
     A job's paths count from `inputs` and `outputs`. With `roots`, a slide given by path must stay under them.
+    A job's URL must lead to one of `stores`, which the engines must share.
     """
 
     engines: Mapping[str, Engine]
     inputs: Path
     outputs: Path
     roots: Sequence[Path] | None = None
+    stores: Stores = field(default_factory=lambda: Stores([]))
+
+    @cached_property
+    def _remote(self) -> RemoteSlides:
+        return RemoteSlides(self.stores)
 
     def score(self, jobs: Sequence[Job], cancel: threading.Event, earlier: Earlier) -> list[Job]:
-        """Return one slide's jobs as they are when done. Raises only `Cancelled`."""
+        """Return one slide's jobs as they are when done. Raises only `Cancelled` or `Postponed`."""
         withdrawn = []
         to_score = []
         for job in jobs:
@@ -67,13 +89,16 @@ class Scorer:
 
     def withdraw(self, job: Job, code: str, earlier: Result | None) -> Job:
         """Return the job with an `error`, which takes the place of the `earlier` result in its folder."""
+        return self._end_unscored(job, Reason(code, MESSAGES[code]), earlier)
+
+    def _end_unscored(self, job: Job, reason: Reason, earlier: Result | None, *, rejected: bool = False) -> Job:
         model = self.engines[job.model].model if job.model in self.engines else Model(job.model, "")
         # A result holds a digest of its file, and not even that may be given for a file outside the roots.
-        path = self.inputs / job.path if self._is_allowed(job) else os.devnull
+        path = self._source(job) if self._is_allowed(job) else os.devnull
         request = Request(path, external_id=job.external_id, name=job.slide_folder.name, replaces=earlier)
         output = self.outputs / job.slide_folder.parent
         model_folder = job.folder.name if job.panel else None
-        return _done(job, abandon(request, Reason(code, MESSAGES[code]), model, output, model_folder=model_folder))
+        return _done(job, abandon(request, reason, model, output, model_folder=model_folder, rejected=rejected))
 
     def _obstacle(self, job: Job) -> str | None:
         """Return the code of the reason why a job cannot be scored, if there is one."""
@@ -86,8 +111,21 @@ class Scorer:
         return "slide_changed" if self._has_changed(job) else None
 
     def _score(self, jobs: Sequence[Job], cancel: threading.Event, earlier: Earlier) -> list[Job]:
+        if jobs[0].url is None:
+            return self._score_at(self.inputs / jobs[0].path, jobs, cancel, earlier)
+        try:
+            with self._remote.holding(jobs[0], cancel) as path:
+                accession = accession_of(path)
+                jobs = [replace(job, accession=job.accession or accession) for job in jobs]
+                return self._score_at(path, jobs, cancel, earlier)
+        except StoreError as error:
+            reason = Reason(error.code, error.message)
+            return [self._end_unscored(job, reason, earlier[job.id], rejected=not error.may_pass) for job in jobs]
+
+    def _score_at(self, path: Path, jobs: Sequence[Job], cancel: threading.Event, earlier: Earlier) -> list[Job]:
+        """Score the jobs' slide, which lies at this path or has been downloaded to it."""
         with ThreadPoolExecutor(1, "cattctl-hash") as beside:
-            hashing = beside.submit(self._sha256, jobs[0], cancel)
+            hashing = beside.submit(self._sha256, jobs[0], path, cancel)
             results = self._infer(jobs, cancel, earlier)
             sha256 = hashing.result()
         if cancel.is_set():
@@ -104,14 +142,17 @@ class Scorer:
                 done.append(_done(replace(job, sha256=sha256), result))
         return done
 
-    def _sha256(self, job: Job, cancel: threading.Event) -> str | None:
-        return job.sha256 or sha256_of(self.inputs / job.path, cancel)
+    def _source(self, job: Job) -> str | Path:
+        return job.url or self.inputs / job.path
+
+    def _sha256(self, job: Job, path: Path, cancel: threading.Event) -> str | None:
+        return job.sha256 or sha256_of(path, cancel)
 
     def _infer(self, jobs: Sequence[Job], cancel: threading.Event, earlier: Earlier) -> dict[str, Result]:
         """Return each job's result by its id, or none if the engine raised."""
         first = jobs[0]
         request = Request(
-            self.inputs / first.path,
+            self._source(first),
             slide_mpp=first.slide_mpp,
             external_id=first.external_id,
             name=first.slide_folder.name,
@@ -141,7 +182,7 @@ class Scorer:
 
     def _is_allowed(self, job: Job) -> bool:
         """Tell whether the job's files still lie under the roots."""
-        if self.roots is None or job.stamp is None:  # a watched slide, or an upload
+        if self.roots is None or job.stamp is None or job.url:  # a watched slide, an upload, or a download
             return True
         try:
             return stays_inside(self.inputs / job.path, self.roots)
@@ -150,7 +191,7 @@ class Scorer:
 
     def _has_changed(self, job: Job) -> bool:
         """Tell whether the job's files are no longer those that were queued."""
-        if job.stamp is None:  # an upload
+        if job.stamp is None or job.url:  # an upload, or a download
             return False
         if not self._is_allowed(job):
             return True

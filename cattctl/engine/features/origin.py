@@ -23,7 +23,8 @@ class Origin:
     whole_digest: str = ""
     runtime: str = ""  # In fewer bits than fp32's, each runtime gives features of its own.
     source: str = field(default="", compare=False)  # the slide's `source_id`
-    touched: int = field(default=0, compare=False)  # the sum of its files' ctimes, which no copy can set
+    # The sum of its files' ctimes, which no copy can set. For a slide in a store, a digest of its version there.
+    touched: int = field(default=0, compare=False)
 
     @property
     def slide_mpp(self) -> float | None:
@@ -49,6 +50,12 @@ def slide_stamp(path: Path, slide_mpp: float | None, hashes: str = "") -> str:
     stats = [file.stat() for file in files_of(path)]
     size = sum(stat.st_size for stat in stats)
     time = sum(stat.st_mtime_ns for stat in stats)
+    return with_settings(f"{size} {time}", slide_mpp, hashes)
+
+
+def with_settings(stamp: str, slide_mpp: float | None, hashes: str) -> str:
+    """Return the stamp of the same slide, with these settings."""
+    size, time, *_ = stamp.split()
     mpp = float(slide_mpp) if slide_mpp else slide_mpp
     return f"{size} {time} {mpp} {hashes}".strip()
 

@@ -41,6 +41,7 @@ from cattctl.engine.outputs.slide_folder import input_marks, stored_input_marks
 from cattctl.engine.outputs.video_files import is_foreign_table
 from cattctl.engine.review import explain_failure
 from cattctl.engine.tiling.tiles import Tiles
+from cattctl.errors import StoreError
 from cattctl.files import locked, sha256_of, whole_file, write_text
 from cattctl.results import Model, Request, Result
 
@@ -179,11 +180,21 @@ def write_files(result: Result, files_of: Callable[[Result], Iterable[File]], fo
     """Write a result as `write` does, with the files that `files_of` gives once the result has its folder's name."""
     folders = folder.folders
     assert folders.output
+    if _says_nothing_new(result, folder):
+        return replace(result, slide=folder.name)
     with suppress(OSError, ValueError):  # Saving will say what is wrong.
         folders.remove_outdated(folder)
     with folders.places.holding(folder.place, folders.output.joinpath):
         result = replace(result, slide=folder.name)
         return _save(result, files_of(result), folders.output / folder.name, folder.work_key)
+
+
+def _says_nothing_new(result: Result, folder: ResultFolder) -> bool:
+    """Tell whether a store could not say if its slide has changed since the folder's score, which must then stay."""
+    assert folder.path
+    is_unasked = folder.work_key is None and any(reason.code in StoreError.UNASKED for reason in result.reasons)
+    is_given_up = folder.folders.manifest is None  # by `abandon`, whose caller wants the score gone
+    return is_unasked and not is_given_up and _stored_key(folder.path) is not None
 
 
 def _slide_files(

@@ -20,14 +20,14 @@ def is_hamamatsu_index(path: Path, start: bytes) -> bool:
 
 def hamamatsu_files(path: Path) -> list[Path]:
     """Return the files that a VMS or VMU index names."""
-    return _named_files(_read_index(path), HAMAMATSU_KEYS, path.parent)
+    return named_files(_read_index(path), HAMAMATSU_KEYS, path.parent)
 
 
 def mirax_files(path: Path) -> list[Path]:
     """Return a MIRAX slide's index, and the files that it names."""
     folder = path.with_suffix("")
     index = folder / "Slidedat.ini"
-    named = _named_files(_read_index(index), MIRAX_KEYS, folder)
+    named = named_files(_read_index(index), MIRAX_KEYS, folder)
     if not named:  # the index may be being copied, so any file of the folder may be the slide's
         named = list(folder.glob("*"))
     return [index, *named]
@@ -44,7 +44,7 @@ def _read_index(index: Path) -> bytes:
         return b""
 
 
-def _named_files(text: bytes, keys: re.Pattern[bytes], folder: Path) -> list[Path]:
+def named_files(text: bytes, keys: re.Pattern[bytes], folder: Path) -> list[Path]:
     """Return every file that a line of the index could be taken to name.
 
     The syntax is GLib's. configparser reads it differently: it would take an indented line for part of the one above.

@@ -1,4 +1,4 @@
-"""The folders that a client may name a slide in."""
+"""The folders and the stores that a client may name a slide in."""
 
 import os
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fastapi import HTTPException
 
-from cattctl import files_of
+from cattctl import RemoteSlide, StoreError, Stores, files_of
 from cattctl.service.slides import leads_inside, stamp_of, stays_inside, version_of
 
 OUTSIDE = "That path, or a file of its slide, is outside the allowed roots."
@@ -29,3 +29,11 @@ def locate(given: str, roots: Sequence[Path]) -> tuple[Path, str, str]:
         return path, stamp_of(files), version_of(files)
     except (OSError, ValueError) as error:
         raise HTTPException(422, "That path cannot be read.") from error
+
+
+def locate_in_store(url: str, stores: Stores) -> RemoteSlide:
+    """Return the slide at a URL. Its store is not asked, so a job is taken while that is down."""
+    try:
+        return stores.slide(url)
+    except StoreError as error:
+        raise HTTPException(403 if error.code == "store_not_named" else 422, error.message) from None

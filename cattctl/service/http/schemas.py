@@ -44,7 +44,8 @@ class ByPath(Submission):
     path: str = Field(
         min_length=1,
         max_length=4096,
-        description="The slide's path under a root: absolute, or relative to the first root.",
+        description="The slide's path under a root: absolute, or relative to the first root. Or its URL in a store "
+        "that the server was given: s3://bucket/key, or that of a DICOMweb series.",
     )
 
 

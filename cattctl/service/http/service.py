@@ -9,19 +9,19 @@ import threading
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastapi import HTTPException
 
-from cattctl import Engine, Panel, UsageError, accession_of
+from cattctl import Engine, Panel, Stores, UsageError, accession_of, is_url
 from cattctl.service import state
 from cattctl.service.delivery.destination import Destination
 from cattctl.service.delivery.dispatch import Dispatch
 from cattctl.service.http import uploads
 from cattctl.service.http.metrics import Metrics
-from cattctl.service.http.roots import locate
+from cattctl.service.http.roots import locate, locate_in_store
 from cattctl.service.http.schemas import ByPath, ByUpload, Submission
 from cattctl.service.job import ID_PATTERN, Job, for_each_model, new_id
 from cattctl.service.listing import Filter, Order, Page, place_of
@@ -47,6 +47,7 @@ class Settings:
     keep_days: float
     destinations: Sequence[Destination] = ()  # of the results
     keep_uploads: bool = False  # for as long as their jobs, so that their reports can zoom
+    stores: Stores = field(default_factory=lambda: Stores([]))  # in which a client may name a slide
 
 
 class Admission(NamedTuple):
@@ -66,7 +67,7 @@ class Service:
         self._store = store
         self.settings = settings
         self._state = settings.state
-        scorer = Scorer(engines, inputs=self._state, outputs=self._state, roots=settings.roots)
+        scorer = Scorer(engines, inputs=self._state, outputs=self._state, roots=settings.roots, stores=settings.stores)
         self._runner = Runner(store, scorer, self.dispatch, self._on_end)
         self._storage_fault: str | None = None
         self._admitting = threading.Lock()
@@ -78,6 +79,7 @@ class Service:
         (self._state / RESULTS).mkdir(state.PRIVATE_FOLDER, exist_ok=True)
         for folder in [*(self._state / UPLOADS).glob("*"), *(self._state / RESULTS).glob("*")]:
             self._tidy(folder.name)  # a kill may have left it
+        self.settings.stores.sweep()
         with self._runner, Loop("Removing old jobs", self._expire_next, rest=60):
             yield
 
@@ -89,7 +91,7 @@ class Service:
         self._require_room(503)
 
     def submit(self, asked: ByPath, key: str | None, submitter: str | None = None) -> Admission:
-        """Queue a slide that lies under a root. `submitter` is the name of the token that asked."""
+        """Queue a slide that lies under a root, or in a store. `submitter` is the name of the token that asked."""
         digest = digest_of(asked.model_dump(exclude_none=True))
         earlier = self._earlier(key, digest)  # first, since its slide may have gone by now
         if earlier:
@@ -99,6 +101,9 @@ class Service:
 
     def draft(self, asked: ByPath) -> Job:
         """Check a request and find its slide. Return its job, which has no digest and is not stored."""
+        if is_url(asked.path):
+            slide = locate_in_store(asked.path, self.settings.stores)
+            return replace(self.bare_job(asked, name_of(Path(slide.name), is_folder=True)), url=slide.url)
         path, stamp, version = locate(asked.path, self.settings.roots)
         job = self.bare_job(asked, name_of(Path(asked.path), path.is_dir()))
         return replace(job, path=path, stamp=stamp, version=version, accession=job.accession or accession_of(path))
