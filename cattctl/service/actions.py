@@ -13,7 +13,7 @@ from cattctl.service.job import iso_time
 log = logging.getLogger(__name__)
 
 Action = Literal["submitted", "prioritised", "cancelled", "deleted", "linked", "revoked_links", "opened", "signed_in"]
-Via = Literal["token", "session", "link", "local", "server"]
+Via = Literal["token", "session", "link", "local", "mllp", "server"]
 
 REPEAT_SECONDS = 60
 

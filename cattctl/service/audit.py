@@ -1,4 +1,4 @@
-"""The audit log: a line of JSON for each job that ends. It takes no text that a user or a scanner chose."""
+"""The audit log: a line of JSON for each job that ends. It takes no text that a client or a scanner chose."""
 
 import json
 import os
@@ -32,6 +32,7 @@ def line_for(job: Job) -> str:
         "format": FORMAT,
         "time": iso_time(job.finished or time.time()),
         "job": job.id,
+        "submitter": job.submitter,
         "outcome": job.outcome,
         "reasons": job.codes,  # their messages may quote a file's name
         "slide_sha256": job.sha256,
