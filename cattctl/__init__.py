@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from cattctl.engine.live import Moment, Stream
     from cattctl.engine.outputs.html.served import report_thumbnail, served_report
     from cattctl.engine.outputs.index import Index, write_index
+    from cattctl.engine.outputs.summary import Summary, summarise
     from cattctl.engine.panel import Panel
     from cattctl.engine.pipeline import Stage
     from cattctl.engine.search import slides_in
@@ -93,6 +94,7 @@ __all__ = [
     "StoredSlide",
     "Stores",
     "Stream",
+    "Summary",
     "Ticket",
     "TileArrays",
     "TopTile",
@@ -115,6 +117,7 @@ __all__ = [
     "report_thumbnail",
     "served_report",
     "slides_in",
+    "summarise",
     "train",
     "write_index",
 ]
@@ -138,6 +141,7 @@ _ON_FIRST_USE = {
     "Stores": "cattctl.engine.stores.stores",
     "Stream": "cattctl.engine.live",
     "Ticket": "cattctl.engine.device_queue",
+    "Summary": "cattctl.engine.outputs.summary",
     "abandon": "cattctl.engine.engine",
     "accession_of": "cattctl.engine.slides.dicom.accession",
     "check_region": "cattctl.engine.tiling.regions",
@@ -154,6 +158,7 @@ _ON_FIRST_USE = {
     "report_thumbnail": "cattctl.engine.outputs.html.served",
     "served_report": "cattctl.engine.outputs.html.served",
     "slides_in": "cattctl.engine.search",
+    "summarise": "cattctl.engine.outputs.summary",
     "train": "cattctl.training.train",
     "write_index": "cattctl.engine.outputs.index",
 }
