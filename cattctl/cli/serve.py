@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from cattctl.cli import access_options, console, daemon, options, stores
+from cattctl.cli import access_options, console, daemon, hl7_options, options, stores
 from cattctl.errors import require_extra
 from cattctl.service.delivery.destination import Destination
 
@@ -39,6 +39,7 @@ from cattctl.service.delivery.destination import Destination
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, help="The port to listen on. 0 takes a free one.")
 @stores.serve_options
 @access_options.group
+@hl7_options.flags
 @click.option(
     "--max-queue", type=options.COUNT, default=100, help="The most unfinished jobs. Another is refused with status 429."
 )
@@ -60,15 +61,17 @@ def serve(
     destinations: list[Destination],
     **settings: Any,
 ) -> None:
-    """Keep bundles loaded, and score slides sent over HTTP."""
+    """Keep bundles loaded, and score slides sent over HTTP or ordered by HL7."""
     require_extra("serve", "The HTTP service")
     from cattctl.service.http import server
     from cattctl.service.http.service import Settings
 
     access = access_options.take_access(state.resolve(), settings)
+    hl7 = hl7_options.Hl7Flags.take(settings)
+    destinations += hl7.destinations(access)
     real_roots = [root.resolve() for root in roots]
     settings["stores"] = stores.take_stores(settings, state.resolve())
     storage = Settings(state.resolve(), real_roots, max_queue, keep_days, destinations, stores=settings["stores"])
     max_upload = round(max_upload_mb * 1e6)
     with console.timed_notices(), daemon.until_stopped():
-        server.serve(models, storage, access, max_upload=max_upload, **settings)
+        server.serve(models, storage, access, max_upload=max_upload, doors=hl7.doors(), **settings)

@@ -41,6 +41,8 @@ def refuse(header: Segment, refusal: Refusal) -> list[bytes]:
 
 def _code_of(header: Segment, condition: Condition) -> str | None:
     """Return MSA-1 for a refusal. AE means that the message is at fault, and AR that it may be sound."""
+    if header.text(9) == "ACK":  # To answer one could start an endless exchange.
+        return None
     is_unsupported = condition in UNSUPPORTED
     unwanted = ("", "NE", "SU")
     if header.text(15) not in unwanted:

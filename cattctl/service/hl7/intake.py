@@ -10,11 +10,12 @@ from pathlib import Path
 
 from fastapi import HTTPException
 
+from cattctl import is_url
 from cattctl.service.actions import Action, Actions
 from cattctl.service.hl7 import acks
 from cattctl.service.hl7.message import read_header, read_segments
 from cattctl.service.hl7.orders import Instruction, Order, in_order, read_orders
-from cattctl.service.hl7.paths import is_url, our_path
+from cattctl.service.hl7.paths import our_path
 from cattctl.service.hl7.refusals import Condition, Refusal
 from cattctl.service.hl7.settings import Dialect
 from cattctl.service.http.schemas import ByPath
@@ -32,6 +33,7 @@ refused.addFilter(FloodLimit())
 
 UNREADABLE_HEADER = b"MSH|^~\\&"  # stands in for one, so that anything can be answered
 LONGEST_PATH = 4096  # characters
+LONGEST_MISSING_NAME = 60  # characters, which always fit in a folder's name
 
 
 class Intake:
@@ -115,7 +117,8 @@ class Intake:
         except HTTPException as error:
             if error.status_code != 422 or is_url(path):
                 raise Refusal(Condition.UNKNOWN_KEY_IDENTIFIER, error.detail) from None
-            job = replace(self._service.bare_job(asked, name_of(Path(path))), stamp=NO_SLIDE)
+            name = name_of(Path(path))[:LONGEST_MISSING_NAME]
+            job = replace(self._service.bare_job(asked, name), stamp=NO_SLIDE)
         return replace(job, digest=instruction.digest, submitter=HL7, order=instruction.order.to_dict())
 
     def _cancel(self, instructions: Sequence[Instruction]) -> str:

@@ -38,14 +38,12 @@ class Segment:
 
     def text(self, field: int, component: int = 1) -> str:
         """Return the text of a component, in the field's first repetition."""
-        first = self._written(field).split(self.delimiters.repetition)[0]
-        components = first.split(self.delimiters.component)
-        return self._plain(components[component - 1]).strip(" ") if component <= len(components) else ""
+        return self._plain(self._component(field, component)).strip(" ")
 
     def identifier(self, field: int, component: int = 1) -> str:
         """Return the text of a component's first subcomponent, which leaves out the authority that gave an id."""
-        first = self._parts(field)[0]
-        return first[component - 1][0].strip(" ") if component <= len(first) else ""
+        first, _, _ = self._component(field, component).partition(self.delimiters.subcomponent)
+        return self._plain(first).strip(" ")
 
     def whole(self, field: int) -> str:
         """Return a field as one text, in which a delimiter that was not escaped stands for itself, as in `H&E`."""
@@ -53,13 +51,13 @@ class Segment:
 
     def repeats(self, field: int) -> bool:
         """Tell whether a field has several values."""
-        return len(self._parts(field)) > 1
+        return self.delimiters.repetition in self._written(field).rstrip(self.delimiters.repetition)
 
     def copy(self, field: int) -> str:
         """Return a field with all its parts, as it is written in a message of ours."""
         repetitions = []
-        for components in self._parts(field):
-            repetitions.append("^".join("&".join(map(escape, subcomponents)) for subcomponents in components))
+        for repetition in self._written(field).split(self.delimiters.repetition):
+            repetitions.append("^".join(map(self._copy_component, repetition.split(self.delimiters.component))))
         return "~".join(repetitions)
 
     @cached_property
@@ -76,15 +74,13 @@ class Segment:
             raise Refusal(Condition.DATA_TYPE_ERROR, cause)
         return written
 
-    def _parts(self, field: int) -> list[list[list[str]]]:
-        """Return a field's texts, by repetition, component and subcomponent."""
-        repetitions = []
-        for repetition in self._written(field).split(self.delimiters.repetition):
-            components = [
-                each.split(self.delimiters.subcomponent) for each in repetition.split(self.delimiters.component)
-            ]
-            repetitions.append([[self._plain(part) for part in component] for component in components])
-        return repetitions
+    def _component(self, field: int, component: int) -> str:
+        first, _, _ = self._written(field).partition(self.delimiters.repetition)
+        components = first.split(self.delimiters.component, component)
+        return components[component - 1] if component <= len(components) else ""
+
+    def _copy_component(self, written: str) -> str:
+        return "&".join(escape(self._plain(part)) for part in written.split(self.delimiters.subcomponent))
 
     def _plain(self, written: str) -> str:
         return "" if written == NULL else unescape(written, self.delimiters, self.codec)

@@ -21,6 +21,7 @@ ORDER_NUMBERS = (Position("ORC", 2), Position("OBR", 2), Position("ORC", 3), Pos
 
 # All that is kept of an order's segments, since the result sends it back.
 ECHOED = {"PID": (3, 5, 7, 8), "SPM": (2, 4), "SAC": (1, 2, 3), "ORC": (2, 3, 4), "OBR": (2, 3, 4)}
+IDENTIFIERS = ("PID-3", "SPM-2", "SAC-3", "ORC-2", "ORC-3", "OBR-2", "OBR-3")  # those that tell orders apart
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +62,7 @@ class Instruction:
     @property
     def digest(self) -> str:
         """Return what a repeat of this order has too, whatever its control id and its time."""
-        identifiers = [self.order.echo(position) for position in ("PID-3", "SPM-2", "SAC-3")]
+        identifiers = [self.order.echo(position) for position in IDENTIFIERS]
         test = self.order.echo("OBR-4").split("^")[0]
         return digest_of(self.order.placed, identifiers, test, self.model, self.order.slide)
 

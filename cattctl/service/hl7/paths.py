@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from cattctl import UsageError
+from cattctl import UsageError, is_url
 from cattctl.service.hl7.refusals import Condition, Refusal
 
 WINDOWS_START = re.compile(r"[A-Za-z]:[\\/]|\\\\")  # a drive or a network share
@@ -36,8 +36,3 @@ def our_path(given: str, path_map: Mapping[str, str], roots: Sequence[Path]) -> 
     if is_url(given) or (roots and os.path.lexists(roots[0] / given)):  # A name here may hold a backslash.
         return given
     return slashed
-
-
-def is_url(text: str) -> bool:
-    """Tell whether the text is a store's address."""
-    return "://" in text

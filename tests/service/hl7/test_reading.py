@@ -208,6 +208,11 @@ def test_acknowledgements_are_those_that_the_sender_asks_for(accept, application
     assert refused == [faulty, unsupported, full]
 
 
+def test_an_acknowledgement_is_never_answered():
+    header = read_header(with_header(ORDER, {9: "ACK^O33"}).encode(), UTF_8)
+    assert acks.refuse(header, Refusal(Condition.UNSUPPORTED_MESSAGE_TYPE, "Why.")) == []
+
+
 def test_a_laboratory_s_path_becomes_ours(tmp_path):
     (tmp_path / "a\\b.svs").touch()
     path_map = parse_path_map([r"\\server\scans=/mnt/scans", "S:\\=s3://scans/", r"\\server\scans\old=/mnt/old"])
