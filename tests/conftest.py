@@ -238,3 +238,15 @@ def image_run(build_once, train_frames):
 @pytest.fixture(scope="session")
 def image_bundle(build_once, image_run):
     return build_once("frames.catt", lambda path: export_without_plans(image_run, path, "cpu", "tensorrt", "torch"))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """Chromium. It lasts for one module, since Playwright keeps the thread's event loop meanwhile."""
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("Chromium is not installed")
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-gpu"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=quiet)

@@ -90,10 +90,10 @@ def access_by(token, state):
 
 
 @contextmanager
-def serving(engines, state, roots, token=None, max_upload=10**7, max_queue=100, keep_days=30, destinations=()):
+def serving(engines, state, roots, token=None, max_upload=10**7, max_queue=100, keep_days=30, destinations=(), **more):
     """On a real socket, in this process."""
     with closing(Store(state / SERVICE_DATABASE)) as store, server.listen("127.0.0.1", 0) as listener:
-        service = Service(store, engines, Settings(state, roots, max_queue, keep_days, destinations))
+        service = Service(store, engines, Settings(state, roots, max_queue, keep_days, destinations, **more))
         running = uvicorn.Server(
             uvicorn.Config(routes.create_app(service, access_by(token, state), max_upload), log_config=None, ws="none")
         )

@@ -20,6 +20,7 @@ from cattctl.service.http.access import REPORTS, Access
 from cattctl.service.http.guard import UPLOAD_ROUTE, Guard
 from cattctl.service.http.link_routes import add_link_routes
 from cattctl.service.http.refusals import Refusals
+from cattctl.service.http.reports import report_routes
 from cattctl.service.http.service import Admission, Service
 from cattctl.service.http.sign_in import sign_in_routes
 
@@ -64,6 +65,7 @@ def create_app(service: Service, access: Access, max_upload: int) -> FastAPI:
     add_link_routes(guarded, service, access)
     app.include_router(guarded)
     app.include_router(sign_in_routes(access))
+    app.include_router(report_routes(service))
 
     @app.get("/healthz")
     async def health() -> dict[str, str]:

@@ -21,8 +21,10 @@ from cattctl.service.delivery.destination import Destination
 from cattctl.service.delivery.dispatch import Dispatch
 from cattctl.service.http import uploads
 from cattctl.service.http.metrics import Metrics
+from cattctl.service.http.originals import Originals
 from cattctl.service.http.roots import locate, locate_in_store
 from cattctl.service.http.schemas import ByPath, ByUpload, Submission
+from cattctl.service.http.views import Views
 from cattctl.service.job import ID_PATTERN, Job, for_each_model, new_id
 from cattctl.service.listing import Filter, Order, Page, place_of
 from cattctl.service.loop import Loop
@@ -47,6 +49,7 @@ class Settings:
     keep_days: float
     destinations: Sequence[Destination] = ()  # of the results
     keep_uploads: bool = False  # for as long as their jobs, so that their reports can zoom
+    open_slides: int = 8  # the most that reports may zoom into at once
     stores: Stores = field(default_factory=lambda: Stores([]))  # in which a client may name a slide
 
 
@@ -69,6 +72,8 @@ class Service:
         self._state = settings.state
         scorer = Scorer(engines, inputs=self._state, outputs=self._state, roots=settings.roots, stores=settings.stores)
         self._runner = Runner(store, scorer, self.dispatch, self._on_end)
+        originals = Originals(self._state, settings.roots, settings.stores)
+        self.views = Views(originals, lambda job_id: store.latest(id=job_id) is not None, settings.open_slides)
         self._storage_fault: str | None = None
         self._admitting = threading.Lock()
         self._arriving: set[str] = set()  # the ids of uploads that hold a place in the queue
@@ -80,7 +85,7 @@ class Service:
         for folder in [*(self._state / UPLOADS).glob("*"), *(self._state / RESULTS).glob("*")]:
             self._tidy(folder.name)  # a kill may have left it
         self.settings.stores.sweep()
-        with self._runner, Loop("Removing old jobs", self._expire_next, rest=60):
+        with self._runner, self.views.working(), Loop("Removing old jobs", self._expire_next, rest=60):
             yield
 
     def require_ready(self) -> None:

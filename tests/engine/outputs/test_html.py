@@ -13,7 +13,6 @@ import jsonschema
 import numpy as np
 import pytest
 from PIL import Image
-from playwright.sync_api import sync_playwright
 
 from cattctl import Request, Result, write_index
 from cattctl.engine.slides import open_slide
@@ -22,15 +21,6 @@ from tests.images import frame
 
 SCRIPT = "<script>alert(1)<\\script><img src=x onerror=alert(2)>\"'&#?%41"
 CLASS, FORMULA = "</title></script><script>alert(3)</script>", "=cmd|' calc'!A1"
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-gpu"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("Chromium is not installed")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=QUIET)
 
 
 @pytest.fixture
