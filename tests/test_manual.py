@@ -109,12 +109,12 @@ def flags_of(command):
 def test_each_flag_that_a_page_shows_exists(page):
     for words in shell_commands(page.read_text("utf-8")):
         if words[0] == "cattctl":
-            shown = set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", " ".join(words)))
+            shown = set(re.findall(r"(?<![\w-])--?[a-z][a-z0-9-]*", " ".join(words)))
             assert shown <= flags_of(main.commands[words[1]]), words
     known = flags_of(main).union(*map(flags_of, main.commands.values()))
     of_benchmarks = {"--bags", "--cohort", "--encoders", "--keep", "--parts", "--sides", "--signal", "--tiny"}
     of_other_programs = {"--disable-usage-stats", "--resources", "--gpus", *of_benchmarks}
-    assert set(re.findall(r"`(--[a-z][a-z-]*)", prose(page))) - known <= of_other_programs
+    assert set(re.findall(r"`(--[a-z][a-z0-9-]*)", prose(page))) - known <= of_other_programs
 
 
 def readme_section(heading):
