@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from cattctl.cli import access_options, console, daemon, hl7_options, options, stores
+from cattctl.cli import access_options, console, daemon, hl7_options, options, stores, viewing
 from cattctl.errors import require_extra
 from cattctl.service.delivery.destination import Destination
 
@@ -40,6 +40,7 @@ from cattctl.service.delivery.destination import Destination
 @stores.serve_options
 @access_options.group
 @hl7_options.flags
+@viewing.group
 @click.option(
     "--max-queue", type=options.COUNT, default=100, help="The most unfinished jobs. Another is refused with status 429."
 )
@@ -58,6 +59,8 @@ def serve(
     max_queue: int,
     max_upload_mb: float,
     keep_days: float,
+    keep_uploads: bool,
+    open_slides: int,
     destinations: list[Destination],
     **settings: Any,
 ) -> None:
@@ -71,7 +74,16 @@ def serve(
     destinations += hl7.destinations(access)
     real_roots = [root.resolve() for root in roots]
     settings["stores"] = stores.take_stores(settings, state.resolve())
-    storage = Settings(state.resolve(), real_roots, max_queue, keep_days, destinations, stores=settings["stores"])
+    storage = Settings(
+        state.resolve(),
+        real_roots,
+        max_queue,
+        keep_days,
+        destinations,
+        keep_uploads=keep_uploads,
+        open_slides=open_slides,
+        stores=settings["stores"],
+    )
     max_upload = round(max_upload_mb * 1e6)
     with console.timed_notices(), daemon.until_stopped():
         server.serve(models, storage, access, max_upload=max_upload, doors=hl7.doors(), **settings)
