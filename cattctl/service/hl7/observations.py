@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from cattctl import Result
+from cattctl import Result, summarise
 
 LONGEST_NUMBER = 16  # characters, in the type NM
 
@@ -31,9 +31,12 @@ def observe(result: Result | None) -> list[Observation]:
     """Return a result's observations, the answer first. A cancelled job has no result."""
     if result is None:
         return _verdict("cancelled", WARNINGS["cancelled"])
+    summary = summarise(result)
+    details = [Observation("DETAILS", "Details", "; ".join(summary.details))] if summary.details else []
     return [
-        *_verdict(result.status, _headline(result)),
+        *_verdict(result.status, _headline(result, summary.answer)),
         *_reasons(result),
+        *details,
         *_classes(result),
         *_value(result),
         *_risk(result),
@@ -56,22 +59,12 @@ def _verdict(status: str, headline: str) -> list[Observation]:
     ]
 
 
-def _headline(result: Result) -> str:
+def _headline(result: Result, answer: str | None) -> str:
     if result.status == "ok":
-        return _answer(result)
+        return str(answer)
     codes = ", ".join(dict.fromkeys(reason.code for reason in result.reasons))
     warning = f"{WARNINGS[result.status]} ({codes})"
-    return f"{warning}: {_answer(result)}" if result.succeeded else warning
-
-
-def _answer(result: Result) -> str:
-    if result.value is not None:
-        return f"{result.target} {result.value:.4g}"
-    if result.risk is not None:
-        return f"{result.risk_group} risk"
-    if isinstance(result.prediction, list):
-        return ", ".join(result.prediction) or "no label"
-    return str(result.prediction)
+    return warning if answer is None else f"{warning}: {answer}"
 
 
 def _reasons(result: Result) -> Iterator[Observation]:
@@ -92,7 +85,7 @@ def _classes(result: Result) -> Iterator[Observation]:
 def _label(result: Result, name: str, is_present: bool) -> str:
     finding = "present" if is_present else "absent"
     if name in (result.uncertain_labels or []):
-        finding += ", uncertain"
+        finding = "uncertain"
     return finding if result.status == "ok" else f"{WARNINGS[result.status]}: {finding}"
 
 

@@ -25,7 +25,9 @@ def test_an_order_outlives_a_kill_and_its_result_is_that_of_the_local_file(tmp_p
         again, other = laboratory.send(port(), example, order("ORD-2", r"S:\scans\a.svs", priority="S"))
         results = until(lambda: len(by := {each["OBR-2"]: each for each in laboratory.results()}) == 2 and by)
         found = results["ORD-1"].observations
-        assert found["REPORT"].startswith(f"https://cattctl.example.org/reports/{found['JOB']}/")
+        del server.http.headers["Authorization"]
+        report = server.http.get(found["REPORT"].replace("https://cattctl.example.org", server.url))
+        assert report.status_code == 200 and "<html" in report.text
     assert [ack["MSA-1"] for ack in (first, again, other)] == ["AA"] * 3
     assert found["JOB"] in first["MSA-3"] and found["JOB"] in again["MSA-3"] and len(server.audit()) == 2
     actions = [json.loads(line) for line in (server.state / "actions.jsonl").read_text().splitlines()]

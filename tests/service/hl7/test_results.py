@@ -46,7 +46,7 @@ def segments_of(job, name, kind="ORU^R01"):
         (CLASSES, "PREDICTION=tumour PROBABILITY_normal=0.04 PROBABILITY_tumour=0.96 THRESHOLD_tumour=0.2"),
         (
             LABELS,
-            "PREDICTION=ulcer LABEL_ulcer=present PROBABILITY_ulcer=0.9 LABEL_polyp=absent, uncertain "
+            "PREDICTION=ulcer; polyp not ruled out LABEL_ulcer=present PROBABILITY_ulcer=0.9 LABEL_polyp=uncertain "
             "PROBABILITY_polyp=0.0000001",
         ),
         ({"prediction": []}, "PREDICTION=no label"),
@@ -55,7 +55,7 @@ def segments_of(job, name, kind="ORU^R01"):
     ],
 )
 def test_every_task_has_its_observations(answer, expected):
-    common = ("STATUS", "MODEL", "MODEL_SHA256", "SLIDE", "JOB")
+    common = ("STATUS", "DETAILS", "MODEL", "MODEL_SHA256", "SLIDE", "JOB")
     found = segments_of(job_of(**answer), "OBX")
     assert " ".join(f"{obx.text(3)}={obx.whole(5)}" for obx in found if obx.text(3) not in common) == expected
     assert {(obx.text(8), obx.text(11)) for obx in found} == {("", "F")}
@@ -65,7 +65,6 @@ def test_every_task_has_its_observations(answer, expected):
     ("status", "answer", "code", "headline"),
     [
         ("review", CLASSES, "R", "REVIEW NEEDED (uncertain, blurred): tumour"),
-        ("review", {"prediction": []}, "R", "REVIEW NEEDED (uncertain, blurred): no label"),
         ("review", VALUE, "R", "REVIEW NEEDED (uncertain, blurred): hypoxia -21.4"),
         ("rejected", {}, "X", "REJECTED, NOT SCORED (uncertain, blurred)"),
         ("error", {}, "X", "ERROR, NOT SCORED (uncertain, blurred)"),
@@ -77,6 +76,16 @@ def test_a_status_shows_in_the_prediction_and_in_every_result_status(status, ans
     prediction, stated, *others = segments_of(job, "OBX")
     assert (prediction.whole(5), prediction.text(8), stated.text(5)) == (headline, "A", status)
     assert {obx.text(11) for obx in [prediction, *others]} == {segments_of(job, "OBR")[0].text(25)} == {code}
+
+
+def test_a_frame_that_cannot_be_judged_is_no_clean_negative_and_an_early_stop_is_stated():
+    def values(job):
+        return {obx.text(3): obx.whole(5) for obx in segments_of(job, "OBX")}
+
+    frame = values(job_of(status="review", reasons=UNSURE, **LABELS))
+    assert frame["PREDICTION"] == "REVIEW NEEDED (uncertain, blurred): cannot be judged"
+    assert frame["LABEL_polyp"] == "REVIEW NEEDED: uncertain"
+    assert "from 100 of 900 tiles" in values(job_of(tiles=900, tiles_scored=100, **CLASSES))["DETAILS"]
 
 
 @pytest.mark.parametrize("kind", ["ORU^R01", "OUL^R21"])
@@ -96,7 +105,7 @@ def test_any_name_goes_from_an_order_to_its_result_as_text(text):
     text = f"<{text}>"
     job = job_of(order(text, text, name=text).encode(), prediction=text, probabilities={text: 1.0})
     segments = read_segments(result_message(job, "ORU^R01"), UTF_8)
-    assert [segment.name for segment in segments] == ["MSH", "PID", "ORC", "OBR", "NTE", *["OBX"] * 7, "SPM"]
+    assert [segment.name for segment in segments] == ["MSH", "PID", "ORC", "OBR", "NTE", *["OBX"] * 8, "SPM"]
     _, pid, orc, obr, _, prediction, *_, slide, _, _ = segments
     assert [pid.text(5), orc.text(2), obr.text(2), prediction.text(5), slide.text(5)] == [text] * 5
 
