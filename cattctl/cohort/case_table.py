@@ -152,7 +152,7 @@ def _find_files(cases: Sequence[Case], inputs: Sequence[Path]) -> dict[Case, Req
 def _find_in_stores(cases: Sequence[Case], urls: Sequence[str]) -> dict[Case, Request]:
     """Return the URL of each slide that has one. A store that gives no list raises, or its slides would be missing."""
     stores = Stores()
-    below_by_url = {}
+    below_by_url: dict[str, str] = {}
     for url in urls:
         if names_a_folder(url):
             below_by_url |= {slide.url: slide.below for slide in stores.slides_in(url)}

@@ -120,6 +120,9 @@ class RemoteSource:
         self._stores = stores
         self._slide: RemoteSlide | None = None
         self._fault: StoreError | None = None
+        if stores:
+            with suppress(StoreError):  # its result will say what is wrong with the URL
+                parse(url).require_library()
 
     @property
     def name(self) -> str:

@@ -22,6 +22,7 @@ from cattctl.engine.slides import clam_files, files_of, slide_suffixes
 from cattctl.engine.slides.dicom.series import is_dicom, series_in
 from cattctl.engine.slides.formats import may_have_companions, starts_like_a_slide
 from cattctl.engine.stores.address import is_url, parse
+from cattctl.engine.stores.contents import absent
 from cattctl.engine.stores.stores import Stores, is_series
 from cattctl.errors import EXTRAS, Rejected, StoreError, UsageError, is_installed
 from cattctl.results import Request
@@ -112,12 +113,21 @@ def names_a_folder(url: str) -> bool:
 
 
 def _in_store(url: str, stores: Stores) -> list[Request]:
-    """Return a request for each slide below a URL, or else one for the URL itself."""
-    with suppress(StoreError):  # its result will say what is wrong
-        parse(url).require_library()
-        if names_a_folder(url) and (slides := stores.slides_in(url)):
-            return [Request(slide.url, subfolder=posixpath.dirname(slide.below)) for slide in slides]
-    return [Request(url)]
+    """Return a request for each slide below a URL, or else one for the URL itself, whose result says what it is.
+
+    A DICOMweb archive or study is never a slide itself, so `StoreError` is raised if it gives none.
+    """
+    if not names_a_folder(url):
+        return [Request(url)]
+    try:
+        slides = stores.slides_in(url)
+        if not slides:
+            raise absent()
+    except StoreError:
+        if parse(url).is_s3:
+            return [Request(url)]
+        raise
+    return [Request(slide.url, subfolder=posixpath.dirname(slide.below)) for slide in slides]
 
 
 def _slides_among(

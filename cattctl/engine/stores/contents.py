@@ -14,7 +14,6 @@ from cattctl.tree import Notify
 
 BLOCK = 1 << 20  # bytes that are read at a time
 CONNECT_TIMEOUT = 5  # seconds
-READ_TIMEOUT = 60  # seconds of silence
 
 
 @dataclass(frozen=True, order=True)

@@ -13,7 +13,7 @@ from dicomweb_client.web import DICOMwebClient
 
 from cattctl.engine.stores import contents
 from cattctl.engine.stores.address import UID, Address
-from cattctl.engine.stores.contents import BLOCK, Contents, StoredFile, StoredSlide, stamp_of
+from cattctl.engine.stores.contents import BLOCK, CONNECT_TIMEOUT, Contents, StoredFile, StoredSlide, stamp_of
 from cattctl.engine.stores.dicomweb_access import ArchiveSession, client_for, session_for
 from cattctl.engine.stores.multipart import only_part
 from cattctl.errors import StoreError, UsageError
@@ -30,6 +30,7 @@ STUDY = "0020000D"
 STUDY_DATE = "00080020"
 
 PAGE = 500  # matches that are asked for at a time
+RETRIEVAL_TIMEOUT = (CONNECT_TIMEOUT, 300)  # an archive may load a whole instance before it sends a byte
 AS_STORED = 'multipart/related; type="application/dicom"; transfer-syntax=*'
 INCOMPLETE = "The archive does not give every instance of the series. Try again once it is whole."
 
@@ -72,9 +73,10 @@ class Archives:
 
     def read(self, slide: Address, file: StoredFile) -> Generator[bytes]:
         base, _, _ = split_series(slide)
+        url = f"{slide}/instances/{file.key}"
         with (
             _asking(base) as (session, _),
-            session.get(f"{slide}/instances/{file.key}", headers={"Accept": AS_STORED}, stream=True) as answer,
+            session.get(url, headers={"Accept": AS_STORED}, stream=True, timeout=RETRIEVAL_TIMEOUT) as answer,
         ):
             if answer.status_code in (HTTPStatus.NOT_FOUND, HTTPStatus.GONE, HTTPStatus.NO_CONTENT):
                 raise StoreError("incomplete_series", INCOMPLETE)
@@ -146,7 +148,7 @@ def _instances(client: DICOMwebClient, study: str, series: str) -> list[str]:
 
 
 def _all_matches(search: Callable[..., list[Match]], tag: str) -> dict[str, Match]:
-    """Return a search's matches by their UIDs. A server may give fewer than a page, or ignore the offset."""
+    """Return a search's matches by their UIDs. A server may give fewer than a page, or all at every offset."""
     found: dict[str, Match] = {}
     offset = 0
     while True:
@@ -154,6 +156,8 @@ def _all_matches(search: Callable[..., list[Match]], tag: str) -> dict[str, Matc
         offset += len(page)
         by_uid = {_value(match, tag): match for match in page}
         if by_uid.keys() <= found.keys():
+            if len(page) == PAGE:
+                raise contents.refused("The archive gives the same page of a search at every offset")
             return found
         found |= by_uid
 

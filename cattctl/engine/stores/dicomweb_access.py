@@ -12,9 +12,10 @@ import requests
 from dicomweb_client.web import DICOMwebClient
 
 from cattctl.engine.stores.address import Address, parse
-from cattctl.engine.stores.contents import CONNECT_TIMEOUT, READ_TIMEOUT
+from cattctl.engine.stores.contents import CONNECT_TIMEOUT
 from cattctl.errors import StoreError, UsageError
 
+READ_TIMEOUT = 60  # seconds of silence
 VARIABLE = "CATTCTL_DICOMWEB_"
 FILE_VARIABLE = VARIABLE + "CREDENTIALS"
 

@@ -1,13 +1,14 @@
 """Asking an S3 store, with the settings that Amazon's own tools read.
 
-botocore does the asking, because it follows no redirect to another host, and can list a bucket that has odd keys.
+botocore does the asking. obstore would follow a redirect to another host, with the session's token, and cannot list a
+bucket in which one key has an empty part. botocore is slow to load, so this is imported only for an s3:// URL.
 """
 
+import os
 import threading
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from http import HTTPStatus
-from pathlib import Path
 from typing import Any
 
 import botocore.session
@@ -16,9 +17,10 @@ from botocore import UNSIGNED, credentials, exceptions
 from botocore.config import Config
 
 from cattctl.engine.stores import contents
-from cattctl.engine.stores.contents import BLOCK, CONNECT_TIMEOUT, READ_TIMEOUT, StoredFile
+from cattctl.engine.stores.contents import BLOCK, CONNECT_TIMEOUT, StoredFile
 from cattctl.errors import StoreError
 
+READ_TIMEOUT = 20  # seconds of silence
 ATTEMPTS = 2  # of each request, since a connection that was kept open may have been dropped
 NO_ANSWER = (exceptions.ConnectionError, exceptions.HTTPClientError)
 CUT = (exceptions.IncompleteReadError, exceptions.FlexibleChecksumError, urllib3.exceptions.HTTPError)
@@ -84,9 +86,9 @@ class S3Client:
 
 def credential_sources(session: Any) -> list[Any]:
     """Return the only places where credentials are looked for. botocore's own list ends at the metadata address."""
-    file = Path(session.get_config_variable("credentials_file")).expanduser()
+    file = session.get_config_variable("credentials_file")
     profile = session.get_config_variable("profile")
-    return [credentials.EnvProvider(), credentials.SharedCredentialProvider(str(file), profile)]
+    return [credentials.EnvProvider(), credentials.SharedCredentialProvider(file, profile)]
 
 
 def connect() -> Any:
@@ -101,7 +103,8 @@ def connect() -> Any:
         retries={"mode": "standard", "total_max_attempts": ATTEMPTS},
         proxies={},
     )
-    client = session.create_client("s3", config=config)
+    region = os.environ.get("AWS_REGION") or None  # botocore itself reads only AWS_DEFAULT_REGION
+    client = session.create_client("s3", region, config=config)
     client.meta.events.register_first("needs-retry.s3", _refuse_redirect)
     return client
 

@@ -190,6 +190,8 @@ def _named_store(url: str) -> Address:
             "A store is named as s3://bucket/prefix or as a DICOMweb archive's base URL, with no password and no query."
         ) from None
     address.require_library()
+    if not address.is_s3:
+        dicomweb_session(url).close()  # so that bad credentials are refused now, and not for each slide
     return address
 
 

@@ -1,6 +1,7 @@
 """Which URLs may be asked, and with which credentials. Nothing here opens a connection."""
 
 import pickle
+import re
 from pathlib import Path
 
 import botocore
@@ -75,10 +76,10 @@ def test_s3_credentials_come_from_the_environment_or_a_file_and_from_nowhere_els
     assert [source.METHOD for source in sources] == ["env", "shared-credentials-file"]
     assert s3_client.connect().meta.config.defaults_mode in (None, "legacy")
 
-    use_s3(monkeypatch, tmp_path, {"AWS_ENDPOINT_URL": fake.url, "AWS_PROFILE": "lab"})
+    use_s3(monkeypatch, tmp_path, {"AWS_ENDPOINT_URL": fake.url, "AWS_PROFILE": "lab", "AWS_REGION": "north"})
     (tmp_path / "aws-credentials").write_text(f"[lab]\naws_access_key_id = {KEY}\naws_secret_access_key = dummy\n")
     Stores().slides_in("s3://b/")
-    assert f"Credential={KEY}/" in fake.asked[0][2]["Authorization"]
+    assert re.search(f"Credential={KEY}/.*/north/s3/", fake.asked[0][2]["Authorization"])
 
 
 def test_an_archive_s_credentials_are_for_that_archive_alone(monkeypatch, tmp_path):

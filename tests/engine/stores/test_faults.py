@@ -7,6 +7,7 @@ import pytest
 import requests
 
 from cattctl import StoreError, dicomweb_session
+from cattctl.engine.stores import dicomweb
 from tests.engine.stores.parts import KEY, MODEL, SECRET, SESSION, SLIDE, fake_store, is_download
 from tests.formats import write_dicom
 from tests.helpers import cattctl, codes, tissue
@@ -157,6 +158,11 @@ def test_a_rerun_downloads_only_what_has_changed_and_keeps_its_scores_while_the_
     filled.asked.clear()
     list(reader.extract_many([URL], tmp_path / "features", slide_mpp=0.4))
     assert len(filled.downloads()) == 1
+
+
+def test_a_list_that_the_archive_cannot_give_whole_stops_the_command(filled, monkeypatch):
+    monkeypatch.setattr(dicomweb, "PAGE", 1)
+    assert "same page" in cattctl("infer", f"{filled.url}/web", "-m", MODEL, "--no-isolate", status=1).stderr
 
 
 def test_memory_does_not_grow_with_the_slide(fake, stores):
