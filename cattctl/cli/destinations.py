@@ -17,6 +17,11 @@ if TYPE_CHECKING:
 _flags = options.together(
     click.option("--callback", metavar="URL", help="Post each result to this URL, again and again until it is taken."),
     click.option(
+        "--stow",
+        metavar="URL",
+        help="Send each DICOM slide's report and map to the DICOMweb archive with this base URL.",
+    ),
+    click.option(
         "--c-store",
         metavar="TITLE@HOST:PORT",
         help="Send each DICOM slide's report and map to this archive by C-STORE.",
@@ -41,6 +46,7 @@ def destination_options(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def with_destinations(
         callback: str | None,
+        stow: str | None,
         c_store: str | None,
         ae_title: str,
         c_store_ca: Path | None,
@@ -50,6 +56,8 @@ def destination_options(command: Callable[..., None]) -> Callable[..., None]:
         destinations = []
         if callback is not None:
             destinations.append(_callback(callback))
+        if stow is not None:
+            destinations.append(_stow(stow))
         if c_store is not None:
             destinations.append(_c_store(c_store, ae_title, c_store_ca, c_store_cert))
         elif c_store_ca or c_store_cert:
@@ -63,6 +71,13 @@ def _callback(url: str) -> "Destination":
     from cattctl.service.delivery.callback import Callback
 
     return Callback(url, os.environ.get("CATTCTL_CALLBACK_TOKEN"))
+
+
+def _stow(url: str) -> "Destination":
+    require_extra("archive", "Sending results by STOW-RS")
+    from cattctl.service.delivery.stow import Stow
+
+    return Stow(url)
 
 
 def _c_store(address: str, own_title: str, ca: Path | None, certificate: Path | None) -> "Destination":

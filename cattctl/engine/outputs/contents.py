@@ -26,6 +26,7 @@ OWN_FILES = (
     "maps/*.png",
     "dicom/report.dcm",
     "dicom/heatmap.dcm",
+    "dicom/viewer_map.dcm",
     "dicom/not_written.txt",
 )
 SOURCE = ".source"  # in a folder that holds several models' results: which input they are of

@@ -9,7 +9,7 @@ from cattctl.service.delivery.destination import Deferred, Refused
 from cattctl.service.job import Job
 
 FOLDER = "dicom"  # in a result's folder
-OBJECTS = ("report.dcm", "heatmap.dcm")
+OBJECTS = ("report.dcm", "viewer_map.dcm")  # not heatmap.dcm, which a viewer would list and then fail to show
 
 # Statuses of C-STORE (PS3.4, table B.2-1, and PS3.7, annex C), which STOW-RS also gives as its reasons.
 SUCCESS = 0x0000

@@ -1,5 +1,6 @@
 """What a place that takes results must offer, and the three ways in which a delivery fails."""
 
+import ssl
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -53,6 +54,8 @@ def no_answer(error: BaseException) -> Unavailable:
         error = cause
     if isinstance(error, TimeoutError):
         return Unavailable("no answer in time")
+    if isinstance(error, ssl.SSLError):
+        return Unavailable(f"the TLS handshake failed: {error.reason}")
     return Unavailable(f"no answer: {getattr(error, 'strerror', None) or type(error).__name__}")
 
 

@@ -15,6 +15,8 @@ from cattctl.service.store import Store
 
 log = logging.getLogger(__name__)
 
+HL7 = "hl7"  # the name of the destination that answers orders
+
 # In seconds.
 LOOK_EVERY = 1  # for a delivery that has come due
 GRACE = 10  # that a stop gives the deliveries under way
@@ -45,7 +47,10 @@ class Dispatch:
     def destinations_for(self, job: Job) -> list[str]:
         """Return the names of the destinations that want a job that is about to end."""
         folder = self._outputs / job.folder
-        return [destination.name for destination in self._destinations if destination.wants(job, folder)]
+        names = [destination.name for destination in self._destinations if destination.wants(job, folder)]
+        if job.order and HL7 not in self.names:  # An acknowledged order is owed its answer after any restart.
+            names.append(HL7)
+        return names
 
     def wake(self) -> None:
         """Look for new deliveries now."""

@@ -153,7 +153,7 @@ def test_names_of_any_length_or_script_stay_text(bundle, scan, tmp_path):
     names = [x.name for x in slide_group(report).get_measurements()]
     assert names[0].value != names[1].value and names[0].meaning.startswith("<script>/浸潤性乳管癌癌")
     assert said(report, "prediction") == [names[classes.index(result.prediction)].value]
-    assert said(report, "class_name") == [result.prediction.replace("\n", "\ufffd")]
+    assert said(report, "class_name") == [result.prediction]
     assert slide_group(report).tracking_identifier == "شريحة " * 15 + "\ufffd"
     assert "浸潤性" in heatmap.ContentDescription
     assert not errors(*tmp_path.glob("out/*/dicom/*"))
@@ -165,7 +165,7 @@ def test_a_rerun_gives_the_same_bytes_and_other_codes_give_another_object(bundle
         return notices.count("Keeping"), [path.read_bytes() for path in sorted(tmp_path.glob("out/*/dicom/*"))]
 
     (_, first), (before, _) = run(), read(tmp_path / "out/scan")
-    assert len(first) == 2 and run() == (2, first) and run("--overwrite") == (0, first)
+    assert len(first) == 3 and run() == (2, first) and run("--overwrite") == (0, first)
     assert run("--class-code", "tumour", *NEOPLASM)[0] == 1
     after, _ = read(tmp_path / "out/scan")
     names = [(x.name.value, x.name.scheme_designator, x.name.meaning) for x in slide_group(after).get_measurements()]
@@ -215,7 +215,7 @@ def test_without_highdicom_one_notice_names_the_extra(bundle, scan, slide, tmp_p
         assert ".[dicom]" in cattctl(*command, scan, "--class-code", "tumour", *NEOPLASM, status=1).stderr
     assert not list(tmp_path.glob("out/*/dicom"))
     cattctl(*command, scan)
-    assert len(list(tmp_path.glob("out/scan/dicom/*.dcm"))) == 2
+    assert len(list(tmp_path.glob("out/scan/dicom/*.dcm"))) == 3
 
 
 def test_a_real_slide_has_no_fault_but_its_source_s(engine, data, tmp_path):

@@ -15,9 +15,11 @@ from cattctl.results import Result
 
 log = logging.getLogger(__name__)
 
+LAYOUT = 2  # of the files. A rerun does not keep those of an earlier one, which an archive's viewer cannot show.
+
 
 class DicomOutputs:
-    """Makes the structured report and the evidence map of each DICOM slide, if the dicom extra is installed.
+    """Makes the structured report and the evidence maps of each DICOM slide, if the dicom extra is installed.
 
     `given_codes` has a (value, scheme, meaning) for any of the classes. The others get private codes.
     """
@@ -37,7 +39,7 @@ class DicomOutputs:
         """Return what a rerun must find unchanged to keep this slide's result."""
         if self._missing_extra or not _is_dicom_slide(slide):
             return None
-        return self._codes
+        return [self._codes, LAYOUT]
 
     def files(self, slide: Path, positions: TilePositions, score: Score, result: Result) -> Iterator[File]:
         """Yield the slide's DICOM files, if it is DICOM itself.
@@ -63,7 +65,7 @@ class DicomOutputs:
             yield f"dicom/{name}", partial(Path.write_bytes, data=content)
 
     def _encode(self, slide: Path, positions: TilePositions, score: Score, result: Result) -> dict[str, bytes]:
-        from cattctl.engine.outputs.dicom.evidence_map import evidence_map
+        from cattctl.engine.outputs.dicom.evidence_map import evidence_map, viewer_map
         from cattctl.engine.outputs.dicom.report import structured_report
         from cattctl.engine.outputs.dicom.series import Series
         from cattctl.engine.outputs.dicom.stamp import Stamp
@@ -73,8 +75,9 @@ class DicomOutputs:
             log.warning("%s: %s", result.slide, series.caveat)
         stamp = Stamp(series, positions, score, result, self._codes)
         return {
-            "report.dcm": stamp.encode(structured_report(series, stamp, score, result, self._codes)),
+            "report.dcm": stamp.encode(structured_report(series, stamp, positions, score, result, self._codes)),
             "heatmap.dcm": stamp.encode(evidence_map(series, stamp, positions, score, result)),
+            "viewer_map.dcm": stamp.encode(viewer_map(series, stamp, positions, score, result)),
         }
 
 

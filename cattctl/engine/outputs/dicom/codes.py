@@ -23,14 +23,15 @@ class Code(NamedTuple):
 
 
 def as_text(words: str) -> str:
-    """Return the words without control characters, or the bytes of a file's name that are not UTF-8."""
-    cleaned = re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", words).strip()
+    """Return the words without the bytes of a file's name that are not UTF-8, or any control but a line break."""
+    cleaned = re.sub(r"[\x00-\x09\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", words).strip()
     return cleaned or "\ufffd"  # A text may not be empty.
 
 
 def as_line(words: str, most: int = LONG) -> str:
-    """Return the words as a string of at most `most` bytes, with no backslash, which would part it in two."""
-    encoded = as_text(words).replace("\\", "/").encode()
+    """Return the words as one line of at most `most` bytes, with no backslash, which would part it in two."""
+    line = re.sub(r"[\r\n]+", " ", as_text(words))
+    encoded = line.replace("\\", "/").encode()
     if len(encoded) <= most:
         return encoded.decode()
     return encoded[: most - 3].decode(errors="ignore") + "..."

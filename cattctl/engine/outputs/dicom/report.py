@@ -1,4 +1,7 @@
-"""The result as a TID 1500 structured report: a group for the slide, then one for each top tile."""
+"""The result as a TID 1500 structured report: a group for the slide, then one for each top tile.
+
+The viewer Slim asks more than the standard does: a specimen as the subject, and a region and a finding in each group.
+"""
 
 import numpy as np
 from highdicom import sr
@@ -7,24 +10,30 @@ from pydicom.sr.codedict import codes
 from cattctl.engine.head import Score
 from cattctl.engine.outputs.dicom.codes import OWN_SCHEME, Code, as_line, as_text
 from cattctl.engine.outputs.dicom.evidence_map import evidence_term
-from cattctl.engine.outputs.dicom.series import Series
+from cattctl.engine.outputs.dicom.series import Series, text_of
 from cattctl.engine.outputs.dicom.stamp import Stamp, uid_of
 from cattctl.engine.outputs.drawing import NOTICE, early_stop_notice
 from cattctl.engine.outputs.wording import time_text, word_numbers
-from cattctl.results import Result, TopTile
+from cattctl.engine.tiling.positions import TilePositions
+from cattctl.results import Result
 from cattctl.version import VERSION
 
 STATUS_MEANINGS = {"ok": "Scored", "review": "Needs review: a person should look"}
+# A viewer lists a region by its finding. Ours are not diagnoses, so they name no class.
+SLIDE_FINDINGS = {"ok": "Model's result for the slide", "review": "Model's result for the slide: NEEDS REVIEW"}
+NOT_STATED = "Not stated"
 UNIT_SQUARE = np.array([(0, 0), (1, 0), (1, 1), (0, 1), (0, 0)])
 SERIES_NUMBER = 9001
 
 
 def structured_report(
-    series: Series, stamp: Stamp, score: Score, result: Result, class_codes: dict[str, Code]
+    series: Series, stamp: Stamp, positions: TilePositions, score: Score, result: Result, class_codes: dict[str, Code]
 ) -> sr.Comprehensive3DSR:
     """Return the report of a scored slide."""
     slide = _slide_group(series, stamp, score, result, class_codes)
-    tiles = [_tile_group(series, stamp, score, tile, rank) for rank, tile in enumerate(result.top_tiles, 1)]
+    # The group stays a TID 1501, which may be extended, so that a program can tell it from the tiles' TID 1410.
+    slide[0].ContentSequence.append(_tissue_region(series, stamp, positions))
+    tiles = [_tile_group(series, stamp, score, result, rank) for rank in range(1, len(result.top_tiles) + 1)]
     content = sr.MeasurementReport(
         _context(series, result),
         procedure_reported=_procedure(result),
@@ -49,16 +58,18 @@ def _context(series: Series, result: Result) -> sr.ObservationContext:
     return sr.ObservationContext(None, sr.ObserverContext(codes.DCM.Device, device), _specimen(series))
 
 
-def _specimen(series: Series) -> sr.SubjectContext | None:
-    specimens = series.base.get("SpecimenDescriptionSequence") or []
-    if len(specimens) != 1:  # Of several on one glass, the score is no single one's.
-        return None
-    uid = specimens[0].get("SpecimenUID")
-    if not uid:
-        return None
-    name = specimens[0].get("SpecimenIdentifier") or None
-    container = series.base.get("ContainerIdentifier") or None
-    return sr.SubjectContext(codes.DCM.Specimen, sr.SubjectContextSpecimen(uid, name, container))
+def _specimen(series: Series) -> sr.SubjectContext:
+    """Return the slide's specimen. If it states none or several, what lies on the glass counts as one."""
+    base = series.base
+    specimens = base.get("SpecimenDescriptionSequence") or []
+    uid = specimens[0].get("SpecimenUID") if len(specimens) == 1 else None
+    names = ", ".join(name for specimen in specimens if (name := text_of(specimen, "SpecimenIdentifier")))
+    subject = sr.SubjectContextSpecimen(
+        uid or uid_of(f"specimen in {base.FrameOfReferenceUID}"),
+        as_text(names or NOT_STATED),
+        as_text(text_of(base, "ContainerIdentifier") or NOT_STATED),
+    )
+    return sr.SubjectContext(codes.DCM.Specimen, subject)
 
 
 def _slide_group(
@@ -69,16 +80,32 @@ def _slide_group(
         sr.Measurement(concepts[name], probability, codes.UCUM.NoUnits, derivation=codes.DCM.Probability)
         for name, probability in score.probabilities.items()
     ]
-    settings = [f"sha256={result.model.sha256}", f"precision={result.runtime.precision}"]
     group = sr.MeasurementsAndQualitativeEvaluations(
         sr.TrackingIdentifier(stamp.uid("slide"), as_text(result.slide)),
-        algorithm_id=sr.AlgorithmIdentification(as_text(result.model.name), f"cattctl {VERSION}", settings),
+        finding_type=_own_term(f"slide_{result.status}", SLIDE_FINDINGS[result.status]),
+        algorithm_id=_algorithm(result, [f"sha256={result.model.sha256}", f"precision={result.runtime.precision}"]),
         measurements=probabilities + _numbers(result),
         qualitative_evaluations=_coded_answers(result, concepts),
         source_images=[sr.SourceImageForMeasurementGroup.from_source_image(series.base)],
     )
     group[0].ContentSequence.extend(_remarks(series, score, result))
     return group
+
+
+def _algorithm(result: Result, settings: list[str] | None = None) -> sr.AlgorithmIdentification:
+    return sr.AlgorithmIdentification(as_text(result.model.name), f"cattctl {VERSION}", settings)
+
+
+def _tissue_region(series: Series, stamp: Stamp, positions: TilePositions) -> sr.ImageRegion3D:
+    """Return the rectangle around the scored tiles.
+
+    Slim hides a region whose points equal another's, which would be a second model's result for the same slide. So the
+    first edge has one more point, at a place that is this result's own.
+    """
+    corner = positions.coords.min(0)
+    size = positions.coords.max(0) + positions.span - corner
+    square = np.insert(UNIT_SQUARE.astype(float), 1, (stamp.fraction(), 0), axis=0)
+    return sr.ImageRegion3D("POLYGON", series.millimetres(square * size + corner), series.base.FrameOfReferenceUID)
 
 
 def _numbers(result: Result) -> list[sr.Measurement]:
@@ -140,12 +167,15 @@ def _answer_in_words(score: Score, result: Result) -> list[tuple[sr.CodedConcept
 
 
 def _tile_group(
-    series: Series, stamp: Stamp, score: Score, tile: TopTile, rank: int
+    series: Series, stamp: Stamp, score: Score, result: Result, rank: int
 ) -> sr.PlanarROIMeasurementsAndQualitativeEvaluations:
+    tile = result.top_tiles[rank - 1]
     outline = series.millimetres(UNIT_SQUARE * tile.size + (tile.x, tile.y))
     return sr.PlanarROIMeasurementsAndQualitativeEvaluations(
         sr.TrackingIdentifier(stamp.uid(f"tile {rank}"), f"Top tile {rank}"),
         referenced_region=sr.ImageRegion3D("POLYGON", outline, series.base.FrameOfReferenceUID),
+        finding_type=_own_term("top_tile", "Tile that speaks most for the model's result"),
+        algorithm_id=_algorithm(result),  # Without it, Slim says that a person drew the region.
         measurements=[sr.Measurement(evidence_term(score), tile.score, codes.UCUM.NoUnits)],
     )
 

@@ -67,6 +67,12 @@ class Series:
         return self._transform(np.asarray(points, float))
 
 
+def text_of(dataset: pydicom.Dataset, name: str) -> str:
+    """Return an attribute as it was written, or "". pydicom parts a string at each backslash."""
+    value = dataset.get(name) or ""
+    return value if isinstance(value, str) else "\\".join(value)
+
+
 def _require_whole_header(base: pydicom.Dataset, measures: pydicom.Dataset) -> None:
     missing = [name for name in NEEDED if not base.get(name)]
     if not measures.get("PixelSpacing"):

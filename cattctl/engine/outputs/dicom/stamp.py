@@ -1,4 +1,4 @@
-"""What both DICOM objects say of themselves. No clock or chance is used, so a rerun gives the same bytes."""
+"""What the DICOM objects say of themselves. No clock or chance is used, so a rerun gives the same bytes."""
 
 import hashlib
 import io
@@ -54,6 +54,10 @@ class Stamp:
     def uid(self, role: str) -> str:
         """Return the UID of one part of this result."""
         return uid_of(f"{self._digest} {role}")
+
+    def fraction(self) -> float:
+        """Return a number from 0 to 1 that differs from one result to another."""
+        return int(self._digest[:8], 16) / 16**8
 
     def arguments(self, role: str, series_number: int) -> dict[str, Any]:
         """Return the arguments that both of highdicom's constructors take."""
