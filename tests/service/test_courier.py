@@ -26,7 +26,12 @@ class Office:
         self.restart()
 
     def restart(self):
-        self.dispatch = Dispatch(self.store, [self], Path(), Job.describe)
+        self.dispatch = Dispatch(self.store, [self], Path(), self.describe)
+
+    def describe(self, job):
+        if job.external_id == "unreadable":
+            raise PermissionError
+        return job.describe()
 
     def wants(self, job, folder):
         return True
@@ -101,6 +106,13 @@ def test_results_that_always_fail_hold_up_no_other(office, failure, caplog):
     new = office.end("new")
     office.run(1)
     assert office.state(new) == ("delivered", None) and office.owed == 30 and "Müller" not in caplog.text
+
+
+def test_a_result_that_cannot_be_read_holds_up_no_other(office):
+    unreadable, behind = office.end("unreadable"), office.end("behind")
+    office.run(1)
+    assert office.state(unreadable) == ("owed", "an unexpected PermissionError")
+    assert office.state(behind) == ("delivered", None)
 
 
 def test_a_refusal_is_final_and_is_not_taken_for_an_outage(office):

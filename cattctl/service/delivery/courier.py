@@ -22,10 +22,10 @@ class Courier:
     """Takes results to one destination.
 
     While the destination is down, the courier rests, and then tries a single result. An outage therefore costs the same
-    however many results are owed. `pack` returns the parcel for a job's id, or None if the job has been deleted.
+    however many results are owed. `pack` returns the parcel for a job's id.
     """
 
-    def __init__(self, destination: Destination, ledger: Ledger, pack: Callable[[str], Parcel | None]) -> None:
+    def __init__(self, destination: Destination, ledger: Ledger, pack: Callable[[str], Parcel]) -> None:
         self.name = destination.name
         self.tries = Counter({"delivered": 0, "failed": 0, "given_up": 0})  # by how they ended
         self._destination = destination
@@ -49,26 +49,27 @@ class Courier:
             return False
         choose = self._ledger.most_promising if self.is_down else self._ledger.longest_due
         delivery = choose(self.name)
-        parcel = self._pack(delivery.job) if delivery else None
-        if delivery is None or parcel is None:
+        if delivery is None:
             return False
         try:
-            self._send(parcel)
+            self._send(delivery)
         except Refused as refusal:
             self._give_up(delivery, str(refusal))
         except NotTaken as failure:
-            self._note_failure(delivery, parcel, failure)
+            self._note_failure(delivery, failure)
         else:
             self._note_success(delivery)
         return True
 
-    def _send(self, parcel: Parcel) -> None:
+    def _send(self, delivery: Delivery) -> None:
         try:
-            self._destination.send(parcel)
+            self._destination.send(self._pack(delivery.job))
         except NotTaken:
             raise
-        except Exception as error:  # A result that trips a library must not stay first in line for ever.
-            log.debug("Job %s could not be sent.", parcel.job.id, exc_info=error)
+        except (
+            Exception
+        ) as error:  # A result that cannot be read, or that trips a library, must not stay first in line.
+            log.debug("Job %s could not be sent.", delivery.job, exc_info=error)
             raise Deferred(f"an unexpected {type(error).__name__}") from error
 
     def _note_success(self, delivery: Delivery) -> None:
@@ -79,7 +80,7 @@ class Courier:
             self._ledger.hasten(self.name)
         self._failures_in_a_row = 0
 
-    def _note_failure(self, delivery: Delivery, parcel: Parcel, failure: NotTaken) -> None:
+    def _note_failure(self, delivery: Delivery, failure: NotTaken) -> None:
         problem = str(failure)
         too_old = time.time() - GIVE_UP
         self._failures_in_a_row += 1
@@ -88,7 +89,7 @@ class Courier:
         rest = _doubled(self._failures_in_a_row - FAILURES_WHEN_DOWN, LONGEST_REST) if self.is_down else 0
         self._rests_until = time.monotonic() + rest
 
-        if (parcel.job.finished or 0) < too_old:
+        if delivery.began < too_old:
             self._give_up(delivery, problem)
         else:
             pause = rest if isinstance(failure, Unavailable) else _doubled(delivery.failures, LONGEST_PAUSE)

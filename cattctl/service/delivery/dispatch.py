@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cattctl.service.delivery.courier import Courier
-from cattctl.service.delivery.destination import Destination, Parcel
+from cattctl.service.delivery.destination import Destination, Parcel, Refused
 from cattctl.service.delivery.ledger import Ledger
 from cattctl.service.job import Job
 from cattctl.service.loop import Loop
@@ -79,6 +79,8 @@ class Dispatch:
         for loop in self._loops:
             loop.stop(patience=max(0, deadline - time.monotonic()))
 
-    def _pack(self, job_id: str) -> Parcel | None:
+    def _pack(self, job_id: str) -> Parcel:
         job = self._store.latest(id=job_id)
-        return Parcel(job, self._outputs / job.folder, self._describe(job)) if job else None
+        if job is None:
+            raise Refused("the job was deleted")
+        return Parcel(job, self._outputs / job.folder, self._describe(job))

@@ -9,7 +9,8 @@ from cattctl.service.job import iso_time
 
 State = Literal["owed", "delivered", "given_up"]
 
-COLUMNS = "job, destination, state, failures, problem, ended"
+BEGAN = "(SELECT finished FROM jobs WHERE id = job)"
+COLUMNS = f"job, destination, state, failures, problem, {BEGAN}, ended"
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Delivery:
     state: State
     failures: int
     problem: str | None  # of the last failure, unless it has been delivered since
+    began: float  # when its job ended
     ended: float | None
 
     def describe(self) -> dict[str, Any]:
@@ -66,8 +68,7 @@ class Ledger:
 
     def overdue(self, destination: str, before: float) -> list[Delivery]:
         """Return the owed deliveries of the jobs that ended before this time."""
-        finished = "(SELECT finished FROM jobs WHERE id = job)"
-        return self._all(f"destination = ? AND due IS NOT NULL AND {finished} < ?", destination, before)
+        return self._all(f"destination = ? AND due IS NOT NULL AND {BEGAN} < ?", destination, before)
 
     def hasten(self, destination: str) -> None:
         """Make all that is owed to the destination due now."""
