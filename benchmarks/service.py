@@ -1,8 +1,9 @@
-"""What `cattctl serve` adds to a job, its memory, and what a kill loses. Linux only.
+"""What `cattctl serve` adds to a job, what reading ahead gains, its memory, and what a kill loses. Linux only.
 
-    python -m benchmarks.service [--model MODEL.catt] [--slide S.svs] [--rounds 5] [--jobs 200]
+    python -m benchmarks.service [--model MODEL.catt] [--slide S.svs] [--rounds 5] [--jobs 200] [--only PART]
 
 Without a slide it draws one of about 1,100 tiles. Without a model it runs `cattctl demo`.
+`--wait-ms` makes the encoder of the part `ahead` wait that long for each tile, as if a GPU were doing the work.
 """
 
 import argparse
@@ -17,7 +18,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import httpx
@@ -27,6 +28,24 @@ from benchmarks.material import draw_slide, draw_small_slide, trained_bundle
 from cattctl import Engine
 
 CLIENTS = 8
+PARTS = ("overhead", "ahead", "memory", "survival")
+BATCH = 6  # slides that are queued at once
+
+# The command, with some slides under way for each device, and an encoder that also waits for each tile.
+SLOWED = """
+import threading, time
+from cattctl.cli import main
+from cattctl.engine.encoder import _DeviceWorker
+from cattctl.service import lineup
+lineup.SLIDES_PER_DEVICE = {slides}
+encode, device = _DeviceWorker.encode, threading.Lock()
+def slowed(self, runner, reading, pixels, *others):
+    encode(self, runner, reading, pixels, *others)
+    with device:
+        time.sleep({seconds} * len(pixels))
+_DeviceWorker.encode = slowed
+main()
+"""
 
 
 def until(found, seconds=600, pause=0.05):
@@ -180,6 +199,31 @@ def overhead(work, model, slide, rounds):
         print(f"| {name} | {statistics.median(times):.2f} | {spread} | {to_engine:.3f} | {to_files:.3f} |")
 
 
+def ahead(work, model, slide, rounds, wait_ms):
+    """Print the time that a queue of slides takes with the next one read ahead, and with one at a time."""
+    seconds = {"One slide at a time": [], "The next slide read ahead": []}
+    with ExitStack() as cleanup:
+        servers = []
+        for slides in (1, 2):
+            (work / str(slides)).mkdir(parents=True)
+            program = ["-c", SLOWED.format(slides=slides, seconds=wait_ms / 1000)]
+            server = Server(work / str(slides), "--model", model, "--root", slide.parent, program=program)
+            servers.append(cleanup.enter_context(server))
+            server.ended(submit(server, slide, "to warm it", upload=False))
+        for turn in range(rounds):
+            for times, server in zip(seconds.values(), servers, strict=True):
+                started = time.perf_counter()
+                jobs = [submit(server, slide, f"{turn} {number}", upload=False) for number in range(BATCH)]
+                results = [server.ended(job)["result"] for job in jobs]
+                times.append((time.perf_counter() - started) / BATCH)
+                assert all(result["probabilities"] for result in results), results
+    print(f"\n{BATCH} slides of {results[0]['tiles']} tiles, and a wait of {wait_ms} ms for each tile\n")
+    print("| Side | Seconds a slide | Range | To one at a time |\n|---|---|---|---|")
+    for name, times in seconds.items():
+        ratio = statistics.median(np.divide(times, seconds["One slide at a time"]))
+        print(f"| {name} | {statistics.median(times):.2f} | {min(times):.2f} to {max(times):.2f} | {ratio:.3f} |")
+
+
 def memory(work, model, slide, jobs):
     """Print the server's memory after each fifth of the jobs."""
     work.mkdir()
@@ -208,15 +252,22 @@ def main():
         parser.add_argument(option, type=Path)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--jobs", type=int, default=200)
+    parser.add_argument("--wait-ms", type=float, default=0)
+    parser.add_argument("--only", choices=PARTS)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
         model = options.model or trained_bundle(work, "resnet18")
         slide = options.slide or draw_slide(work / "slide.svs")
         small = draw_small_slide(work / "small.svs")
-        overhead(work / "overhead", model, slide.resolve(), options.rounds)
-        memory(work / "memory", model, small, options.jobs)
-        survival(work / "survival", model, small, options.jobs)
+        parts = {
+            "overhead": lambda place: overhead(place, model, slide.resolve(), options.rounds),
+            "ahead": lambda place: ahead(place, model, slide.resolve(), options.rounds, options.wait_ms),
+            "memory": lambda place: memory(place, model, small, options.jobs),
+            "survival": lambda place: survival(place, model, small, options.jobs),
+        }
+        for name in [options.only] if options.only else PARTS:
+            parts[name](work / name)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ class DeviceQueue:
 
     Example:
         queue = DeviceQueue(len(engine.devices))
-        (result,) = engine.infer_many(["frozen.svs"], ticket=queue.ticket(rank=-1))  # on any thread
+        (result,) = engine.infer_many(["frozen.svs"], ticket=queue.ticket())  # on any thread
     """
 
     def __init__(self, devices: int = 1, first: int = 0) -> None:
@@ -37,26 +37,25 @@ class DeviceQueue:
         """How many devices are still handed out. One that fails is not, unless it is the last."""
         return self._count - len(self._retired)
 
-    def ticket(self, rank: int = 0) -> "Ticket":
-        """Return a ticket for one call. The lowest rank is served first, and among equals the oldest ticket."""
-        return Ticket(self, rank, next(self._numbers))
+    def ticket(self) -> "Ticket":
+        """Return a ticket for one call. The oldest ticket is served first."""
+        return Ticket(self, next(self._numbers))
 
     def _device_for(self, ticket: "Ticket", devices: int) -> int | None:
         """Return a free device among the first few, if one is left over once the tickets ahead have theirs."""
         usable = set(range(devices)) - self._retired or {0}
         free = [device for device in self._free if device in usable]
-        ahead = sum((other.rank, other._number) < (ticket.rank, ticket._number) for other in self._line)
+        ahead = sum(other._number < ticket._number for other in self._line)
         return free[0] if len(free) > ahead else None
 
 
 class Ticket:
-    """One call's place in a `DeviceQueue`. Its `rank` may be changed while it waits.
+    """One call's place in a `DeviceQueue`.
 
     It holds its place from the moment that the call's work begins, so a slide that opens sooner does not pass it.
     """
 
-    def __init__(self, queue: DeviceQueue, rank: int, number: int) -> None:
-        self.rank = rank
+    def __init__(self, queue: DeviceQueue, number: int) -> None:
         self._queue = queue
         self._number = number
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 State = Literal["queued", "running", "done", "cancelled"]
 Priority = Literal["stat", "urgent", "routine"]
@@ -23,6 +23,13 @@ class Postponed(Exception):
     def __init__(self, until: float) -> None:
         super().__init__(until)
         self.until = until
+
+
+class Encoded(NamedTuple):
+    """How many tiles have been encoded, and of how many. A video counts its seconds."""
+
+    done: int
+    total: int
 
 
 def new_id() -> str:
@@ -45,7 +52,7 @@ class Job:
     version: str | None = None  # of those files, when they were last known to hold the same bytes
     sha256: str | None = None  # of those bytes, or an upload's
     slide_mpp: float | None = None
-    roi: dict[str, Any] | None = None  # the region to score, as GeoJSON
+    roi: dict[str, Any] | list[Any] | None = None  # the region to score, as GeoJSON
     external_id: str | None = None
     accession: str | None = None
     submitter: str | None = None  # the name of the token that it was sent with

@@ -1,5 +1,6 @@
 """From a job to its result, whatever goes wrong."""
 
+import json
 import logging
 import os
 import threading
@@ -9,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from cattctl import (
     Cancelled,
@@ -17,11 +18,13 @@ from cattctl import (
     Engine,
     Model,
     Panel,
+    Progress,
     Reason,
     Request,
     Result,
     StoreError,
     Stores,
+    Ticket,
     abandon,
     accession_of,
     files_of,
@@ -31,6 +34,8 @@ from cattctl.service.remote import RemoteSlides
 from cattctl.service.slides import sha256_of, stamp_of, stays_inside, version_of
 
 log = logging.getLogger(__name__)
+
+REGION_FILE = "region.geojson"
 
 # Why a job may end in `error` with no result from its engine, by reason code.
 MESSAGES = {
@@ -44,6 +49,14 @@ MESSAGES = {
 
 
 Earlier = Mapping[str, Result | None]  # by a job's id, the last result of its slide and model
+
+
+class Controls(NamedTuple):
+    """How the runner steers the engine's work on one slide. They are keywords of `infer_many`."""
+
+    cancel: threading.Event
+    ticket: Ticket
+    progress: Progress
 
 
 @contextmanager
@@ -60,7 +73,7 @@ def load_engines(bundles: Mapping[str, Path], **settings: Any) -> Iterator[dict[
 
 @dataclass(frozen=True)
 class Scorer:
-    """Scores one slide at a time, for one job or for a panel of them.
+    """Scores a slide, for one job or for a panel of them. Threads share it.
 
     A job's paths count from `inputs` and `outputs`. With `roots`, a slide given by path must stay under them.
     A job's URL must lead to one of `stores`, which the engines must share.
@@ -76,7 +89,12 @@ class Scorer:
     def _remote(self) -> RemoteSlides:
         return RemoteSlides(self.stores)
 
-    def score(self, jobs: Sequence[Job], cancel: threading.Event, earlier: Earlier) -> list[Job]:
+    @property
+    def devices(self) -> int:
+        """Return how many slides can be encoded at once."""
+        return max((len(engine.devices) for engine in self.engines.values()), default=1)
+
+    def score(self, jobs: Sequence[Job], controls: Controls, earlier: Earlier) -> list[Job]:
         """Return one slide's jobs as they are when done. Raises only `Cancelled` or `Postponed`."""
         withdrawn = []
         to_score = []
@@ -85,7 +103,7 @@ class Scorer:
                 withdrawn.append(self.withdraw(job, code, earlier[job.id]))
             else:
                 to_score.append(job)
-        return withdrawn + self._score(to_score, cancel, earlier) if to_score else withdrawn
+        return withdrawn + self._score(to_score, controls, earlier) if to_score else withdrawn
 
     def withdraw(self, job: Job, code: str, earlier: Result | None) -> Job:
         """Return the job with an `error`, which takes the place of the `earlier` result in its folder."""
@@ -110,25 +128,25 @@ class Scorer:
             return "no_model"
         return "slide_changed" if self._has_changed(job) else None
 
-    def _score(self, jobs: Sequence[Job], cancel: threading.Event, earlier: Earlier) -> list[Job]:
+    def _score(self, jobs: Sequence[Job], controls: Controls, earlier: Earlier) -> list[Job]:
         if jobs[0].url is None:
-            return self._score_at(self.inputs / jobs[0].path, jobs, cancel, earlier)
+            return self._score_at(self.inputs / jobs[0].path, jobs, controls, earlier)
         try:
-            with self._remote.holding(jobs[0], cancel) as path:
+            with self._remote.holding(jobs[0], controls.cancel) as path:
                 accession = accession_of(path)
                 jobs = [replace(job, accession=job.accession or accession) for job in jobs]
-                return self._score_at(path, jobs, cancel, earlier)
+                return self._score_at(path, jobs, controls, earlier)
         except StoreError as error:
             reason = Reason(error.code, error.message)
             return [self._end_unscored(job, reason, earlier[job.id], rejected=not error.may_pass) for job in jobs]
 
-    def _score_at(self, path: Path, jobs: Sequence[Job], cancel: threading.Event, earlier: Earlier) -> list[Job]:
+    def _score_at(self, path: Path, jobs: Sequence[Job], controls: Controls, earlier: Earlier) -> list[Job]:
         """Score the jobs' slide, which lies at this path or has been downloaded to it."""
         with ThreadPoolExecutor(1, "cattctl-hash") as beside:
-            hashing = beside.submit(self._sha256, jobs[0], path, cancel)
-            results = self._infer(jobs, cancel, earlier)
+            hashing = beside.submit(self._sha256, jobs[0], path, controls.cancel)
+            results = self._infer(jobs, controls, earlier)
             sha256 = hashing.result()
-        if cancel.is_set():
+        if controls.cancel.is_set():
             raise Cancelled
         has_changed = self._has_changed(jobs[0])
         done = []
@@ -139,7 +157,9 @@ class Scorer:
             elif result is None:
                 done.append(self.withdraw(replace(job, sha256=sha256), "internal", earlier[job.id]))
             else:
-                done.append(_done(replace(job, sha256=sha256), result))
+                # An upload's headers are read here only once a decoder's process has survived them.
+                accession = job.accession or (accession_of(path) if result.succeeded else None)
+                done.append(_done(replace(job, sha256=sha256, accession=accession), result))
         return done
 
     def _source(self, job: Job) -> str | Path:
@@ -148,28 +168,39 @@ class Scorer:
     def _sha256(self, job: Job, path: Path, cancel: threading.Event) -> str | None:
         return job.sha256 or sha256_of(path, cancel)
 
-    def _infer(self, jobs: Sequence[Job], cancel: threading.Event, earlier: Earlier) -> dict[str, Result]:
+    def _infer(self, jobs: Sequence[Job], controls: Controls, earlier: Earlier) -> dict[str, Result]:
         """Return each job's result by its id, or none if the engine raised."""
         first = jobs[0]
         request = Request(
             self._source(first),
             slide_mpp=first.slide_mpp,
+            roi=self._save_region(first),
             external_id=first.external_id,
             name=first.slide_folder.name,
             replaces=self._replaceable(jobs, earlier),  # which may record the slide under another mount point
         )
         output = self.outputs / first.slide_folder.parent
+        # With `resume`, a kill between the files and the database does not make a second result.
+        settings: dict[str, Any] = {"output": output, "resume": True, **controls._asdict()}
         try:
-            # With `resume`, a kill between the files and the database does not make a second result.
             if not first.panel:
-                (result,) = self.engines[first.model].infer_many([request], output=output, resume=True, cancel=cancel)
+                (result,) = self.engines[first.model].infer_many([request], **settings)
                 return {first.id: result}
             with Panel({job.folder.name: self.engines[job.model] for job in jobs}) as panel:
-                (results,) = panel.infer_many([request], output=output, resume=True, cancel=cancel)
+                (results,) = panel.infer_many([request], **settings)
             return {job.id: results[job.folder.name] for job in jobs}
         except Exception:
             log.debug("Job %s was not scored.", first.id, exc_info=True)
             return {}
+
+    def _save_region(self, job: Job) -> Path | None:
+        """Write the job's region where the engine can read it. It stays with the result, as a record."""
+        if job.roi is None:
+            return None
+        path = self.outputs / job.slide_folder / REGION_FILE
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(job.roi))
+        return path
 
     def _replaceable(self, jobs: Sequence[Job], earlier: Earlier) -> list[Result]:
         """Return the earlier results that the jobs may replace. Another bundle's score is kept."""

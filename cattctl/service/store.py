@@ -12,7 +12,7 @@ from typing import Any
 from cattctl import Result
 from cattctl.service import audit, state
 from cattctl.service.database import Database
-from cattctl.service.job import MOST_STARTS, PRIORITIES, Job
+from cattctl.service.job import MOST_STARTS, PRIORITIES, Job, Priority
 from cattctl.service.listing import Filter, Order, Page, Place, first_places
 
 FIELDS = [field.name for field in fields(Job)]
@@ -27,6 +27,8 @@ class Store:
         self.database = Database(path)
         self._audit_log = path.with_name(state.AUDIT_LOG)
         self._run = self.database.run
+        # A kill leaves jobs running. They keep the start that it cost them.
+        self._run("UPDATE jobs SET state = 'queued', started = NULL WHERE finished IS NULL AND state = 'running'")
 
     def close(self) -> None:
         """Close the database, and let another process have it."""
@@ -94,29 +96,38 @@ class Store:
         [(count,)] = self._run("SELECT count(DISTINCT coalesce(panel, id)) FROM jobs WHERE finished IS NULL")
         return int(count)
 
-    def start_next(self) -> list[Job]:
-        """Mark the oldest unfinished job as running, with the rest of its panel, and return them.
+    def next_in_line(self, passing: Collection[str] = ()) -> Job | None:
+        """Return the oldest of the most urgent unfinished jobs, passing those with these ids and those that wait.
 
-        They may be those that a kill left running. A job's last start is alone, so that a model that kills the process
-        does not take the others with it.
-
-        Nothing starts while the audit log is behind: if that cannot be written, this raises OSError.
+        Nothing may start while the audit log is behind: if that cannot be written, this raises OSError.
         """
-        with self.database.lock:
-            self._write_audit_log()
-            firsts = (self._first("priority = ? AND finished IS NULL ORDER BY number", each) for each in PRIORITIES)
-            oldest = next(filter(None, firsts), None)
-            if oldest is None:
-                return []
-            panel = oldest.panel if oldest.starts + 1 < MOST_STARTS else None
-            chosen = "(id = ? OR panel = ?) AND finished IS NULL"
-            changes = "state = 'running', starts = starts + 1, started = ?"
-            self._run(f"UPDATE jobs SET {changes} WHERE {chosen}", time.time(), oldest.id, panel)
-            return self._all(f"{chosen} ORDER BY number", oldest.id, panel)
+        self._write_audit_log()
+        is_ready = f"finished IS NULL AND coalesce(not_before, 0) <= ? AND id NOT IN ({_marks(passing)})"
+        for priority in PRIORITIES:
+            if job := self._first(f"priority = ? AND {is_ready} ORDER BY number", priority, time.time(), *passing):
+                return job
+        return None
+
+    def start(self, job: Job) -> list[Job]:
+        """Mark a job as running, with the rest of its panel, and return them.
+
+        A job's last start is alone, so that a model that kills the process does not take the others with it.
+        """
+        panel = job.panel if job.starts + 1 < MOST_STARTS else None
+        chosen = "(id = ? OR panel = ?) AND finished IS NULL"
+        changes = "state = 'running', starts = starts + 1, started = ?"
+        self._run(f"UPDATE jobs SET {changes} WHERE {chosen}", time.time(), job.id, panel)
+        return self._all(f"{chosen} ORDER BY number", job.id, panel)
+
+    def prioritise(self, submission: str, priority: Priority) -> None:
+        """Give a priority to a submission's unfinished jobs."""
+        chosen = "(id = ? OR panel = ?) AND finished IS NULL"
+        self._run(f"UPDATE jobs SET priority = ? WHERE {chosen}", priority, submission, submission)
 
     def put_back(self, job: Job) -> None:
         """Queue a running job again after an orderly stop, which does not count as one of its starts."""
-        self._run("UPDATE jobs SET state = 'queued', starts = starts - 1 WHERE id = ? AND finished IS NULL", job.id)
+        changes = "state = 'queued', starts = starts - 1, started = NULL"
+        self._run(f"UPDATE jobs SET {changes} WHERE id = ? AND finished IS NULL", job.id)
 
     def postpone(self, job: Job, until: float) -> None:
         """Put a running job back, and let the others pass it until a time."""
@@ -130,18 +141,12 @@ class Store:
         A job ends once, so this returns None if it has ended already.
         """
         job = replace(job, finished=time.time())
-        changed = ("state", "status", "finished", "result", "folder", "sha256", "accession")
-        assignments = ", ".join(f"{name} = ?" for name in changed)
-        values = [_stored(job, name) for name in changed]
-        with self.database.transaction():
+        with self.database.lock:  # so that nobody sees the job's end before its audit line
             if not self._count("id = ? AND finished IS NULL", job.id):
                 return None
-            self._run(f"UPDATE jobs SET {assignments} WHERE id = ?", *values, job.id)
-            self._run("INSERT INTO unlogged (line) VALUES (?)", audit.line_for(job))
-            for name in destinations:
-                self._run("INSERT INTO deliveries (job, destination, due) VALUES (?, ?, ?)", job.id, name, job.finished)
-        with suppress(OSError):  # `start_next` will raise it
-            self._write_audit_log()
+            self._store_end(job, destinations)
+            with suppress(OSError):  # `next_in_line` will raise it
+                self._write_audit_log()
         return job
 
     def next_expired(self, before: float, destinations: Collection[str]) -> Job | None:
@@ -151,9 +156,38 @@ class Store:
         )
         return self._first(f"finished < ? AND NOT EXISTS ({owed})", before, *destinations)
 
-    def forget(self, job: Job) -> None:
-        """Delete a job."""
-        self._run("DELETE FROM jobs WHERE id = ?", job.id)
+    def delete(self, job: Job) -> bool:
+        """Delete a job and its deliveries, and return whether it was there. Its folder is noted, to be removed."""
+        with self.database.transaction():
+            self._run("INSERT INTO deleted SELECT id, coalesce(panel, id), folder FROM jobs WHERE id = ?", job.id)
+            was_there = bool(self._count("id = ?", job.id))
+            self._run("DELETE FROM jobs WHERE id = ?", job.id)
+        return was_there
+
+    def remains_of(self, submission: str) -> tuple[list[Job], dict[str, Path]]:
+        """Return a submission's jobs, and by their ids the folders that its deleted jobs may have left."""
+        with self.database.lock:
+            deleted = self._run("SELECT job, folder FROM deleted WHERE submission = ?", submission)
+            return self.of_submission(submission), {job_id: Path(os.fsdecode(folder)) for job_id, folder in deleted}
+
+    def forget_deleted(self, ids: Collection[str]) -> None:
+        """Note that these deleted jobs' files are gone too."""
+        self._run(f"DELETE FROM deleted WHERE job IN ({_marks(ids)})", *ids)
+
+    def cut_short(self) -> set[str]:
+        """Return the submissions that have a job that was cancelled, or one whose deletion is not complete."""
+        cancelled = f"SELECT coalesce(panel, id) FROM jobs WHERE priority IN ({_marks(PRIORITIES)}) AND state = ?"
+        rows = self._run(f"{cancelled} UNION SELECT submission FROM deleted", *PRIORITIES, "cancelled")
+        return {submission for (submission,) in rows}
+
+    def _store_end(self, job: Job, destinations: Collection[str]) -> None:
+        changed = ("state", "status", "finished", "result", "folder", "sha256", "accession")
+        assignments = ", ".join(f"{name} = ?" for name in changed)
+        with self.database.transaction():
+            self._run(f"UPDATE jobs SET {assignments} WHERE id = ?", *(_stored(job, name) for name in changed), job.id)
+            self._run("INSERT INTO unlogged (line) VALUES (?)", audit.line_for(job))
+            for name in destinations:
+                self._run("INSERT INTO deliveries (job, destination, due) VALUES (?, ?, ?)", job.id, name, job.finished)
 
     def _write_audit_log(self) -> None:
         with self.database.lock:

@@ -44,17 +44,17 @@ def pool():
         yield threads
 
 
-def test_the_lowest_rank_goes_next_even_if_another_slide_is_open_first(pool):
+def test_the_oldest_ticket_goes_next_even_if_another_slide_is_open_first(pool):
     queue = DeviceQueue()
     first = Slide(pool, queue.ticket(), 1)
     assert first.served.wait(30)
-    ahead = Slide(pool, queue.ticket(), 1)
-    frozen = Slide(pool, queue.ticket(-1), 1, opens=False)
+    slow = Slide(pool, queue.ticket(), 1, opens=False)
+    quick = Slide(pool, queue.ticket(), 1)
     first.finish()
-    assert not ahead.served.wait(0.15)
-    frozen.opened.set()
-    assert frozen.served.wait(30) and not ahead.served.is_set()
-    assert (frozen.finish(), ahead.finish()) == (0, 0)
+    assert not quick.served.wait(0.15)
+    slow.opened.set()
+    assert slow.served.wait(30) and not quick.served.is_set()
+    assert (slow.finish(), quick.finish()) == (0, 0)
 
 
 def test_a_slide_that_is_slow_to_open_keeps_one_device_waiting_and_no_more(pool):

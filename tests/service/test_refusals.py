@@ -30,7 +30,7 @@ def test_with_a_token_every_route_but_the_probes_needs_it(serve):
         right = {"Authorization": f"Bearer {TOKEN}", "Host": "pathology.example"}
         routes = client.get("/openapi.json", headers=right).json()["paths"] | {"/openapi.json": ["get"]}
         for wrong in (b"", b"Bearer", b"Bearer \xe9", f"Bearer {TOKEN}x", f"Bearer {TOKEN[:-1]}", f"Basic {TOKEN}"):
-            for route, (method,) in routes.items():
+            for route, method in [(path, each) for path, methods in routes.items() for each in methods]:
                 status = client.request(method, route, headers={"Authorization": wrong} if wrong else {}).status_code
                 assert status == (200 if route in ("/healthz", "/readyz") else 401)
         client.headers.update(right)
@@ -136,7 +136,7 @@ def test_schemathesis_finds_no_server_error(serve):
                 statuses.add(case.call_and_validate(checks=wanted).status_code)
 
             fuzz()
-        assert len(operations) == 12 and statuses >= {200, 202, 404, 409, 422}
+        assert len(operations) == 15 and statuses >= {200, 202, 404, 409, 422}
 
 
 @pytest.mark.parametrize(

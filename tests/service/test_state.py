@@ -58,6 +58,6 @@ def test_a_kill_while_the_audit_log_is_written_leaves_one_whole_line(tmp_path, m
         store.add(job)
         store.finish(replace(job, state="cancelled"))
     with closing(Store(tmp_path / "jobs.sqlite")) as store:
-        assert store.start_next() == [] and store.finish(job) is None
+        assert store.next_in_line() is None and store.finish(job) is None
     *torn, last = (tmp_path / "audit.jsonl").read_text().splitlines()
     assert json.loads(last)["job"] == job.id and torn == ([last[:written]] if written else [])

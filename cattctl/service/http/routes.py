@@ -1,14 +1,13 @@
 """The routes. Each one's name and docstring are shown in the OpenAPI document."""
 
 import asyncio
-import json
 import logging
 import sqlite3
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, FastAPI, HTTPException, Path, Query, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import FileResponse, PlainTextResponse
+from fastapi.responses import PlainTextResponse
 from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException as Refused
@@ -16,8 +15,9 @@ from starlette.requests import ClientDisconnect
 
 from cattctl import __version__
 from cattctl.service.http import pages, schemas
-from cattctl.service.http.access import REPORTS, Access
+from cattctl.service.http.access import REPORTS, Access, Asking
 from cattctl.service.http.guard import UPLOAD_ROUTE, Guard
+from cattctl.service.http.job_routes import BYTES, JobId, Responses, add_job_routes, as_json
 from cattctl.service.http.link_routes import add_link_routes
 from cattctl.service.http.refusals import Refusals
 from cattctl.service.http.reports import report_routes
@@ -30,14 +30,9 @@ MOST_FAULTS_NAMED = 5  # of a request that is not valid
 NO_TELEMETRY: Any = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
 
 # Parts of the OpenAPI document.
-Responses = dict[int | str, dict[str, Any]]
 PROBLEMS: Responses = {"4XX": {"model": schemas.Problem}, 503: {"model": schemas.Problem}}
 REPEATED: Responses = {200: {"model": schemas.Job, "description": "The job that this Idempotency-Key made before."}}
-BYTES = {"schema": {"type": "string", "format": "binary"}}
 TAKES_BYTES = {"requestBody": {"required": True, "content": {"application/octet-stream": BYTES}}}
-GIVES_BYTES: Responses = {200: {"content": {"*/*": BYTES}}}
-
-JobId = Annotated[str, Path(alias="id")]
 
 
 def create_app(service: Service, access: Access, max_upload: int) -> FastAPI:
@@ -61,6 +56,7 @@ def create_app(service: Service, access: Access, max_upload: int) -> FastAPI:
     # The guard checks the token. This dependency only puts it in the document.
     guarded = APIRouter(dependencies=[Depends(HTTPBearer(auto_error=False))])
     _add_submissions(guarded, service)
+    add_job_routes(guarded, service)
     _add_enquiries(guarded, service)
     add_link_routes(guarded, service, access)
     app.include_router(guarded)
@@ -82,54 +78,39 @@ def create_app(service: Service, access: Access, max_upload: int) -> FastAPI:
 
 
 def _add_submissions(router: APIRouter, service: Service) -> None:
-    def answer(admission: Admission) -> Response:
+    def answer(admission: Admission, caller: Asking) -> Response:
         job, is_new = admission
+        if is_new:
+            caller.did("submitted", job.id)
         status = 202 if is_new else 200
-        return _json(service.describe(job), status, {"Location": f"/v1/jobs/{job.id}"})
+        return as_json(service.describe(job), status, {"Location": f"/v1/jobs/{job.id}"})
 
     @router.post("/v1/jobs", status_code=202, response_model=schemas.Job, responses=REPEATED)
-    def submit(asked: schemas.ByPath, key: schemas.Key = None) -> Response:
+    def submit(asked: schemas.ByPath, caller: Asking, key: schemas.Key = None) -> Response:
         """Score a slide that the server can read."""
-        return answer(service.submit(asked, key))
+        return answer(service.submit(asked, key, caller.name), caller)
 
     @router.post(
         UPLOAD_ROUTE, status_code=202, response_model=schemas.Job, responses=REPEATED, openapi_extra=TAKES_BYTES
     )
     async def upload(
-        request: Request, asked: Annotated[schemas.ByUpload, Query()], key: schemas.Key = None
+        request: Request, asked: Annotated[schemas.ByUpload, Query()], caller: Asking, key: schemas.Key = None
     ) -> Response:
         """Score the slide that is the request's body."""
         if request.headers.get("content-type", "").lower().startswith("multipart/"):
             raise HTTPException(415, "Send the slide's bytes as the body, not in a form.")
         try:
-            return answer(await service.upload(asked, key, request.stream()))
+            admission = await service.upload(asked, key, request.stream(), caller.name)
+            return await asyncio.to_thread(answer, admission, caller)
         except asyncio.CancelledError:
             raise HTTPException(503, "The server is stopping. Send it again later.") from None
 
 
 def _add_enquiries(router: APIRouter, service: Service) -> None:
-    @router.get("/v1/jobs/{id}", response_model=schemas.Job)
-    def job(job_id: JobId) -> Response:
-        """Get a job's state and, once it is done, its result."""
-        return _json(service.describe(service.find(job_id)))
-
-    @router.post("/v1/jobs/{id}/cancel", response_model=schemas.Job)
-    def cancel(job_id: JobId) -> Response:
-        """Stop a job that is queued or running."""
-        return _json(service.describe(service.cancel(job_id)))
-
     @router.get("/v1/jobs/{id}/deliveries", response_model=dict[str, schemas.Delivery])
     def deliveries(job_id: JobId) -> Response:
         """Get how far an ended job has got on its way to each destination."""
-        return _json(service.dispatch.describe(service.find(job_id)))
-
-    @router.get("/v1/jobs/{id}/files/{name:path}", response_class=Response, responses=GIVES_BYTES)
-    def file(job_id: JobId, name: str) -> Response:
-        """Get one of the files that the job lists."""
-        files = service.files(service.find(job_id))
-        if name not in files:
-            raise HTTPException(404, "The job has no such file.")
-        return FileResponse(files[name])
+        return as_json(service.dispatch.describe(service.find(job_id)))
 
     @router.get("/v1/models")
     def models() -> list[schemas.Model]:
@@ -149,11 +130,6 @@ def _add_enquiries(router: APIRouter, service: Service) -> None:
     def metrics() -> Response:
         """Get the server's metrics, for Prometheus."""
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
-
-def _json(body: dict[str, Any], status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    """Answer with JSON in ASCII, since a file's name need not be valid Unicode."""
-    return Response(json.dumps(body), status, headers, "application/json")
 
 
 async def _explain(request: Request, error: Exception) -> Response:

@@ -1,18 +1,33 @@
 """What the API takes and gives. The OpenAPI document is made of these."""
 
+import json
 from datetime import datetime
 from typing import Annotated, Any
 
 from fastapi import Header
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field
+from pydantic_core import from_json
 
+from cattctl import Status
 from cattctl.service.delivery.ledger import State as DeliveryState
 from cattctl.service.job import Priority, State
+from cattctl.service.listing import Filter, Order
+
+LONGEST_PAGE = 500
+LONGEST_REGION = 64_000  # characters, as many as a body may have
+REGION = "The region to score, as GeoJSON in level-0 pixels."
+GeoJson = dict[str, Any] | list[Any]
 
 Key = Annotated[
     str | None,
     Header(alias="Idempotency-Key", min_length=1, max_length=200, description="Makes it safe to send a request again."),
 ]
+
+
+def _plain_json(value: Any) -> Any:
+    """Return JSON, or its text, unless it could not be stored and read back, as when it is nested very deep."""
+    from_json(value if isinstance(value, str) else json.dumps(value), allow_inf_nan=False)
+    return value
 
 
 class Submission(BaseModel):
@@ -47,6 +62,12 @@ class ByPath(Submission):
         description="The slide's path under a root: absolute, or relative to the first root. Or its URL in a store "
         "that the server was given: s3://bucket/key, or that of a DICOMweb series.",
     )
+    roi: Annotated[GeoJson, AfterValidator(_plain_json)] | None = Field(None, description=REGION)
+
+    @property
+    def region(self) -> Any:
+        """Return the region's GeoJSON, or None."""
+        return self.roi
 
 
 class ByUpload(Submission):
@@ -55,6 +76,47 @@ class ByUpload(Submission):
     name: str = Field(
         min_length=1, max_length=200, pattern=r"^[^/\\\x00-\x1f]+$", description="The file's name, with its extension."
     )
+    roi: Annotated[str, AfterValidator(_plain_json)] | None = Field(None, max_length=LONGEST_REGION, description=REGION)
+
+    @property
+    def region(self) -> Any:
+        """Return the region's GeoJSON, or None."""
+        return None if self.roi is None else from_json(self.roi)
+
+
+class Change(BaseModel):
+    """What may be changed in a job that has not ended."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    priority: Priority
+
+
+class Listing(BaseModel):
+    """Which jobs to list. A text must match whole."""
+
+    model_config = ConfigDict(extra="forbid")  # a misspelt filter must not be ignored
+
+    state: State | None = None
+    status: Status | None = Field(None, description="That of the job's result.")
+    priority: Priority | None = None
+    model: str | None = None
+    external_id: str | None = None
+    accession: str | None = None
+    identifier: str | None = Field(None, description="The job's external_id or its accession number.")
+    since: AwareDatetime | None = Field(None, description="The jobs that were created at this time or later.")
+    before: AwareDatetime | None = Field(None, description="The jobs that were created before this time.")
+    order: Order = Field("newest", description="urgent is by priority, and then puts first what needs a person.")
+    limit: int = Field(50, ge=1, le=LONGEST_PAGE, description="The most jobs on a page.")
+    cursor: str | None = Field(None, max_length=100, description="The `next` of the page before.")
+
+    def filter(self) -> Filter:
+        """Return what the jobs must have."""
+        return Filter(
+            **self.model_dump(exclude={"since", "before", "order", "limit", "cursor"}),
+            since=self.since.timestamp() if self.since else None,
+            before=self.before.timestamp() if self.before else None,
+        )
 
 
 class Delivery(BaseModel):
@@ -66,8 +128,15 @@ class Delivery(BaseModel):
     ended: datetime | None = Field(description="When it was delivered or given up.")
 
 
-class Job(BaseModel):
-    """One entry in the queue."""
+class Progress(BaseModel):
+    """How many tiles have been encoded, and of how many. A video counts its seconds."""
+
+    done: int
+    total: int
+
+
+class JobFields(BaseModel):
+    """What is told of a job, whether alone or in a list."""
 
     id: str
     state: State
@@ -77,7 +146,26 @@ class Job(BaseModel):
     created: datetime
     started: datetime | None
     finished: datetime | None
+    progress: Progress | None = Field(description="Only while the job is running, once its encoding has begun.")
     result: dict[str, Any] | None = Field(description="Once the job is done, what `cattctl infer --json` prints.")
+
+
+class ListedJob(JobFields):
+    """A job in a list."""
+
+    model: str
+
+
+class Jobs(BaseModel):
+    """A page of a list of jobs."""
+
+    jobs: list[ListedJob]
+    next: str | None = Field(description="The cursor of the next page, or null if this is the last.")
+
+
+class Job(JobFields):
+    """One entry in the queue."""
+
     files: list[str] = Field(description="The result's files. Each is at /v1/jobs/{id}/files/{name}.")
     model: str | None = Field(None, description="Only if the submission gave models: the one that this job is for.")
     jobs: dict[str, str] | None = Field(None, description="Only if it gave models: the id of each one's job.")

@@ -2,30 +2,29 @@
 
 import asyncio
 import logging
-import re
-import shutil
 import sqlite3
 import threading
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastapi import HTTPException
 
-from cattctl import Engine, Panel, Stores, UsageError, accession_of, is_url
+from cattctl import Engine, Panel, Stores, UsageError, accession_of, check_region, is_url
 from cattctl.service import state
 from cattctl.service.delivery.destination import Destination
 from cattctl.service.delivery.dispatch import Dispatch
 from cattctl.service.http import uploads
+from cattctl.service.http.job_files import JobFiles
 from cattctl.service.http.metrics import Metrics
 from cattctl.service.http.originals import Originals
 from cattctl.service.http.roots import locate, locate_in_store
 from cattctl.service.http.schemas import ByPath, ByUpload, Submission
 from cattctl.service.http.views import Views
-from cattctl.service.job import ID_PATTERN, Job, for_each_model, new_id
+from cattctl.service.job import Encoded, Job, Priority, for_each_model, new_id
 from cattctl.service.listing import Filter, Order, Page, place_of
 from cattctl.service.loop import Loop
 from cattctl.service.runner import Runner
@@ -37,6 +36,7 @@ from cattctl.service.store import Store
 log = logging.getLogger(__name__)
 
 DAY = 24 * 3600  # seconds
+BY_FORCE = "add ?force=true to delete it all the same"
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,7 @@ class Service:
         self._runner = Runner(store, scorer, self.dispatch, self._on_end)
         originals = Originals(self._state, settings.roots, settings.stores)
         self.views = Views(originals, lambda job_id: store.latest(id=job_id) is not None, settings.open_slides)
+        self._files = JobFiles(store, settings.state, settings.keep_uploads, self._runner.is_using)
         self._storage_fault: str | None = None
         self._admitting = threading.Lock()
         self._arriving: set[str] = set()  # the ids of uploads that hold a place in the queue
@@ -81,9 +82,7 @@ class Service:
     @contextmanager
     def working(self) -> Iterator[None]:
         """Score jobs and remove old ones, for as long as the block lasts."""
-        (self._state / RESULTS).mkdir(state.PRIVATE_FOLDER, exist_ok=True)
-        for folder in [*(self._state / UPLOADS).glob("*"), *(self._state / RESULTS).glob("*")]:
-            self._tidy(folder.name)  # a kill may have left it
+        self._files.tidy_all()
         self.settings.stores.sweep()
         with self._runner, self.views.working(), Loop("Removing old jobs", self._expire_next, rest=60):
             yield
@@ -138,7 +137,7 @@ class Service:
         """Return the job with this id."""
         job = self._store.latest(id=job_id)
         if job is None:
-            raise HTTPException(404, "There is no such job. It may have expired.")
+            raise HTTPException(404, "There is no such job. It may have expired, or been deleted.")
         return job
 
     def list_jobs(self, wanted: Filter, order: Order = "newest", cursor: str | None = None, limit: int = 50) -> Page:
@@ -157,30 +156,58 @@ class Service:
             raise HTTPException(409, "The job is already done.")
         return job
 
+    def prioritise(self, job_id: str, priority: Priority) -> Job:
+        """Give another priority to a job that has not ended, and to the rest of its panel. Return the job."""
+        job = self.find(job_id)
+        if job.finished:
+            raise HTTPException(409, "The job has already ended.")
+        self._runner.prioritise(job, priority)
+        return self.find(job_id)
+
+    def delete(self, job_id: str, force: bool, on_deleted: Callable[[], None]) -> bool:
+        """Cancel a job if need be, and delete it. Return whether its files are gone too, or are still to follow.
+
+        Without `force`, a job that someone still expects to hear of is refused. `on_deleted` is called before the
+        files are removed, which may take a while.
+        """
+        job = self.find(job_id)
+        if job.order and not job.finished and not force:
+            raise HTTPException(409, f"The job's order is not yet answered. Cancel the job first, or {BY_FORCE}.")
+        self._runner.cancel(job)
+        owed = [each.destination for each in self.dispatch.ledger.of_job(job.id) if each.state == "owed"]
+        if owed and not force:
+            raise HTTPException(409, f"The job's result is still owed to: {', '.join(owed)}. Wait, or {BY_FORCE}.")
+        if self._store.delete(job):
+            on_deleted()
+        return self._files.tidy(job.submission)
+
     def files(self, job: Job) -> dict[str, Path]:
         """Return the files of a job's result that are not hidden, by their paths within its folder."""
-        if not job.result:
-            return {}
-        folder = self._state / job.folder
-        files = {}
-        for path in folder.rglob("*"):
-            relative = path.relative_to(folder)
-            is_hidden = any(part.startswith(".") for part in relative.parts)
-            if not is_hidden and path.is_file():
-                files[relative.as_posix()] = path
-        return dict(sorted(files.items()))
+        return self._files.of(job)
+
+    def progress(self, job: Job) -> Encoded | None:
+        """Return how far a running job's encoding has come, if it has begun."""
+        return self._runner.progress(job)
+
+    def summarise(self, job: Job) -> dict[str, Any]:
+        """Return what a list says of a job. It reads no file."""
+        progress = self.progress(job)
+        return job.describe() | {"progress": progress._asdict() if progress else None, "model": job.model}
 
     def describe(self, job: Job) -> dict[str, Any]:
         """Return what a client or the callback is told of a job."""
-        described = job.describe() | {"files": list(self.files(job))}
+        described = self.summarise(job) | {"files": list(self.files(job))}
         if job.panel:
-            described["model"] = job.model
             described["jobs"] = {each.model: each.id for each in self._store.of_submission(job.panel)}
+        else:
+            del described["model"]
         return described
 
-    def bare_job(self, asked: Submission, name: str) -> Job:
+    def bare_job(self, asked: ByPath | ByUpload, name: str) -> Job:
         """Make a job for the slide of this name. It still lacks its path and its digest."""
         model = self._first_model(asked)
+        if asked.roi is not None:
+            self._require_region(asked.region, asked.models or [model])
         job_id = new_id()
         return Job(
             id=job_id,
@@ -189,6 +216,7 @@ class Service:
             folder=RESULTS / job_id / name,
             digest="",
             slide_mpp=asked.slide_mpp,
+            roi=asked.region,
             external_id=asked.external_id,
             accession=asked.accession,
             priority=asked.priority or "routine",
@@ -216,6 +244,14 @@ class Service:
         except UsageError as error:
             raise HTTPException(422, str(error)) from None
 
+    def _require_region(self, roi: object, models: list[str]) -> None:
+        if any(self.engines[model].kind != "slide" for model in models):
+            raise HTTPException(422, "A region applies to slides, and this bundle scores images or features.")
+        try:
+            check_region(roi)
+        except UsageError as error:
+            raise HTTPException(422, str(error)) from None
+
     def _hold_place(self, job: Job) -> None:
         """Hold a place in the queue while an upload is read. A repeated one needs none, and is read only to compare."""
         with self._admitting:
@@ -226,7 +262,7 @@ class Service:
     def _release_place(self, job: Job) -> None:
         with self._admitting:  # a stop may have cut the request short while it was being admitted
             self._arriving.discard(job.id)
-        self._tidy(job.id)
+        self._files.tidy(job.id)
 
     def _admit(self, job: Job, models: list[str] | None) -> Admission:
         jobs = for_each_model(job, {name: name for name in models}) if models else [job]
@@ -266,22 +302,8 @@ class Service:
             raise HTTPException(status, f"The queue is full, with {limit} unfinished jobs.", {"Retry-After": "5"})
 
     def _on_end(self, job: Job) -> None:
-        log.info("Job %s: %s.", job.id, ", ".join([job.outcome, *job.codes]))
         self.metrics.count(job)
-        self._tidy(job.submission)
-
-    def _tidy(self, submission: str) -> None:
-        """Remove an upload whose jobs have ended or were never admitted, and the results of cancelled jobs."""
-        if not re.fullmatch(ID_PATTERN, submission):  # never a folder that is not ours
-            return
-        jobs = self._store.of_submission(submission)
-        is_kept = self.settings.keep_uploads and any(job.result for job in jobs)
-        if all(job.finished for job in jobs) and not is_kept:
-            shutil.rmtree(self._state / UPLOADS / submission, ignore_errors=True)
-        cancelled = [job for job in jobs if job.state == "cancelled"]
-        for job in cancelled:
-            folder = RESULTS / submission if cancelled == jobs else job.folder
-            shutil.rmtree(self._state / folder, ignore_errors=True)
+        self._files.tidy(job.submission)
 
     def _expire_next(self) -> bool:
         """Remove one old job with its files, and return whether there was one."""
@@ -289,9 +311,6 @@ class Service:
         job = self._store.next_expired(before, self.dispatch.names)
         if job is None:
             return False
-        is_last = len(self._store.of_submission(job.submission)) == 1
-        with suppress(FileNotFoundError):
-            shutil.rmtree(self._state / (RESULTS / job.submission if is_last else job.folder))
-        self._store.forget(job)
-        self._tidy(job.submission)
+        self._store.delete(job)
+        self._files.tidy(job.submission)
         return True
