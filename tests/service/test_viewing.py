@@ -6,6 +6,7 @@ import shutil
 import threading
 from pathlib import Path
 
+import tifffile
 from PIL import Image
 
 from cattctl import Stores, report_thumbnail, served_report
@@ -14,6 +15,7 @@ from cattctl.service.http import views
 from cattctl.service.http.reports import has_thumbnail
 from cattctl.service.job import Job
 from tests.engine.stores.parts import fake_store, use_s3
+from tests.helpers import tissue, write_slide
 from tests.service.parts import SLIDE, STORED, until
 
 CRASHES_ON_A_TILE = decoders.WORKER.replace(
@@ -52,8 +54,9 @@ def scored(client, name="a.svs"):
 
 
 def test_only_the_served_report_holds_openseadragon(client):
-    job = scored(client)
+    job = client.ended(client.submit(accession="<script>é", external_id="<header><script></script>"))
     page = get(client, job, "report")
+    assert "&lt;script&gt;é" in page.text and page.text.count("<script>") == 2
     assert "openseadragon 6" in page.text and "default-src 'none'" in page.headers["Content-Security-Policy"]
     assert "seadragon" not in client.get(f"/v1/jobs/{job['id']}/files/report.html").text.lower()
     assert has_thumbnail(as_stored(job))
@@ -83,6 +86,18 @@ def test_tiles_come_only_from_the_bytes_that_were_scored(client, root, tmp_path)
     slide.unlink()
     shutil.copy(SLIDE, slide)  # as from a backup
     assert opened(client, job).status_code == 200 and tile_of(client, job).content == tile
+
+
+def test_a_damaged_tile_costs_only_itself(client, root):
+    slide = write_slide(root / "b.svs", tissue(1200, 700))
+    with tifffile.TiffFile(slide) as tiff:
+        start, length = tiff.pages[0].dataoffsets[0], tiff.pages[0].databytecounts[0]
+    with slide.open("r+b") as file:
+        file.seek(start)
+        file.write(bytes(length))
+    job = scored(client, "b.svs")
+    assert opened(client, job).status_code == 200
+    assert [get(client, job, f"tiles/11/{column}_0.jpg").status_code for column in (0, 1)] == [422, 200]
 
 
 def test_an_upload_zooms_only_if_the_operator_keeps_it(serve, state):

@@ -81,7 +81,7 @@ def _how_held_out(summary: TrainingSummary, manifest: Manifest) -> list[str]:
     if manifest.image:
         sentences.append("The figures are of single images, and not of videos.")
     if _is_recalibrated(manifest):
-        sentences.append("The figures date from before the model was recalibrated.")
+        sentences.append("These held-out figures date from before the model was recalibrated.")
     elif manifest.operating_point:
         sentences.append("The accuracies are at the thresholds of training, which have since been moved.")
     return sentences

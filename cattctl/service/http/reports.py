@@ -49,9 +49,10 @@ def report_routes(service: Service) -> APIRouter:
     @router.get("/report")
     def report(job_id: JobId, key: str, caller: Asking) -> Response:
         job = service.find(job_id)
-        page = served_report(_stored_report(service, job), back=WORKLIST if key == NO_KEY else None)
+        back = WORKLIST if key == NO_KEY else None
+        page = served_report(_stored_report(service, job), back=back, accession=job.accession)
         caller.did("opened", job.id)
-        return HTMLResponse(page.html, headers={"Content-Security-Policy": page.policy})
+        return HTMLResponse(page.html.encode(errors="replace"), headers={"Content-Security-Policy": page.policy})
 
     @router.get("/thumbnail")
     def thumbnail(job_id: JobId) -> Response:

@@ -38,7 +38,7 @@ class ServedReport(NamedTuple):
     policy: str
 
 
-def served_report(report: PathLike, *, back: str | None = None) -> ServedReport:
+def served_report(report: PathLike, *, back: str | None = None, accession: str | None = None) -> ServedReport:
     """Return a stored report.html as a page that zooms to the cells, if it is that of a scored slide.
 
     The page asks for two relative addresses. `slide` must give `DeepZoom.describe()` as JSON, or the status 202 or 503
@@ -49,10 +49,11 @@ def served_report(report: PathLike, *, back: str | None = None) -> ServedReport:
     Args:
         report: The file. One that release 0.1.0 wrote keeps its own viewer, and says so.
         back: The address of a list of reports, for a link at the top.
+        accession: The case's accession number, which is shown there too.
     """
     page = Path(report).read_text("utf-8", errors="replace")
     can_zoom = bool(HAS_LAYOUT.search(page))
-    top = render("served_top.html", back=back, is_too_old=HAS_MAP in page and not can_zoom)
+    top = render("served_top.html", back=back, accession=accession, is_too_old=HAS_MAP in page and not can_zoom)
     page = page.replace(HEADER, top + HEADER, 1)
     if not can_zoom and OWN_SCRIPT.search(page):
         return ServedReport(page, SANDBOX)
