@@ -198,12 +198,14 @@ def test_the_function_takes_a_run_and_reports_its_steps_but_prints_nothing(run, 
         output=str(tmp_path / "new/lymph.catt"),
         precision="fp32",
         prevalence={"tumour": 0.05},
+        intended_use=" For lymph nodes\n",
         progress=lambda step, done, total: steps.append(step),
     )
     assert path == tmp_path / "new/lymph.catt" and capfd.readouterr() == ("", "")
     assert list(dict.fromkeys(steps)) == ["Converting the head", "Converting the encoder", "Marking the training data"]
     manifest = manifest_of(path)
     assert (manifest.name, manifest.calibration.prevalence) == ("lymph", pytest.approx((0.95, 0.05)))
+    assert manifest.intended_use == "For lymph nodes"
     assert {graph.precision for graph in manifest.graphs} == {"fp32"}
 
 
