@@ -18,6 +18,7 @@ class _PathOrUrl(click.Path):
 
 
 PATH_OR_URL = _PathOrUrl(path_type=Path, readable=False)
+FOLDER_OR_URL = _PathOrUrl(exists=True, file_okay=False, path_type=Path)
 
 download_options = options.together(
     click.option(

@@ -43,6 +43,8 @@ class RemoteSlides:
             try:
                 slide = self.stores.slide(job.url)
                 self._ask(slide)
+                if job.version not in (None, slide.version()):
+                    raise StoreError("slide_changed", "The slide changed after it was queued.")
                 path = held.enter_context(slide.fetch(cancel))
             except StoreError as error:
                 if not _is_worth_waiting(job, error):
@@ -78,5 +80,7 @@ class RemoteSlides:
 
 
 def _is_worth_waiting(job: Job, error: StoreError) -> bool:
+    if job.version and error.code == "slide_changed":  # The watcher queues it again, once it has settled.
+        return False
     patience = PATIENCE_WITH_A_STORE if error.code in StoreError.UNASKED else PATIENCE_WITH_A_SLIDE
     return error.may_pass and time.time() - job.created < patience

@@ -53,8 +53,9 @@ class StoredSlide:
         below: Its path below the place that was listed, such as "lung/a.svs". For DICOMweb it is the series' UID.
         stamp: It changes with any of its objects, or with the number of its instances.
         date: The day, in UTC, on which its newest object was stored. For a series, its own date or else its study's.
-        accession: The accession number, if the store is a DICOMweb archive that has one.
-        description: The series' description, likewise.
+        accession: The accession number, if it is a DICOM series that has one.
+        description: The series' description, if the store is a DICOMweb archive that has one.
+        series_files: The paths of its objects below the place that was listed, if it is a DICOM series in a bucket.
     """
 
     url: str
@@ -64,6 +65,7 @@ class StoredSlide:
     date: datetime.date | None = None
     accession: str | None = None
     description: str | None = None
+    series_files: tuple[str, ...] = ()
 
 
 class Store(Protocol):

@@ -4,11 +4,14 @@ import io
 import posixpath
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Mapping
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from cattctl.engine.slides import slide_suffixes
+from cattctl.engine.slides.dicom.accession import agreed, stated_accession
 from cattctl.engine.slides.dicom.series import SERIES_INSTANCE_UID, has_dicom_mark
 from cattctl.engine.slides.indexes import HAMAMATSU_KEYS, LONGEST_INDEX, named_files
 from cattctl.engine.stores.address import Address, is_plain_key
@@ -29,12 +32,19 @@ NOT_DICOM = frozenset(
 REMEMBERED = 1 << 18  # objects, so that a bucket which is listed again is not read again
 
 
+class Header(NamedTuple):
+    """What a listing needs from a DICOM object."""
+
+    series: str
+    accession: str = ""
+
+
 class Buckets:
     """The buckets of the S3 store that the environment names."""
 
     def __init__(self) -> None:
         self._client = S3Client()
-        self._series_of = lru_cache(REMEMBERED)(self._read_series)
+        self._header_of = lru_cache(REMEMBERED)(self._read_header)
         self._named_by = lru_cache(REMEMBERED)(self._read_index)
 
     def slides_in(self, place: Address, notify: Notify) -> list[StoredSlide]:
@@ -57,7 +67,7 @@ class Buckets:
                 if _suffix(file) in slide_suffixes() and file not in parts:
                     near = by_folder.get(_folder_of_companions(file) or "", [])
                     files_by_key[file.key] = [file, *self._companions(bucket, file, near)]
-        return [_as_slide(bucket, key, prefix, files) for key, files in sorted(files_by_key.items())]
+        return [self._describe(bucket, key, prefix, files) for key, files in sorted(files_by_key.items())]
 
     def contents_of(self, slide: Address) -> Contents:
         bucket = slide.host
@@ -71,7 +81,7 @@ class Buckets:
             raise absent()
         folder = posixpath.dirname(file.key)
         files = [file]
-        if self._series_of(bucket, file):
+        if self._header_of(bucket, file):
             all_series = self._series_among(bucket, self._files_in(bucket, folder))
             files = next((series for series in all_series if file.key in {each.key for each in series}), files)
         elif (near := _folder_of_companions(file)) is not None:
@@ -80,6 +90,14 @@ class Buckets:
 
     def read(self, slide: Address, file: StoredFile) -> Generator[bytes]:
         return self._client.read(slide.host, file)
+
+    def _describe(self, bucket: str, key: str, prefix: str, files: list[StoredFile]) -> StoredSlide:
+        slide = _as_slide(bucket, key, prefix, files)
+        if self._header_of(bucket, files[0]) is None:
+            return slide
+        headers = [self._header_of(bucket, file) for file in files]
+        accession = agreed(header.accession for header in headers if header)
+        return replace(slide, accession=accession, series_files=tuple(file.key.removeprefix(prefix) for file in files))
 
     def _object_at(self, slide: Address) -> StoredFile | None:
         if slide.is_folder:
@@ -109,21 +127,21 @@ class Buckets:
     def _series_among(self, bucket: str, files: Iterable[StoredFile]) -> list[list[StoredFile]]:
         series = defaultdict(list)
         for file in sorted(files):
-            if uid := self._series_of(bucket, file):
-                series[uid].append(file)
+            if header := self._header_of(bucket, file):
+                series[header.series].append(file)
         return list(series.values())
 
-    def _read_series(self, bucket: str, file: StoredFile) -> str | None:
-        """Return what names the object's series, or None if it is not DICOM. One that is damaged stands alone."""
+    def _read_header(self, bucket: str, file: StoredFile) -> Header | None:
+        """Return the object's header, or None if it is not DICOM. One that is damaged stands alone."""
         if not _may_be_dicom(file):
             return None
         for size in HEADER_SIZES:
             start = b"".join(self._client.read(bucket, file, size))
             if not has_dicom_mark(start):
                 return None
-            if uid := _series_in(start):
-                return uid
-        return file.key
+            if header := _header_in(start):
+                return header
+        return Header(file.key)
 
     def _read_index(self, bucket: str, file: StoredFile) -> set[str]:
         text = b"".join(self._client.read(bucket, file, LONGEST_INDEX))
@@ -160,8 +178,8 @@ def _as_slide(bucket: str, key: str, prefix: str, files: list[StoredFile]) -> St
     return StoredSlide(str(address), address.name, below, stamp_of(files), stored.date())
 
 
-def _series_in(start: bytes) -> str | None:
-    """Return the series' UID, if the first bytes of a DICOM file reach past it."""
+def _header_in(start: bytes) -> Header | None:
+    """Return the header, if the first bytes of a DICOM file reach past its series' UID."""
     from pydicom.filereader import read_partial
 
     if DEFLATED in start:  # pydicom would inflate it in memory, and this runs outside the isolated process
@@ -169,7 +187,7 @@ def _series_in(start: bytes) -> str | None:
     stream = io.BytesIO(start)
     try:
         header = read_partial(stream, stop_when=lambda tag, *_: tag > SERIES_INSTANCE_UID)
-        return str(header.SeriesInstanceUID) if stream.tell() < len(start) else None
+        return Header(str(header.SeriesInstanceUID), stated_accession(header)) if stream.tell() < len(start) else None
     except Exception:  # a damaged header can make the parser raise anything
         return None
 

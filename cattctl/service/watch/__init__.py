@@ -1,1 +1,1 @@
-"""The watcher of a folder, a bucket or an archive. Start with `watcher.watch`."""
+"""The watcher of a folder, a bucket or an archive. Start with `polling.watch`."""

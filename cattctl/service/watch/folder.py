@@ -32,6 +32,10 @@ class Folder:
         """Return the accession number in a DICOM slide's headers."""
         return accession_of(self.root / slide.path)
 
+    def version(self, slide: Sighting) -> str | None:
+        """Return the version that the look found."""
+        return slide.version
+
     def earlier_paths(self, slide: Sighting, has_job: Callable[[Path], bool]) -> set[Path]:
         """Return a series' earlier paths. It stands as its folder or its first file, which change as files arrive."""
         files = files_of(self.root / slide.path)

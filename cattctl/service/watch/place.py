@@ -21,9 +21,8 @@ class Sighting:
     digest: str  # of its place and its stamp: the same whichever of a series' files stands for it
     day: date | None  # on which it was written
     touched: int = 0  # a copy may hold a file's size and mtime still while it writes, but not its ctime
-    # Some shares number their files anew, which must not keep a slide waiting.
+    # Only in a folder. Some shares number their files anew, which must not keep a slide waiting.
     version: str | None = field(default=None, compare=False)
-    accession: str | None = None  # if the listing gives it
 
 
 class Place(Protocol):
@@ -33,7 +32,10 @@ class Place(Protocol):
         """Return all its slides. If it cannot be reached, raise: it must never pass for an empty place."""
 
     def accession(self, slide: Sighting) -> str | None:
-        """Return the slide's accession number, if that can be had without a download."""
+        """Return the slide's accession number, if it is DICOM and states one."""
+
+    def version(self, slide: Sighting) -> str | None:
+        """Return what must not change between now and the slide's score."""
 
     def earlier_paths(self, slide: Sighting, has_job: Callable[[Path], bool]) -> set[Path]:
         """Return the paths under which this DICOM series was given a job, while its files were arriving."""

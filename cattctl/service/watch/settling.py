@@ -22,6 +22,14 @@ class Settling:
         self._seconds = seconds
         self._unchanged: dict[Path, Unchanged] = {}
 
+    def __len__(self) -> int:
+        """Count the slides that the last look found."""
+        return len(self._unchanged)
+
+    def start_anew(self, slide: Sighting) -> None:
+        """Have a slide wait once more."""
+        del self._unchanged[slide.path]
+
     def settled(self, notify: Notify) -> list[Sighting]:
         """Return the slides that every look for `seconds` has found the same, oldest first."""
         # If this look fails, every wait starts anew: a scanner could not write to the place meanwhile either.

@@ -4,27 +4,23 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from dataclasses import dataclass, field
 from datetime import date
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from cattctl import Panel, UsageError
+from cattctl import StoreError
 from cattctl.service.delivery.destination import Destination
 from cattctl.service.delivery.dispatch import Dispatch
 from cattctl.service.job import Job, for_each_model
-from cattctl.service.loop import Loop
 from cattctl.service.runner import Runner
-from cattctl.service.scorer import Scorer, load_engines
+from cattctl.service.scorer import Scorer
 from cattctl.service.slides import sha256_of
-from cattctl.service.state import WATCHER_DATABASE
 from cattctl.service.store import Store
 from cattctl.service.watch.external_ids import ExternalIds
-from cattctl.service.watch.folder import Folder
 from cattctl.service.watch.index import LiveIndex
-from cattctl.service.watch.place import Place, Sighting
-from cattctl.service.watch.rules import Rule, bundles_for, bundles_of, by_pattern, folder_names
+from cattctl.service.watch.place import Notify, Place, Sighting
+from cattctl.service.watch.rules import Rule, bundles_for, folder_names
 from cattctl.service.watch.settling import Settling
 
 log = logging.getLogger(__name__)
@@ -44,46 +40,10 @@ class Settings:
 
     rules: Sequence[Rule]
     settle: float  # seconds for which a slide must stay unchanged
+    poll: float | None = None  # seconds between two looks, in place of a share of `settle`
     since: date | None = None  # slides of earlier days are left alone
     ids: ExternalIds = field(default_factory=ExternalIds)
     slide_mpp: float | None = None
-
-
-def watch(
-    folder: Path,
-    output: Path,
-    settings: Settings,
-    *,
-    report: Report,
-    state: Path | None = None,
-    destinations: Sequence[Destination] = (),
-    **runtime: Any,
-) -> NoReturn:
-    """Score each slide in the folder once it has settled, until Ctrl-C.
-
-    `report` is given each job that ends. `runtime` holds the settings of each `Engine`.
-    """
-    bundles = bundles_of(settings.rules)
-    panels = [folder_names(several) for several in by_pattern(settings.rules).values() if len(several) > 1]
-    folder = folder.resolve()
-    output = output.resolve()
-    if folder.is_relative_to(output):
-        raise UsageError("The watched folder cannot be the output folder, or lie in it.")
-    state = state or output / ".cattctl"
-    with closing(Store(state / WATCHER_DATABASE)) as store, load_engines(bundles, **runtime) as engines:
-        for name, engine in engines.items():
-            if engine.kind != "slide":
-                raise UsageError(f"The watcher scores slides, and {name} is not a bundle for slides.")
-        for names in panels:  # which refuses a name that cannot be a folder's
-            with Panel({name: engines[bundle] for bundle, name in names.items()}) as panel:
-                panel.log_passes()
-        watcher = Watcher(
-            store, Scorer(engines, folder, output), Folder(folder, output), settings, report, destinations
-        )
-        with watcher.runner, Loop("Looking for slides", watcher.look, rest=settings.settle / LOOKS_WHILE_SETTLING):
-            log.info("Watching %r.", str(folder))
-            while True:
-                time.sleep(0.2)  # a signal that lands on another thread does not end a sleep
 
 
 class Watcher:
@@ -109,6 +69,11 @@ class Watcher:
         self._last_notices: set[str] = set()
         self.runner = Runner(store, scorer, Dispatch(store, destinations, scorer.outputs, _describe), self._on_end)
 
+    @property
+    def slides_seen(self) -> int:
+        """Count the slides that the last look found, whether or not they had settled."""
+        return len(self._settling)
+
     def look(self) -> None:
         """Queue each settled slide that has no current result, and say once what is passed over."""
         notices: list[str] = []
@@ -127,10 +92,10 @@ class Watcher:
                 if is_due:
                     notices.append(f"Leaving {str(slide.path)!r}: no rule gives it a bundle.")
             elif is_due and not set(bundles) <= {job.model for job in standing}:
-                self._queue(slide, standing)
+                self._try_to_queue(slide, standing, notices.append)
             elif self._was_touched(slide):
                 touched.append(slide)
-            elif all(job.finished and job.outcome != "error" for job in jobs):
+            elif all(job.finished and not _may_mend(job) for job in jobs):
                 at_rest[slide] = slide.version
         self._at_rest = at_rest
         self._log_new(notices)
@@ -149,6 +114,16 @@ class Watcher:
         self._index.add(job)
         self._report(_describe(job))
 
+    def _try_to_queue(self, slide: Sighting, standing: Sequence[Job], notify: Notify) -> None:
+        """Queue a slide, unless its store will not say what it is made of. The next look then asks again."""
+        try:
+            self._queue(slide, standing)
+        except StoreError as error:
+            if error.code == "store_down":
+                self._settling.start_anew(slide)  # If the fault lies with this slide, it must not hold up the others.
+                raise
+            notify(f"Passing over {str(slide.path)!r} for now. {error}")
+
     def _queue(self, slide: Sighting, standing: Sequence[Job] = ()) -> None:
         """Give the slide a job for each of its bundles, except those that have a `standing` job in its panel."""
         bundles = bundles_for(slide.label, self._settings.rules)
@@ -161,7 +136,7 @@ class Watcher:
             folder=self._slide_folder(slide),
             digest=slide.digest,
             stamp=slide.stamp,
-            version=slide.version,
+            version=self._place.version(slide),
             slide_mpp=self._settings.slide_mpp,
             external_id=ids.id_for(slide.path, accession),
             accession=accession,
@@ -182,7 +157,7 @@ class Watcher:
     def _was_touched(self, slide: Sighting) -> bool:
         """Tell whether its files have been touched since its job, although their sizes and times are the same."""
         job = self._store.latest(path=slide.path)
-        return bool(job and job.finished and job.version != slide.version)
+        return bool(slide.version and job and job.finished and job.version != slide.version)
 
     def _compare_bytes(self, touched: list[Sighting]) -> None:
         """Queue the slides that now hold other bytes, last touched first.
@@ -210,10 +185,9 @@ class Watcher:
         return self._store.of_submission(job.panel) if job.panel else [job]
 
     def _is_worth_repeating(self, job: Job, slide: Sighting) -> bool:
-        may_mend = job.outcome == "error" and "crashed" not in job.codes
         has_waited = time.time() - (job.finished or 0) >= RETRY_AFTER
         was_unlocked = "unreadable" in job.codes and slide.touched / 1e9 > job.created  # such as by new permissions
-        return ((may_mend and has_waited) or was_unlocked) and self._store.tries(job) < MOST_TRIES
+        return ((_may_mend(job) and has_waited) or was_unlocked) and self._store.tries(job) < MOST_TRIES
 
     def _jobs_under_other_names(self, slide: Sighting) -> list[Job]:
         """Return the jobs that a DICOM series was given before it had all its files."""
@@ -234,5 +208,10 @@ class Watcher:
         return folder
 
 
+def _may_mend(job: Job) -> bool:
+    """Tell whether another try may give a score, for a slide that is still listed as it was."""
+    return (job.outcome == "error" and "crashed" not in job.codes) or "not_in_store" in job.codes
+
+
 def _describe(job: Job) -> dict[str, Any]:
-    return job.describe() | {"path": str(job.path), "folder": str(job.folder)}
+    return job.describe() | {"path": job.url or str(job.path), "folder": str(job.folder)}

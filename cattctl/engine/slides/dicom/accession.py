@@ -1,6 +1,8 @@
 """The accession number that a DICOM slide states. This imports pydicom only when it meets a DICOM file."""
 
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from cattctl.aliases import PathLike
 from cattctl.engine.slides.dicom.series import is_dicom, read_header, series_files
@@ -18,20 +20,25 @@ def accession_of(slide: PathLike) -> str | None:
     try:
         if not (path.is_dir() or is_dicom(path)):
             return None
-        numbers = {_stated_in(file) for file in series_files(path)} - {""}
+        return agreed([stated_accession(read_header(file, ACCESSION_NUMBER)) for file in series_files(path)])
     except Exception:  # a damaged header can make the parser raise anything
         return None
+
+
+def agreed(stated: Iterable[str]) -> str | None:
+    """Return the number that a series' files state, if all that state one agree."""
+    numbers = set(stated) - {""}
     if len(numbers) != 1:
         return None
     (number,) = numbers
     return number if len(number) <= LONGEST else None
 
 
-def _stated_in(file: Path) -> str:
+def stated_accession(header: Any) -> str:
+    """Return the accession number in a header that has just been read, or an empty text."""
     from pydicom.charset import convert_encodings, decode_bytes
     from pydicom.valuerep import TEXT_VR_DELIMS
 
-    header = read_header(file, last_tag=ACCESSION_NUMBER)
     # The raw bytes are taken, since pydicom would split the value at a backslash, and warn of a long one.
     element = header.get_item(ACCESSION_NUMBER)
     if element is None or not element.value:
