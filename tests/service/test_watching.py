@@ -4,53 +4,31 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack
 from datetime import date
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 from cattctl import slides_in
 from cattctl.service.scorer import Scorer
-from cattctl.service.state import WATCHER_DATABASE
-from cattctl.service.store import Store
-from cattctl.service.watch import settling, watcher
+from cattctl.service.watch import watcher
 from cattctl.service.watch.external_ids import ExternalIds, parse_pattern
 from cattctl.service.watch.folder import Folder
 from cattctl.service.watch.rules import Rule
 from tests.formats import write_dicom
 from tests.helpers import cattctl, tissue, write_slide
 from tests.service.parts import MODEL, ROOT, SLIDE, STORED, audit, reasons, sha256, until
+from tests.service.watching import regrouped, stored_result, watching
 
 
 @pytest.fixture
 def watch(gated, root, state, tmp_path, monkeypatch):
-    """Gives a function that looks after each of some pauses, on a clock of its own, and gives the jobs that ended."""
-    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
-    monkeypatch.setattr(settling, "time", clock)
+    def watch(rules=(Rule("*", "m"),), folder=root, output=tmp_path / "out", **settings):  # noqa: B008
+        scorer = Scorer({"m": gated, "n": gated}, folder, output)
+        return watching(state, scorer, Folder(folder, output), watcher.Settings(rules, 60, **settings), monkeypatch)
 
-    @contextmanager
-    def watching(rules=(Rule("*", "m"),), folder=root, output=tmp_path / "out", **settings):  # noqa: B008
-        ended, scorer = [], Scorer({"m": gated, "n": gated}, folder, output)
-        with closing(Store(state / WATCHER_DATABASE)) as store:
-            looking = watcher.Watcher(
-                store, scorer, Folder(folder, output), watcher.Settings(rules, 60, **settings), ended.append
-            )
-
-            def look(*pauses):
-                ended.clear()
-                before = store._count("1")
-                for pause in pauses or (0, 60):
-                    clock.now += pause
-                    looking.look()
-                until(lambda: len(ended) == store._count("1") - before)
-                return {job["path"]: job | {"model": store.latest(id=job["id"]).model} for job in ended}
-
-            with looking.runner:
-                yield look
-
-    return watching
+    return watch
 
 
 def test_a_slide_is_scored_once_when_it_has_stopped_growing(watch, root, tmp_path):
@@ -91,11 +69,6 @@ def test_a_slide_of_several_files_waits_for_them_all(watch, root, tmp_path):
         (tmp_path / "out/case/notes.txt").touch()
         assert look().keys() == {"case/next", "case/IM0001"}
     assert regrouped(tmp_path / "out/case") and (tmp_path / "out/case/notes.txt").exists()
-
-
-def regrouped(folder):
-    result = json.loads((folder / "result.json").read_text())
-    return reasons({"result": result}) == ["regrouped"] and not list(folder.glob("dicom/*"))
 
 
 def test_the_score_of_part_of_a_series_is_withdrawn_when_the_rest_comes(watch, root, tmp_path):
@@ -229,10 +202,6 @@ def swap(slide, other):
     slide.write_bytes(other.read_bytes())
     times = before.st_atime_ns, before.st_mtime_ns
     until(lambda: os.utime(slide, ns=times) or slide.stat().st_ctime_ns != before.st_ctime_ns)
-
-
-def stored_result(folder):
-    return json.loads((folder / "result.json").read_text())
 
 
 def test_a_slide_replaced_by_one_of_the_same_size_and_time_is_scored_again(watch, root, tmp_path):
