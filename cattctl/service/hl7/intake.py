@@ -105,12 +105,14 @@ class Intake:
         path = our_path(instruction.order.slide, self._dialect.path_map, self._service.settings.roots)
         if len(path) > LONGEST_PATH:
             raise Refusal(Condition.DATA_TYPE_ERROR, f"The slide's path is over {LONGEST_PATH:,} characters.")
-        asked = ByPath(
-            path=path,
-            model=instruction.model,
-            external_id=instruction.number,
-            accession=instruction.accession or None,
-            priority=instruction.priority,
+        asked = ByPath.model_validate(
+            {
+                "path": path,
+                "model": instruction.model,
+                "external_id": instruction.number,
+                "accession": instruction.accession or None,
+                "priority": instruction.priority,
+            }
         )
         try:
             job = self._service.draft(asked)
@@ -123,7 +125,7 @@ class Intake:
 
     def _cancel(self, instructions: Sequence[Instruction]) -> str:
         """Cancel the orders' jobs, and return a note of them."""
-        jobs = {}
+        jobs: dict[str, Job] = {}
         with self._deciding:
             for place, instruction in enumerate(instructions, 1):
                 try:

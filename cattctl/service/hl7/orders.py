@@ -45,7 +45,8 @@ class Order:
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:
         """Read back what `to_dict` gave."""
-        return cls(**stored | {"envelope": Envelope(**stored["envelope"])})
+        fields: dict[str, Any] = {**stored, "envelope": Envelope(**stored["envelope"])}
+        return cls(**fields)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -234,7 +235,7 @@ def _model_of(scope: Scope, position: Position, models: Collection[str]) -> str:
 
 
 def _echoes(scope: Scope) -> dict[str, str]:
-    echoes = {}
+    echoes: dict[str, str] = {}
     for name, fields in ECHOED.items():
         segments = scope.segments(name)
         if len(segments) == 1:  # Of a specimen's several containers, nothing says which is the slide.
