@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cattctl.service.delivery.destination import Deferred, Parcel, no_answer
+from cattctl.service.delivery.dispatch import HL7
 from cattctl.service.hl7 import mllp
 from cattctl.service.hl7.message import read_header, split_segments
 from cattctl.service.hl7.refusals import Refusal
@@ -27,7 +28,7 @@ class Laboratory:
     port: int
     kind: str = "ORU^R01"
     link_to: Callable[[str], str | None] = lambda _: None
-    name: str = "hl7"
+    name: str = HL7
 
     def wants(self, job: Job, folder: Path) -> bool:
         """Tell whether a job came as an order. Each is answered, however it ended."""
