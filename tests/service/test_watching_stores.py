@@ -1,5 +1,8 @@
 """The watcher on a real bucket and a real archive."""
 
+import json
+import subprocess
+import sys
 from datetime import date
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,7 +21,7 @@ from cattctl.service.watch.watcher import Settings
 from tests.engine.stores.parts import fake_store, use_s3
 from tests.formats import write_dicom
 from tests.helpers import cattctl, tissue, write_slide
-from tests.service.parts import MODEL, SLIDE, reasons
+from tests.service.parts import MODEL, SLIDE, reasons, until
 from tests.service.watching import regrouped, stored_result, watching
 
 SCANS = "s3://slides/scans"
@@ -84,7 +87,7 @@ def test_a_series_in_a_bucket_waits_for_all_its_files_and_its_copied_result_is_n
         (job,) = look(1).values()
         assert (job["folder"], job["external_id"], job["result"]["tiles"]) == ("case", "S26-2", 16)
 
-        for name in ("result.json", "dicom/report.dcm", "dicom/heatmap.dcm"):
+        for name in ("result.json", "dicom/report.dcm", "dicom/viewer_map.dcm"):
             bucket.put(f"scans/results/{name}", tmp_path / "out/case" / name)
         assert not look()
 
@@ -107,7 +110,7 @@ def test_a_series_in_an_archive_is_scored_when_it_is_whole_and_its_result_is_no_
         assert (job["folder"], job["external_id"], job["accession"]) == (early["folder"], "S26-3", "S26-3")
         assert job["result"] == stored_result(folder) and job["result"]["mpp"] == 0.5
 
-        orthanc.put(folder / "dicom/report.dcm", folder / "dicom/heatmap.dcm")
+        orthanc.put(folder / "dicom/report.dcm", folder / "dicom/viewer_map.dcm")
         assert not look()
 
         orthanc.clear()
@@ -202,3 +205,20 @@ def test_an_address_that_cannot_be_listed_is_refused_at_the_start(bucket, tmp_pa
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "a-wrong-secret")
     refusal = cattctl("watch", SCANS, *flags, status=1).stderr
     assert "cannot be listed" in refusal and "403" in refusal and "a-wrong-secret" not in refusal
+
+
+def test_the_command_sends_each_result_back_to_the_archive_that_it_watches(orthanc, tmp_path):
+    orthanc.put(*levels(tmp_path / "a", AccessionNumber="S26-7"))
+    flags = "--model", MODEL, "-o", tmp_path / "out", "--settle", "0.2", "--id-from-accession", "--stow", orthanc.url
+    command = [sys.executable, "-m", "cattctl", "watch", orthanc.url, *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            first = json.loads(process.stdout.readline())
+            until(lambda: sorted(each.Modality for each in orthanc.datasets()) == ["OT", "SM", "SM", "SR"])
+            orthanc.put(*levels(tmp_path / "b", AccessionNumber="S26-8"))  # which settles later than that result
+            second = json.loads(process.stdout.readline())
+        finally:
+            process.terminate()
+        rest, log = process.communicate()
+    assert [first["external_id"], second["external_id"], rest] == ["S26-7", "S26-8", ""]
+    assert "Slides there now: 1." in log and "S26-" not in log and process.returncode == 0
