@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import Self
 
@@ -15,7 +15,8 @@ from rich.table import Column
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(self.format(record), file=sys.stderr)  # looked up each time: a progress bar redirects it
+        with suppress(OSError):  # a log on a full disk must not stop the work that it tells of
+            print(self.format(record), file=sys.stderr)  # looked up each time: a progress bar redirects it
 
 
 class _Timed(logging.Formatter):

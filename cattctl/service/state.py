@@ -17,10 +17,11 @@ SIGNING_KEY = "signing-key"
 REVOKED = "revoked.json"
 UPLOADS = Path("uploads")
 RESULTS = Path("results")
+DOWNLOADS = Path("downloads")
 SECRETS = (TOKEN, SIGNING_KEY)
 OWN_ENTRIES = (
     *(f"{name}*" for name in (SERVICE_DATABASE, WATCHER_DATABASE, AUDIT_LOG, ACTIONS_LOG, REVOKED)),
-    *(LOCK, *SECRETS, str(UPLOADS), str(RESULTS)),
+    *(LOCK, *SECRETS, str(UPLOADS), str(RESULTS), str(DOWNLOADS)),
 )
 
 # Permissions.

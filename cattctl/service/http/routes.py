@@ -23,6 +23,7 @@ from cattctl.service.http.refusals import Refusals
 from cattctl.service.http.reports import report_routes
 from cattctl.service.http.service import Admission, Service
 from cattctl.service.http.sign_in import sign_in_routes
+from cattctl.service.http.worklist import worklist_routes
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +62,7 @@ def create_app(service: Service, access: Access, max_upload: int) -> FastAPI:
     add_link_routes(guarded, service, access)
     app.include_router(guarded)
     app.include_router(sign_in_routes(access))
+    app.include_router(worklist_routes(service))
     app.include_router(report_routes(service))
 
     @app.get("/healthz")
