@@ -10,6 +10,8 @@ from tests.service import zooming
 from tests.service.parts import serving
 from tests.service.zooming import measure_register, on_screen, scored_squares, settle, zoom_to_full_power
 
+# It cuts off a part of each patch, and counts from the corner of the bounds.
+REGION = [[480, 0], [3380, 0], [3380, 1100], [480, 1100], [480, 0]]
 TIMES = "\N{MULTIPLICATION SIGN}"
 
 expect.set_options(timeout=60_000)
@@ -21,7 +23,9 @@ def served(smallest, tmp_path_factory):
     folder = tmp_path_factory.mktemp("marked")
     zooming.write_marked_slide(folder / "marked.tiff")
     with serving({"m": smallest}, folder / "state", [folder]) as client:
-        yield client, client.ended(client.submit("marked.tiff")), folder
+        job = client.ended(client.submit("marked.tiff", roi={"type": "Polygon", "coordinates": [REGION]}))
+        assert job["result"]["quality"]["in_roi"]
+        yield client, job, folder
 
 
 @pytest.fixture
@@ -41,14 +45,10 @@ def open_report(page, client, job):
     page.goto(f"{client.base_url}/reports/{job['id']}/-/report")
 
 
-def geojson_of(client, job):
-    return client.get(f"/v1/jobs/{job['id']}/files/tiles.geojson").text
-
-
 def test_the_heatmap_is_in_register_from_the_whole_slide_to_full_power(page, served):
     client, job, _ = served
     open_report(page, client, job)
-    geojson = geojson_of(client, job)
+    geojson = client.get(f"/v1/jobs/{job['id']}/files/tiles.geojson").text
     scale, offset = zoom_to_full_power(page, geojson)
 
     # The cells are the slide's own, in full detail: no shift by a pixel fits them as well.

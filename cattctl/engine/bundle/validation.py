@@ -32,7 +32,7 @@ class Validation:
 def validation_of(manifest: Manifest) -> Validation:
     """Return what a bundle states of its model's validation. It may be nothing, which `method` then says."""
     summary = manifest.card
-    figures = {}
+    figures: dict[str, str] = {}
     sentences = []
     if summary and (held_out := _held_out_figures(summary, manifest)):
         figures |= held_out

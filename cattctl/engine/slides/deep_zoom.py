@@ -130,7 +130,8 @@ class ZoomPyramid:
         right, bottom = (left, top) + step * box[2:]
         # Every tile of a level reads a square of one size, so that the decoder keeps its cache.
         side = math.ceil((TILE + 2 * OVERLAP) * step.max()) + 1
-        pixels = self._read(source, *corner.tolist(), side)
+        x, y = corner.tolist()
+        pixels = self._read(source, x, y, side)
         return pixels.resize((box.width, box.height), Image.Resampling.BICUBIC, (left, top, right, bottom))
 
     def _scale(self, level: int) -> int:
