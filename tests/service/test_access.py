@@ -8,6 +8,7 @@ import re
 import stat
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -263,7 +264,7 @@ def test_a_server_s_notice_is_one_line_with_its_time_and_level(capsys):
 @pytest.mark.skipif(sys.platform != "linux", reason="It needs /dev/full")
 def test_a_request_is_answered_although_its_refusal_cannot_be_logged(client, monkeypatch):
     console.show_notices(logging.INFO)
-    with open("/dev/full", "wb", buffering=0) as full, monkeypatch.context() as patch:
+    with Path("/dev/full").open("wb", buffering=0) as full, monkeypatch.context() as patch:
         patch.setattr(sys, "stderr", io.TextIOWrapper(full, write_through=True))
         assert client.get(f"/v1/jobs/{JOB}").status_code == 404
 
