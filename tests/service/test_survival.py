@@ -4,10 +4,14 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 
 from benchmarks.service import Server, flood, submit
+from cattctl.service.job import Job
+from cattctl.service.state import RESULTS, SERVICE_DATABASE
+from cattctl.service.store import Store
 from tests.helpers import cattctl
 from tests.service.parts import MODEL, ROOT, SLIDE, STORED, TOKEN, reasons, until
 
@@ -52,6 +56,24 @@ def test_a_slide_that_kills_the_server_is_given_up_and_the_queue_goes_on(tmp_pat
         assert [subprocess.run(server.command, timeout=60).returncode for _ in range(2)] == [9, 9]
         server.start()
         assert (reasons(server.ended(bad)), server.ended(good)["result"]["status"]) == (["crashed"], "review")
+
+
+def test_a_slide_that_kills_the_server_as_it_is_read_ahead_spares_the_one_before_it(tmp_path, root):
+    died = str(tmp_path / "died")
+    pause = f"time.sleep(0.2 if os.path.exists({died!r}) else 60)"
+    slow = f"tell = settings['progress']; settings['progress'] = lambda *counts: (tell(*counts), {pause})"
+    deadly = f"{slow}; requests[0].name == 'bad' and open({died!r}, 'w') and os._exit(9)"
+    server = Server(tmp_path, "--model", MODEL, "--threads", 1, program=["-c", PATCHED.format(deadly)])
+    jobs = [Job(model="slide", path=SLIDE, folder=RESULTS / name, digest="") for name in ("good", "bad")]
+    with closing(Store(server.state / SERVICE_DATABASE)) as store:
+        store.add(*jobs)
+    ended = []
+    for _ in range(3):
+        assert subprocess.run(server.command, timeout=60).returncode == 9
+        ended.append([line["outcome"] for line in server.audit()])
+    assert ended == [[], ["review"], ["review"]]
+    with server:
+        assert reasons(server.ended({"id": jobs[1].id})) == ["crashed"]
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
