@@ -1,4 +1,4 @@
-"""What is stored. tests/stored/jobs-1 must open for ever: never remake it."""
+"""What is stored. tests/stored/jobs-1 and jobs-2 must open for ever: never remake them."""
 
 import json
 import shutil
@@ -9,13 +9,33 @@ from pathlib import Path
 
 import pytest
 
-from cattctl import CattctlError, Result
+from cattctl import CattctlError, Engine, Result
 from cattctl.service import audit as audit_log
 from cattctl.service.database import FORMAT
 from cattctl.service.delivery.callback import Callback
 from cattctl.service.job import Job
 from cattctl.service.store import Store
 from tests.service.parts import STORED, audit, receiving, until
+
+
+def test_a_stored_service_of_format_2_keeps_what_that_format_added(serve, state):
+    shutil.copytree(STORED / "jobs-2/serve", state)
+    with closing(Store(state / "jobs.sqlite")) as store:
+        remote = store.latest(url="s3://slides/third.svs")
+        assert (remote.state, remote.submitter, remote.roi["type"]) == ("cancelled", "lis", "Polygon")
+    features = (STORED / "features-3/slide.h5").read_bytes()
+    with (
+        Engine(STORED / "bundle-5/slide.catt") as engine,
+        receiving() as receiver,
+        serve({"model": engine}, keep_days=1e6, destinations=[Callback(receiver.url)]) as client,
+    ):
+        first = client.upload(features, key="done", name="first.h5", external_id="LIS-1", accession="S-1")
+        second = client.upload(features, key="queued", name="second.h5", external_id="LIS-2", priority="stat")
+        assert (first.status_code, second.status_code) == (200, 200)
+        then, now = (client.ended(job)["result"]["probabilities"] for job in (first, second))
+        assert now == pytest.approx(then, abs=1e-4)
+        assert [job["accession"] for job in client.get("/v1/jobs?order=urgent").json()["jobs"]] == [None, "S-1", None]
+        until(lambda: {body["external_id"] for *_, body in receiver.calls} == {"LIS-1", "LIS-2"})
 
 
 def test_a_stored_service_keeps_its_keys_results_queue_and_owed_callbacks(serve, smallest, state):
