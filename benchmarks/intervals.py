@@ -27,7 +27,7 @@ def cross_validate(separation, weights, rng):
     """Return a study's AUC, its bootstrap draws, and the truth."""
     features = rng.normal(size=(PATIENTS, WIDTH))
     features[:, 0] += separation * LABELS
-    slopes = np.stack([(LABELS - 0.5)[FOLD_OF != fold] @ features[FOLD_OF != fold] for fold in range(FOLDS)])
+    slopes = np.stack([(LABELS - 0.5)[fold != FOLD_OF] @ features[fold != FOLD_OF] for fold in range(FOLDS)])
     scores = (features * slopes[FOLD_OF]).sum(1)
     held_out = HeldOut(np.arange(PATIENTS), FOLD_OF, LABELS, np.stack([-scores, scores], 1), LABELS)
     auc = bootstrap.drawn_metrics(held_out, np.ones((1, PATIENTS)))["auc"][0]
