@@ -13,70 +13,88 @@ from cattctl.service.job import Job, Postponed
 log = logging.getLogger(__name__)
 
 # In seconds.
-LONGEST_PAUSE = 60
+LONGEST_PAUSE = 30
 PATIENCE_WITH_A_STORE = 7 * 24 * 3600
 PATIENCE_WITH_A_SLIDE = 3600  # one that keeps changing, or lacks an instance
-PAUSE_DURING_A_TRY = 2
+REST_AFTER_A_PROBE = 2
+WAIT_FOR_A_PROBE = 0.5
 
-REST_PER_SECOND_LOST = 2
+WAITS_PER_WARNING = 20
 
 
 class RemoteSlides:
-    """Holds the slides of jobs that have a URL. Threads share it.
-
-    A store that hangs costs a scoring thread a time limit at each try. So once a store is down, one job at a time tries
-    it, with a rest after each try, and the others wait without asking.
-    """
+    """Holds the slides of jobs that have a URL. Threads share it."""
 
     def __init__(self, stores: Stores) -> None:
-        self.stores = stores
-        self._lock = threading.Lock()
-        self._resting: dict[str, float] = {}  # by each store that is down, when it is tried next
-        self._being_tried: set[str] = set()
+        self._stores = stores
+        self._outages: dict[str, _Outage] = {}  # by the host or the bucket
 
     @contextmanager
     def holding(self, job: Job, cancel: threading.Event) -> Iterator[Path]:
         """Give the path of the job's download. Raise `Postponed` to try again later, or `StoreError` to end the job."""
         assert job.url
         with ExitStack() as held:
-            started = time.time()
             try:
-                slide = self.stores.slide(job.url)
-                self._ask(slide)
-                if job.version not in (None, slide.version()):
+                slide = self._stores.slide(job.url)
+                version = self._version_of(slide)
+                if job.version not in (None, version):
                     raise StoreError("slide_changed", "The slide changed after it was queued.")
                 path = held.enter_context(slide.fetch(cancel))
             except StoreError as error:
                 if not _is_worth_waiting(job, error):
                     raise
-                # Its pause outlasts the store's rest, so that a job which fails by itself lets the others try.
-                lost = time.time() - started
-                pause = min(max(2 ** min(job.waits, 10), 2 * REST_PER_SECOND_LOST * lost), LONGEST_PAUSE)
-                log.warning("Job %s waits for %d s (%s). %s", job.id, pause, error.code, error.message)
-                raise Postponed(time.time() + pause) from None
+                level = logging.DEBUG if job.waits % WAITS_PER_WARNING else logging.WARNING
+                log.log(level, "Job %s waits for its slide (%s). %s", job.id, error.code, error.message)
+                raise Postponed(time.time() + min(2**job.waits, LONGEST_PAUSE)) from None
             yield path
 
-    def _ask(self, slide: RemoteSlide) -> None:
-        """Ask the store for the slide's version, unless it is down and this is not the time to try."""
+    def _version_of(self, slide: RemoteSlide) -> str:
+        """Ask the slide's store, unless that is known to be down."""
         store = slide.url.split("/")[2]
-        started = time.time()
-        with self._lock:
-            if store in self._being_tried or started < self._resting.get(store, 0):
-                raise Postponed(max(self._resting.get(store, 0), started + PAUSE_DURING_A_TRY))
-            if self._resting.pop(store, None):
-                self._being_tried.add(store)
-        rest = None
+        if outage := self._outages.get(store):
+            outage.require_over(slide)
+            self._outages.pop(store, None)
         try:
-            slide.version()
+            return slide.version()
         except StoreError as error:
             if error.code == "store_down":
-                rest = min(REST_PER_SECOND_LOST * (time.time() - started), LONGEST_PAUSE / 2)
+                self._outages[store] = _Outage(error)
             raise
+
+
+class _Outage:
+    """A store that is down. It is probed on another thread, since a job that hangs would hold up the queue."""
+
+    def __init__(self, error: StoreError) -> None:
+        self._message = error.message
+        self._is_over = threading.Event()
+        self._probing = threading.Lock()
+
+    def require_over(self, slide: RemoteSlide) -> None:
+        """Raise `StoreError` unless the store has answered again, or does so at once."""
+        if self._probing.acquire(blocking=False):
+            answered = threading.Event()
+            threading.Thread(target=self._probe, args=(slide, answered), name="cattctl-probe", daemon=True).start()
+            answered.wait(WAIT_FOR_A_PROBE)
+        if not self._is_over.is_set():
+            raise StoreError("store_down", self._message)
+
+    def _probe(self, slide: RemoteSlide, answered: threading.Event) -> None:
+        try:
+            if _is_answering(slide):
+                self._is_over.set()
+            answered.set()
+            time.sleep(REST_AFTER_A_PROBE)
         finally:
-            with self._lock:
-                self._being_tried.discard(store)
-                if rest is not None:
-                    self._resting[store] = time.time() + rest
+            self._probing.release()
+
+
+def _is_answering(slide: RemoteSlide) -> bool:
+    try:
+        slide.version()
+    except StoreError as error:
+        return error.code != "store_down"
+    return True
 
 
 def _is_worth_waiting(job: Job, error: StoreError) -> bool:

@@ -10,7 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cattctl import StoreError, Stores, UsageError, dicomweb_session
+from cattctl import Request, StoreError, Stores, UsageError, dicomweb_session
+from cattctl.cluster import runner
+from cattctl.cluster.shards import shard
 from cattctl.engine.stores import s3_client
 from cattctl.engine.stores.multipart import only_part
 from tests.engine.stores.parts import KEY, use_s3
@@ -69,6 +71,12 @@ def test_a_bad_url_gets_a_result_that_does_not_repeat_it(fake, reader, tmp_path)
         assert (result.slide.startswith("bad address"), result.status, codes(result)) == (True, "rejected", ["bad_url"])
     assert not any(b"secret" in file.read_bytes() for file in (tmp_path / "out").glob("*/*"))
     assert not fake.asked
+
+
+def test_a_url_reaches_a_shard_and_a_ray_worker_as_it_is():
+    requests = [Request("s3://slides/lung/a.svs"), Request(f"https://localhost/web{SERIES}")]
+    shared_out = [request for number in (1, 2) for request in shard(requests, number, 2)]
+    assert {runner._with_absolute_paths(request) for request in shared_out} == set(requests)
 
 
 def test_s3_credentials_come_from_the_environment_or_a_file_and_from_nowhere_else(monkeypatch, tmp_path, fake):

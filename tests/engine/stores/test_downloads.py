@@ -3,11 +3,12 @@
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
 from cattctl import Cancelled, Engine, Panel, StoreError, Stores
+from cattctl.engine.pipeline import Turn
 from tests.engine.stores.parts import MODEL, SLIDE, is_download
 from tests.helpers import codes
 from tests.service.parts import until
@@ -40,8 +41,6 @@ def test_with_room_for_one_slide_every_slide_and_case_is_scored_within_it(fake, 
     def note(request, *answer):
         if is_download(request):
             others_on_disk.append(len(list(downloads.iterdir())) - 1)
-        elif request.path == "/b/a.svs":  # which gives the next slide every chance to take the room first
-            threading.Event().wait(0.05)
         return answer
 
     fake.tamper = note
@@ -53,6 +52,24 @@ def test_with_room_for_one_slide_every_slide_and_case_is_scored_within_it(fake, 
         cases = {"p": [urls[1], urls[0], urls[2]], "q": urls[2:]}
         assert all(result.succeeded for result in engine.infer_cases(cases, output=tmp_path / "cases"))
     assert set(others_on_disk) == {0}
+
+
+def test_no_call_downloads_before_every_earlier_one_has():
+    """Or it could fill the budget, and then wait for ever for its turn to write."""
+    first = Turn()
+    kept = Turn(previous=first)
+    third = Turn(previous=kept)
+    kept.end_downloads()
+
+    def download():
+        with third.downloading():
+            pass
+
+    with ThreadPoolExecutor() as threads:
+        downloading = threads.submit(download)
+        has_waited = not wait([downloading], timeout=0.05).done
+        first.end_downloads()
+    assert has_waited
 
 
 def test_a_panel_downloads_a_slide_once(fake, stores, tmp_path):

@@ -44,7 +44,8 @@ def test_a_prefix_is_read_as_a_folder(bucket, reader, stores, tmp_path):
         for file in series_of(tmp_path / name, seed).iterdir():
             (folder / "mixed").mkdir(exist_ok=True)
             file.rename(folder / "mixed" / f"{name}{file.name}.dcm")
-    write_vms(folder, "v")
+    for part in write_vms(folder, "v") - {folder / "v.vms"}:
+        part.write_text(part.name)
     (folder / "m").mkdir()
     (folder / "m/Slidedat.ini").write_text("[DATAFILE]\nFILE_0 = Data0.dat")
     for name in ("m.mrxs", "m/Data0.dat", "notes.txt", ".hidden.svs"):
