@@ -128,6 +128,19 @@ def test_links_end_by_their_job_their_token_or_the_key(access, tokens, state):
     assert fault_of(access, other, OTHER) == "altered"
 
 
+def test_a_revocation_is_kept_for_as_long_as_it_matters_and_damage_to_it_opens_nothing(access, state, later):
+    ana = access.by_token(ANA)
+    link = access.new_link(JOB, ana)
+    access.revoke_links(JOB, ana)
+    access.end_session({access.cookie_name: access.new_session(ana)})
+    later(13)
+    access.revoke_links(OTHER, ana)
+    assert fault_of(access, link) == "revoked" and len(json.loads((state / "revoked.json").read_text())) == 2
+    (state / "revoked.json").write_text("{")
+    with pytest.raises(OSError, match="is damaged"):
+        fault_of(access, link)
+
+
 def test_the_server_s_own_links_need_its_address(access, state):
     assert access.public_link(JOB, by="hl7") is None
     url = Access(state, access.tokens, "https://lab.example/ai").public_link(JOB, by="hl7")
@@ -190,8 +203,9 @@ def test_a_link_opens_one_report_and_each_step_is_recorded_by_name(serve, tokens
             client.get(f"{folder}/%2e%2e/%2e%2e/%2e%2e/v1/jobs/{job}"),
             client.get(f"/v1/jobs/{job}", headers=bearer(folder.split("/")[-1])),
             client.post(link["url"]),
+            client.get(folder[:-9]),
         ]
-        assert [answer.status_code for answer in refused] == [403, 401, 404, 404, 401, 401]
+        assert [answer.status_code for answer in refused] == [403, 401, 404, 404, 401, 401, 403]
 
         client.post(f"/v1/jobs/{job}/revoke-links", headers=bearer(LIS))
         assert "This link was withdrawn" in client.get(link["url"]).text

@@ -10,7 +10,7 @@ from fastapi import Depends, Request
 
 from cattctl.service import state
 from cattctl.service.actions import Action, Actions, Via
-from cattctl.service.http.passes import DAY, NO_TOKEN, Pass, Passes
+from cattctl.service.http.passes import DAY, LONGEST_DAYS, NO_TOKEN, Pass, Passes
 from cattctl.service.http.tokens import Token, Tokens
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 REPORTS = "/reports/{id}/{key}"
 NO_KEY = "-"  # in place of a link's key, for a caller who has a token or has signed in
 SESSION = "session"  # the subject of a cookie's pass
-SESSION_HOURS = 12
+SESSION_SECONDS = 12 * 3600
 LINK_DAYS = 7.0
 
 
@@ -104,7 +104,7 @@ class Access:
 
     def new_session(self, caller: Caller) -> str:
         """Return the cookie's value for a browser that has signed in."""
-        text, _ = self._passes.make(SESSION, SESSION_HOURS * 3600, caller.token)
+        text, _ = self._passes.make(SESSION, SESSION_SECONDS, caller.token)
         caller.did("signed_in")
         return text
 
@@ -118,7 +118,7 @@ class Access:
         """End a browser's session, so that a copy of its cookie is of no use."""
         session = self._session(cookies)
         if session:
-            self._passes.revoke(_session_subject(session))
+            self._passes.revoke(_session_subject(session), SESSION_SECONDS)
 
     def new_link(self, job_id: str, caller: Caller, days: float | None = None) -> Link:
         """Make a link to a job's report. It ends early if the caller's token is withdrawn."""
@@ -149,7 +149,7 @@ class Access:
 
     def revoke_links(self, job_id: str, caller: Caller) -> None:
         """End every link that has been made to a job."""
-        self._passes.revoke(_subject(job_id))
+        self._passes.revoke(_subject(job_id), LONGEST_DAYS * DAY)
         caller.did("revoked_links", job_id)
 
     def _session(self, cookies: Mapping[str, str]) -> Pass | None:

@@ -15,7 +15,7 @@ from cattctl.service.http.refusals import Refusals
 
 UPLOAD_ROUTE = "/v1/uploads"
 OPEN_ROUTES = ("/healthz", "/readyz")
-REPORT_PATH = re.compile(r"/reports/(?P<id>[^/]+)/(?P<key>[^/]+)/")
+REPORT_PATH = re.compile(r"/reports/(?P<id>[^/]+)/(?P<key>[^/]+)")
 READING = ("GET", "HEAD")
 MAX_BODY = 64_000  # bytes, of anything but an upload
 NO_TOKEN = "Send Authorization: Bearer TOKEN. Unless the server was given a token, it is in its state folder."

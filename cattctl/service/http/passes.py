@@ -1,5 +1,6 @@
 """Signed passes, which stand in for a token for a time. A link holds one, and so does a browser's cookie."""
 
+import errno
 import hashlib
 import hmac
 import json
@@ -45,7 +46,7 @@ class Passes:
     def make(self, subject: str, seconds: float, token: Token | None) -> tuple[str, Pass]:
         """Return a new pass as text that is safe in a URL or a cookie, with what it says."""
         now = time.time()
-        made = max(int(1000 * now), self._revoked().get(subject, 0) + 1)
+        made = max(int(1000 * now), self._revoked_at(subject) + 1)
         new = Pass(made, int(now + seconds), self.fingerprint(token.secret) if token else NO_TOKEN)
         return self._signer(subject).sign(f"{new.made:x}-{new.expires:x}-{new.token}").decode(), new
 
@@ -67,14 +68,14 @@ class Passes:
         key = self._key()
         return next((token for token in tokens if _fingerprint(key, token.secret) == given.token), None)
 
-    def revoke(self, subject: str) -> None:
-        """End the passes that have been made for a subject so far."""
+    def revoke(self, subject: str, seconds: float) -> None:
+        """End the passes that have been made for a subject so far. None of them would last longer than `seconds`."""
         now = time.time()
-        oldest = 1000 * (now - LONGEST_DAYS * DAY)
         draft = self._revoked_file.with_name(f"{state.REVOKED}.new")
         with self._lock:
-            revoked = {each: when for each, when in self._revoked().items() if when > oldest}
-            revoked[subject] = max(int(1000 * now), revoked.get(subject, 0) + 1)
+            revoked = {each: entry for each, entry in self._revoked().items() if entry["keep_until"] > now}
+            when = max(int(1000 * now), self._revoked_at(subject) + 1)
+            revoked[subject] = {"at": when, "keep_until": int(now + seconds) + 1}
             with open(draft, "w", opener=state.private_opener) as file:
                 json.dump(revoked, file)
                 file.flush()
@@ -82,14 +83,19 @@ class Passes:
             draft.replace(self._revoked_file)
 
     def is_revoked(self, subject: str, given: Pass) -> bool:
-        return given.made <= self._revoked().get(subject, 0)
+        return given.made <= self._revoked_at(subject)
 
-    def _revoked(self) -> dict[str, int]:
-        """Return when each subject's passes were last revoked, in milliseconds."""
+    def _revoked_at(self, subject: str) -> int:
+        """Return when a subject's passes were last revoked, in milliseconds, or else 0."""
+        return self._revoked().get(subject, {}).get("at", 0)
+
+    def _revoked(self) -> dict[str, dict[str, int]]:
         try:
             return dict(json.loads(self._revoked_file.read_bytes()))
         except FileNotFoundError:
             return {}
+        except (ValueError, TypeError):
+            raise OSError(errno.EINVAL, f"{state.REVOKED} is damaged. Delete it, and {state.SIGNING_KEY} too") from None
 
     def _signer(self, subject: str) -> Signer:
         return Signer(self._key(), salt=subject, key_derivation="hmac", digest_method=hashlib.sha256)
