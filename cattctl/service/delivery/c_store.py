@@ -66,8 +66,9 @@ class CStore(archive.Archive):
             association = self._entity.associate(self._host, self._port, contexts, self._title, tls_args=self._tls)
         except OSError as error:  # The host's name is not known.
             raise no_answer(error) from error
-        if association.is_rejected:
-            raise Unavailable(f"the archive rejected the association: {association.acceptor.primitive.reason_str}")
+        answer = association.acceptor.primitive
+        if association.is_rejected and answer is not None:
+            raise Unavailable(f"the archive rejected the association: {answer.reason_str}")
         if not association.is_established and not association.rejected_contexts:
             raise Unavailable("no answer, or the TLS handshake failed" if self._tls else "no answer")
         return association

@@ -39,6 +39,7 @@ class Stow(archive.Archive):
         except UsageError as error:
             raise Unavailable(f"the credentials cannot be used: {error}") from error
         except requests.HTTPError as error:
+            assert error.response is not None
             return _refusal(error.response)
         except (requests.JSONDecodeError, *NOT_DICOM) as error:
             raise Deferred("the answer is not DICOMweb's") from error
