@@ -113,6 +113,7 @@ def test_the_command_writes_a_report_for_each_case_with_each_slide_s_heatmap(of_
     report = (folder / "report.html").read_text()
     assert "<b>1" not in report
     assert report.count("<img") == 2
+    assert "<time" in report and "no intended use" in report and "Cross-validated" in report
     for slide in whole["slides"]:
         assert Image.open(folder / f"by-slide/{slide['slide']}.heatmap.png").width > 500
         tiles = json.loads((folder / f"by-slide/{slide['slide']}.tiles.geojson").read_text())

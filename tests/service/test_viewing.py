@@ -151,6 +151,9 @@ def test_few_slides_are_open_and_few_tiles_wait(serve, monkeypatch):
         assert opened(client, second).status_code == 200
         assert "busy" in tile_of(client, second).json()["detail"]
         until(lambda: open_views() == 1)
+        client.delete(f"/v1/jobs/{second['id']}").raise_for_status()
+        until(lambda: open_views() == 0)
+        assert opened(client, first).status_code == 200
         monkeypatch.setattr(views, "IDLE", 0)
         until(lambda: open_views() == 0)
 

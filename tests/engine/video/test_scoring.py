@@ -69,6 +69,7 @@ def test_a_video_gives_its_episodes_as_json_and_csv_with_a_report(scorer, proced
         assert float(frames[episode.best_time][f"p_{episode.label}"]) == pytest.approx(episode.probability, abs=1e-6)
     page = (folder / "report.html").read_text()
     assert page.count("<figure") == 4 and "10% of" in page and "0:04.0 to 0:05.2" in page
+    assert "<time" in page and "no intended use" in page and "of single images, and not of videos" in page
 
 
 def test_a_frame_scores_as_the_same_picture_does_and_a_bad_one_is_not_encoded(scorer, tmp_path, monkeypatch):
