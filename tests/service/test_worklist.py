@@ -1,5 +1,7 @@
 """The worklist, and the way from it to the cells, in Chromium."""
 
+import re
+import shutil
 import threading
 import time
 from contextlib import closing, contextmanager
@@ -16,7 +18,7 @@ from cattctl.service.http import worklist
 from cattctl.service.job import Job
 from cattctl.service.state import SERVICE_DATABASE
 from cattctl.service.store import Store
-from tests.service.parts import TOKEN, until
+from tests.service.parts import STORED, TOKEN, until
 from tests.service.zooming import write_marked_slide, zoom_to_full_power
 
 ODD = "Zoë 李|^~\\&\n\"'></td><script>alert(1)</script><img src=x onerror=alert(2)>{{ 7 * 7 }}"
@@ -203,6 +205,20 @@ def test_filters_hold_from_page_to_page(browser, serve, state, monkeypatch):
         expect(page.locator("h1")).to_have_text("The links were withdrawn")
         page.goto(f"{site}/worklist?state=queued")
         expect(page.locator("#jobs")).to_have_text("No job matches.")
+
+
+def test_the_release_s_jobs_are_listed_and_each_address_on_the_page_answers(serve, state):
+    shutil.copytree(STORED / "jobs-1/serve", state)
+    with serve() as client:
+        until(lambda: all(job["finished"] for job in client.get("/v1/jobs").json()["jobs"]))
+        page = client.get("/worklist").text
+        assert re.findall(r'id="job-(\w+)', page) == [
+            job["id"] for job in client.get("/v1/jobs?order=urgent").json()["jobs"]
+        ]
+        addresses = re.findall(r'(?:href|src)="(reports/[^"]+)', page)
+        assert addresses and {address: client.get(address).status_code for address in addresses} == dict.fromkeys(
+            addresses, 200
+        )
 
 
 @pytest.mark.parametrize("query", ["status=fine&after=x", "after=1_nan_2"])
