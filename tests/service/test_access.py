@@ -248,9 +248,9 @@ def test_refusals_are_logged_with_nothing_that_the_client_wrote_and_a_flood_hide
         client.get("/v1/jobs/Doe/files/Doe/a.png", headers=bearer(LIS))
     lines = [record.message for record in caplog.records if record.name.endswith("refusals")]
     assert lines == [
-        "Refused GET /reports/{id}/{key}/{name} with 403, from an unknown address, no valid token.",
-        "Refused POST /v1/uploads with 401, from 192.0.2.7, no valid token.",
-        *["Refused GET (unknown route) with 401, from 127.0.0.1, no valid token."] * (logs.MOST_LINES - 2),
+        "Refused GET /reports/{id}/{key}/{name} with 403, from an unknown address, not identified.",
+        "Refused POST /v1/uploads with 401, from 192.0.2.7, not identified.",
+        *["Refused GET (unknown route) with 401, from 127.0.0.1, not identified."] * (logs.MOST_LINES - 2),
         "Refused GET /v1/jobs/{id}/files/{name} with 404, from 127.0.0.1, token lis.",
     ]
 

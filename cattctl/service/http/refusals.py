@@ -10,6 +10,7 @@ from re import Pattern
 from starlette.routing import compile_path
 from starlette.types import Scope
 
+from cattctl.service.http.access import Caller
 from cattctl.service.logs import FloodLimit
 
 log = logging.getLogger(__name__)
@@ -31,8 +32,9 @@ class Refusals:
         if not limit.allows("refused requests"):
             return
         method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "(unknown method)"
-        token = f"token {caller.name}" if caller and caller.name else "no valid token"
-        log.warning("Refused %s %s with %d, from %s, %s.", method, self._route(scope), status, _client(scope), token)
+        log.warning(
+            "Refused %s %s with %d, from %s, %s.", method, self._route(scope), status, _client(scope), _who(caller)
+        )
 
     def _route(self, scope: Scope) -> str:
         matching = (pattern for pattern, regex in self._regexes.items() if regex.match(scope["path"]))
@@ -41,6 +43,14 @@ class Refusals:
     @cached_property
     def _regexes(self) -> dict[str, Pattern[str]]:
         return {pattern: compile_path(pattern.replace("{name}", "{name:path}"))[0] for pattern in self._patterns()}
+
+
+def _who(caller: Caller | None) -> str:
+    if caller is None:
+        return "not identified"
+    if caller.via == "link":
+        return "with a link"
+    return f"token {caller.name}" if caller.name else "a local program"
 
 
 def _client(scope: Scope) -> str:
