@@ -5,8 +5,7 @@ from datetime import datetime
 from typing import Annotated, Any
 
 from fastapi import Header
-from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field
-from pydantic_core import from_json
+from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field, TypeAdapter
 
 from cattctl import Status
 from cattctl.service.delivery.ledger import State as DeliveryState
@@ -17,6 +16,7 @@ LONGEST_PAGE = 500
 LONGEST_REGION = 64_000  # characters, as many as a body may have
 REGION = "The region to score, as GeoJSON in level-0 pixels."
 GeoJson = dict[str, Any] | list[Any]
+ANY_JSON = TypeAdapter[Any](Any)  # its parser has a limit to the depth, which json's leaves to the stack
 
 Key = Annotated[
     str | None,
@@ -26,7 +26,7 @@ Key = Annotated[
 
 def _plain_json(value: Any) -> Any:
     """Return JSON, or its text, unless it could not be stored and read back, as when it is nested very deep."""
-    from_json(value if isinstance(value, str) else json.dumps(value), allow_inf_nan=False)
+    ANY_JSON.validate_json(value if isinstance(value, str) else json.dumps(value))
     return value
 
 
@@ -81,7 +81,7 @@ class ByUpload(Submission):
     @property
     def region(self) -> Any:
         """Return the region's GeoJSON, or None."""
-        return None if self.roi is None else from_json(self.roi)
+        return None if self.roi is None else json.loads(self.roi)
 
 
 class Change(BaseModel):
