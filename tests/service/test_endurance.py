@@ -79,14 +79,25 @@ class Hospital:
             job = re.search("[0-9a-f]{32}", ack["MSA-3"])[0]
             assert self.jobs.setdefault(case.number, job) == job
 
-    def kill_and_start(self):
+    def scored(self, cases):
+        ended = {line["job"] for line in self.server.audit()}
+        return [case for case in cases if self.jobs[case.number] in ended]
+
+    def kill_and_start(self, cases):
+        """Once half of these are scored, kill the server while it encodes a slide. If it outruns us, kill it idle."""
+
+        def is_encoding():
+            running = self.server.ask("GET", "/v1/jobs", params={"state": "running"})["jobs"]
+            return any(job["progress"] for job in running)
+
+        until(lambda: len(self.scored(cases)) >= len(cases) // 2, PATIENCE)
+        until(lambda: is_encoding() or self.scored(cases) == cases, PATIENCE, pause=0.01)
         self.server.kill()
         self.earlier_logs = self.log
         self.server.start()
 
     def wait_until_scored(self, cases):
-        wanted = {self.jobs[case.number] for case in cases}
-        until(lambda: wanted <= {line["job"] for line in self.server.audit()}, PATIENCE)
+        until(lambda: self.scored(cases) == cases, PATIENCE)
 
     def wait_for_log(self, words):
         until(lambda: words in self.log, PATIENCE)
@@ -100,8 +111,7 @@ def endure(hospital, waves, seaweedfs, orthanc, storescp):
     """Each step starts with work of the last one under way, and ends once its fault has been felt."""
     first, second, third, fourth, fifth = waves
     hospital.order(first)
-    until(lambda: len(hospital.server.audit()) >= len(first) // 2, PATIENCE, pause=0.01)
-    hospital.kill_and_start()
+    hospital.kill_and_start(first)
     hospital.order(first)  # as a sender does that has missed its answers
 
     with seaweedfs.down():
@@ -111,9 +121,8 @@ def endure(hospital, waves, seaweedfs, orthanc, storescp):
 
     with orthanc.down():
         hospital.order(third)
-        hospital.wait_until_scored([case for case in third if case.is_in_bucket])
+        hospital.kill_and_start([case for case in third if case.is_in_bucket])
         hospital.wait_for_log("was not delivered to stow")
-        hospital.kill_and_start()
 
     with storescp.down():
         hospital.order(fourth)
