@@ -12,7 +12,10 @@ PORT_FLAGS = [f"{part}.{port}" for part in ("s3", "filer", "master", "volume") f
 
 
 class SeaweedFS(Daemon):
-    """An S3 server at `endpoint`, with one empty `bucket`. It refuses requests that are not signed with its key."""
+    """An S3 server at `endpoint`, with one empty `bucket`. It refuses requests that are not signed with its key.
+
+    After a start, it holds back most writes for 15 seconds, and no flag shortens that. Reads do not wait.
+    """
 
     bucket = "slides"
     region = "us-east-1"
