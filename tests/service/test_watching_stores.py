@@ -202,6 +202,7 @@ def test_a_slow_store_is_given_a_rest_and_an_outage_is_logged_once(monkeypatch, 
 def test_an_address_that_cannot_be_listed_is_refused_at_the_start(bucket, tmp_path, monkeypatch):
     flags = "-m", MODEL, "-o", tmp_path / "out", "--threads", 1
     assert "no password" in cattctl("watch", "s3://user:secret@slides/", *flags, status=2).stderr
+    assert "no bucket or archive" in cattctl("watch", "s3://misspelt/scans", *flags, status=1).stderr
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "a-wrong-secret")
     refusal = cattctl("watch", SCANS, *flags, status=1).stderr
     assert "cannot be listed" in refusal and "403" in refusal and "a-wrong-secret" not in refusal

@@ -73,6 +73,8 @@ def _look_for_the_first_time(watcher: Watcher, url: str) -> None:
     try:
         watcher.look()
     except StoreError as error:
+        if error.code == "not_in_store":
+            raise CattctlError(f"There is no bucket or archive at {url}. Check the address.") from None
         if error.code != "store_down":
             raise CattctlError(f"{url} cannot be listed. {error}") from None
         log.info("Watching %r, which does not answer yet.", url)
