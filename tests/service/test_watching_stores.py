@@ -11,7 +11,6 @@ import pytest
 
 from cattctl import Engine, StoreError, Stores
 from cattctl.engine.stores import dicomweb
-from cattctl.service.remote import RemoteSlides
 from cattctl.service.scorer import Scorer
 from cattctl.service.watch import polling
 from cattctl.service.watch.external_ids import ExternalIds, parse_pattern
@@ -152,15 +151,15 @@ def test_an_outage_is_not_taken_for_the_end_of_a_scan(watch, orthanc, tmp_path):
     assert job["result"]["mpp"] == 0.5
 
 
-def test_a_slide_that_changes_while_its_job_waits_is_scored_only_once_it_has_settled_again(watch, fake, monkeypatch):
+def test_a_slide_that_changes_while_its_job_waits_is_scored_only_once_it_has_settled_again(watch, fake):
     fake.objects["a.svs"] = SLIDE.read_bytes()
-    ask = RemoteSlides._ask
 
-    def change_and_ask(self, slide):
-        fake.objects["a.svs"] = SLIDE.read_bytes() + b"more"
-        ask(self, slide)
+    def change_once_the_watcher_has_asked(request, *answer):
+        if request.command == "HEAD":
+            fake.objects["a.svs"] = SLIDE.read_bytes() + b"more"
+        return answer
 
-    monkeypatch.setattr(RemoteSlides, "_ask", change_and_ask)
+    fake.tamper = change_once_the_watcher_has_asked
     with watch("s3://b") as look:
         assert reasons(look()["s3://b/a.svs"]) == ["slide_changed"] and not fake.downloads()
         assert look()["s3://b/a.svs"]["result"]["status"] == "review"

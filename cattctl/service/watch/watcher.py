@@ -166,6 +166,7 @@ class Watcher:
         """
         deadline = time.monotonic() + self._settings.settle / LOOKS_WHILE_SETTLING
         for slide in reversed(touched):
+            assert slide.version
             job = self._store.latest(path=slide.path)
             if job and job.sha256 and job.sha256 == sha256_of(self._scorer.inputs / slide.path, threading.Event()):
                 self._store.confirm(job, slide.version)
