@@ -13,7 +13,7 @@ from cattctl import Result
 from cattctl.service import audit, state
 from cattctl.service.database import Database
 from cattctl.service.job import MOST_STARTS, PRIORITIES, Job, Priority
-from cattctl.service.listing import Filter, Order, Page, Place, first_places
+from cattctl.service.listing import Filter, Order, Page, Place, count_starting_with, first_places
 
 FIELDS = [field.name for field in fields(Job)]
 COLUMNS = ", ".join(f'"{name}"' for name in FIELDS)
@@ -50,13 +50,17 @@ class Store:
         """Return all the jobs that have this external id, oldest first."""
         return self._all("external_id = ? ORDER BY number", external_id)
 
-    def page(self, wanted: Filter, order: Order, after: Place | None, limit: int) -> Page:
+    def page(self, wanted: Filter, order: Order, after: Place | None, limit: int, now: float) -> Page:
         """Return up to `limit` jobs of a list: its first, or those that come after a place."""
         with self.database.lock:
-            places = first_places(self.database, wanted, order, after, limit + 1)
+            places = first_places(self.database, wanted, order, after, limit + 1, now)
             shown = places[:limit]
             jobs = [job for place in shown for job in self._all("number = ?", place.number)]
         return Page(jobs, shown[-1].cursor if len(places) > limit else None)
+
+    def count_starting_with(self, prefix: str, most: int) -> int:
+        """Count, up to `most`, the jobs whose external id or accession number starts so."""
+        return count_starting_with(self.database, prefix, most)
 
     def of_submission(self, submission: str) -> list[Job]:
         """Return the newest job of each of a submission's models, oldest first."""

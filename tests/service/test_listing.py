@@ -20,6 +20,7 @@ URGENCY = ["error", "rejected", "review", "running", "queued", "ok", "cancelled"
 JOBS = [replace(job, created=job.created // 2e5 * 2e5) for job in made_up_jobs(120, mixed=100)]
 JOBS[0] = replace(JOBS[0], external_id="S-7", accession="S-7")
 JOBS[1] = replace(JOBS[1], external_id="S-7")
+NOW = START + 0.7 * MONTH  # so that some are recent
 
 
 @pytest.fixture(scope="module")
@@ -34,15 +35,16 @@ def passes(job, wanted):
     return (
         all(getattr(wanted, name) in (None, getattr(job, name)) for name in exact)
         and wanted.identifier in (None, job.external_id, job.accession)
+        and any(number.startswith(wanted.prefix or "") for number in (job.external_id, job.accession))
         and (wanted.since is None or job.created >= wanted.since)
         and (wanted.before is None or job.created < wanted.before)
     )
 
 
 def walk(store, wanted, order, limit):
-    pages = [store.page(wanted, order, None, limit)]
+    pages = [store.page(wanted, order, None, limit, NOW)]
     while pages[-1].next:
-        pages.append(store.page(wanted, order, place_of(pages[-1].next), limit))
+        pages.append(store.page(wanted, order, place_of(pages[-1].next), limit, NOW))
     return [page.jobs for page in pages]
 
 
@@ -60,7 +62,14 @@ filters = st.builds(
     since=times,
     before=times,
 )
-names = st.sampled_from([{}, {}, {}, {"identifier": "S-7"}, {"accession": "S-7"}, {"external_id": "S-7"}])
+WHOLE = [{"identifier": "S-7"}, {"accession": "S-7"}, {"external_id": "S-7"}]
+names = st.sampled_from([{}, {}, {}, *WHOLE, {"prefix": "S-1"}, {"prefix": "LIS-1"}, {"prefix": "S-_"}])
+
+
+def urgency_of(job):
+    if job.finished and job.created < NOW - 24 * 3600:
+        return (len(PRIORITIES),)
+    return PRIORITIES.index(job.priority), URGENCY.index(job.outcome)
 
 
 @settings(max_examples=80)
@@ -69,7 +78,7 @@ def test_the_pages_hold_each_job_that_passes_once_and_in_order(store, wanted, na
     wanted = replace(wanted, **name)
     expected = [job for job in reversed(JOBS) if passes(job, wanted)]
     if order == "urgent":
-        expected.sort(key=lambda job: (PRIORITIES.index(job.priority), URGENCY.index(job.outcome)))
+        expected.sort(key=urgency_of)
     pages = [expected[start : start + limit] for start in range(0, len(expected), limit)]
     assert walk(store, wanted, order, limit) == (pages or [[]])
 
@@ -127,11 +136,14 @@ def use_every_query(store):
     yield "deliver", lambda: (ledger.of_job(job.id), ledger.deliver(ledger.longest_due("callback")))
     yield "next_expired", lambda: (store.next_expired(START, ["callback"]), store.next_expired(START + MONTH, ["x"]))
     yield "delete", lambda: (store.delete(first), store.remains_of(job.id), store.forget_deleted([job.id]))
+    yield "count_starting_with", lambda: store.count_starting_with("S", 100)
+    yield "earlier work", lambda: store.page(Filter(state="done"), "urgent", None, 3, START + 2 * MONTH)
+    yield "a prefix", lambda: store.page(Filter(prefix="LIS-399"), "newest", None, 3, START)
     for name, wanted in FILTERS.items():
         for order in ("newest", "urgent"):
-            page = store.page(wanted, order, None, 1)
+            page = store.page(wanted, order, None, 1, START)
             cursor = place_of(page.next) if page.next else None
-            yield f"{name}, {order}", lambda asked=(wanted, order, cursor, 3): store.page(*asked)
+            yield f"{name}, {order}", lambda asked=(wanted, order, cursor, 3, START): store.page(*asked)
 
 
 def costs_among(count, folder):

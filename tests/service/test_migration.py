@@ -61,7 +61,9 @@ def dump_of(path):
 def test_everything_is_kept(stored):
     before = rows_of(stored, "jobs")
     with closing(Store(stored)) as store:
-        assert [job.id for job in store.page(Filter(status="review"), "urgent", None, 9).jobs] == [before[0]["id"]]
+        assert [job.id for job in store.page(Filter(status="review"), "urgent", None, 9, now=0).jobs] == [
+            before[0]["id"]
+        ]
         store.next_in_line()
     assert audit(stored.parent) == [{"job": "late"}]
     (delivery,) = rows_of(stored, "deliveries")

@@ -207,6 +207,31 @@ def test_filters_hold_from_page_to_page(browser, serve, state, monkeypatch):
         expect(page.locator("#jobs")).to_have_text("No job matches.")
 
 
+def lines_of(client, query):
+    """Return each job's name and each other row's text, in the order of the page."""
+    page = client.get(f"/worklist?{query}").text
+    rows = re.findall(r'class="name".*?<bdi>(.*?)</bdi>|<td colspan="7".*?>\s*([^<.]*)', page)
+    return [(name or text).strip() for name, text in rows]
+
+
+def test_old_jobs_that_have_ended_come_after_today_s(serve, state):
+    old = [failed("old frozen", "error", 500, "stat"), failed("yesterday", "rejected", 25)]
+    store(state, *old, replace(failed("today", "error", 23), state="cancelled", result=None))
+    with serve() as client:
+        heading = "Received more than 24 hours ago, newest first"
+        assert lines_of(client, "") == ["today", heading, "yesterday", "old frozen"]
+
+
+def test_the_start_of_a_number_finds_jobs_unless_it_is_a_whole_one(serve, state, monkeypatch):
+    monkeypatch.setattr(worklist, "MOST_BY_PREFIX", 2)
+    store(state, *(failed(number, "error") for number in ("S26-104", "S26-1042", "S26-2")))
+    with serve() as client:
+        assert lines_of(client, "q=s26-10") == ["No job has the whole number", "S26-1042", "S26-104"]
+        assert lines_of(client, "q=S26-104") == ["S26-104"]
+        assert lines_of(client, "q=S26") == ["Too many numbers start with that"]
+        assert lines_of(client, "q=S26-%25") == lines_of(client, "q=104") == ["No job matches"]
+
+
 def test_the_release_s_jobs_are_listed_and_each_address_on_the_page_answers(serve, state):
     shutil.copytree(STORED / "jobs-1/serve", state)
     with serve() as client:

@@ -146,7 +146,11 @@ class Service:
             after = None if cursor is None else place_of(cursor)
         except ValueError:
             raise HTTPException(422, "That is not a cursor. Give the `next` of the page before.") from None
-        return self._store.page(wanted, order, after, limit)
+        return self._store.page(wanted, order, after, limit, time.time())
+
+    def count_starting_with(self, prefix: str, most: int) -> int:
+        """Count, up to `most`, the jobs whose external id or accession number starts so."""
+        return self._store.count_starting_with(prefix, most)
 
     def cancel(self, job_id: str) -> Job:
         """Cancel a job, and return it."""

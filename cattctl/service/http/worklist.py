@@ -1,7 +1,7 @@
 """The worklist: the jobs in a browser, the most urgent first."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 from urllib.parse import urlencode
 
@@ -15,15 +15,16 @@ from cattctl.service.http.passes import DAY
 from cattctl.service.http.reports import has_thumbnail
 from cattctl.service.http.service import Service
 from cattctl.service.job import Encoded, Job, State
-from cattctl.service.listing import Filter
+from cattctl.service.listing import Filter, Page, is_earlier_work
 
 PAGE_SIZE = 25
+MOST_BY_PREFIX = 1000  # jobs. If more have a number that starts as was typed, the page asks for more of it
 
 
 class Search(BaseModel):
     """The filter, as its form sends it. An empty field allows anything."""
 
-    q: str = Field("", max_length=200)  # an accession number or an external id
+    q: str = Field("", max_length=200)  # an accession number or an external id, or the start of one
     status: Status | Literal[""] = ""
     state: State | Literal[""] = ""
     days: Literal["", "1", "3", "7"] = ""
@@ -49,6 +50,7 @@ class Row:
     progress: Encoded | None
     report: str | None
     thumbnail: str | None
+    is_earlier_work: bool
 
 
 def worklist_routes(service: Service) -> APIRouter:
@@ -57,32 +59,49 @@ def worklist_routes(service: Service) -> APIRouter:
 
     @router.get(pages.WORKLIST)
     def worklist(request: Request, search: Annotated[Search, Query()], caller: Asking) -> Response:
-        wanted = Filter(
-            identifier=_identifier(service, search.q),
+        now = time.time()
+        wanted = replace(
+            _filter_by_number(service, search.q),
             status=search.status or None,
             state=search.state or None,
-            since=time.time() - int(search.days) * DAY if search.days else None,
+            since=now - int(search.days) * DAY if search.days else None,
         )
-        page = service.list_jobs(wanted, "urgent", search.after or None, PAGE_SIZE)
-        rows = [_row(service, job) for job in page.jobs]
+        is_too_broad = wanted.prefix and service.count_starting_with(wanted.prefix, MOST_BY_PREFIX + 1) > MOST_BY_PREFIX
+        page = Page([], None) if is_too_broad else service.list_jobs(wanted, "urgent", search.after or None, PAGE_SIZE)
         return pages.render(
-            request, "worklist.html", search=search, rows=rows, next=page.next, caller=caller, now=time.time()
+            request,
+            "worklist.html",
+            search=search,
+            prefix=wanted.prefix,
+            is_too_broad=is_too_broad,
+            rows=[_row(service, job, now) for job in page.jobs],
+            next=page.next,
+            caller=caller,
+            now=now,
         )
 
     return router
 
 
-def _identifier(service: Service, typed: str) -> str | None:
-    """Return the spelling that a job has. A pasted number often has spaces round it, and a typed one lower case."""
+def _filter_by_number(service: Service, typed: str) -> Filter:
+    """Return the filter for the jobs that have this number or, if there are none, for those whose number starts so.
+
+    A whole number comes first, so that the barcode S26-104 does not also list another patient's S26-1042.
+    """
     trimmed = typed.strip()
     if not trimmed:
-        return None
+        return Filter()
+    # A pasted number often has spaces round it, and a typed one lower case.
     spellings = dict.fromkeys([typed, trimmed, trimmed.upper()])
-    return next((each for each in spellings if service.list_jobs(Filter(identifier=each), limit=1).jobs), trimmed)
+    for spelling in spellings:
+        if service.list_jobs(Filter(identifier=spelling), limit=1).jobs:
+            return Filter(identifier=spelling)
+    return Filter(prefix=next((each for each in spellings if service.count_starting_with(each, 1)), trimmed))
 
 
-def _row(service: Service, job: Job) -> Row:
+def _row(service: Service, job: Job, now: float) -> Row:
+    is_earlier = is_earlier_work(job, now)
     if job.result is None:
-        return Row(job, None, service.progress(job), None, None)
+        return Row(job, None, service.progress(job), None, None, is_earlier)
     thumbnail = report_path(job.id, name="thumbnail") if has_thumbnail(job) else None
-    return Row(job, summarise(Result.from_dict(job.result)), None, report_path(job.id), thumbnail)
+    return Row(job, summarise(Result.from_dict(job.result)), None, report_path(job.id), thumbnail, is_earlier)
