@@ -2,11 +2,13 @@
 
 import json
 import logging
+import shutil
 import socket
 import ssl
 import subprocess
 import threading
 from contextlib import contextmanager
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pydicom
@@ -183,15 +185,24 @@ def test_a_result_outlives_an_outage_and_a_restart_and_comes_back_whole_and_once
     assert "delivered to stow" in ours and not any(word in ours for word in ("Müller", "Zoë", orthanc.url))
 
 
-def test_only_a_scored_dicom_slide_is_owed_to_an_archive(serve, root):
+def test_only_a_scored_dicom_slide_is_owed_to_an_archive(serve, root, caplog):
     write_scan(root / "bare", glass(192, 128))
     write_scan(root / "incomplete", tissue(128, 128), FrameOfReferenceUID=None)
     with stow_server(503, "") as url, serve(destinations=[Stow(url)]) as client:
         other, bare, incomplete = (client.ended(client.submit(name)) for name in ("a.svs", "bare", "incomplete"))
         assert [job["result"]["status"] for job in (other, bare)] == ["review", "rejected"]
         assert deliveries(client, other) == deliveries(client, bare) == {}
+        assert f"Job {other['id']} is not sent to stow, since its input is not a DICOM slide." in caplog.messages
         until(lambda: states(client, incomplete) == {"stow": "given_up"})
         assert "not_written.txt" in deliveries(client, incomplete)["stow"]["problem"]
+
+
+@pytest.mark.parametrize("later", [{"content_id": "another slide's"}, {"status": "rejected"}])
+def test_another_results_objects_are_never_counted_as_this_jobs(parcel, objects, tmp_path, later):
+    folder = shutil.copytree(parcel.folder, tmp_path / "scan")
+    (folder / "result.json").write_text(json.dumps(parcel.job.result | later))
+    with stow_server(200, stow_answer(objects, 0, 0)) as url, pytest.raises(Refused, match="later result"):
+        Stow(url).send(replace(parcel, folder=folder))
 
 
 def test_orthanc_is_given_its_password_afresh_for_each_try(locked_orthanc, parcel, tmp_path, monkeypatch):

@@ -51,7 +51,7 @@ class CStore(archive.Archive):
 
     def send(self, parcel: Parcel) -> None:
         """Store each object. One that is refused does not keep the other back."""
-        objects = archive.read_objects(parcel.folder)
+        objects = archive.read_objects(parcel)
         association = self._associate(list(objects.values()))
         try:
             statuses = {name: _store(association, dataset) for name, dataset in objects.items()}

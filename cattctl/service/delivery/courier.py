@@ -66,9 +66,7 @@ class Courier:
             self._destination.send(self._pack(delivery.job))
         except NotTaken:
             raise
-        except (
-            Exception
-        ) as error:  # A result that cannot be read, or that trips a library, must not stay first in line.
+        except Exception as error:  # A result that trips a library must not stay first in line.
             log.debug("Job %s could not be sent.", delivery.job, exc_info=error)
             raise Deferred(f"an unexpected {type(error).__name__}") from error
 

@@ -25,7 +25,7 @@ class Stow(archive.Archive):
 
     def send(self, parcel: Parcel) -> None:
         """Store the objects. Only the body of the answer counts, since status 200 or 202 may hide a failure."""
-        objects = archive.read_objects(parcel.folder)
+        objects = archive.read_objects(parcel)
         statuses = _statuses(self._store(list(objects.values())))
         if not statuses:
             raise Deferred("the answer names no object, so it may be a redirect or a page for signing in")

@@ -1,5 +1,8 @@
 """What the viewer Slim and its library ask of a report and a map, beyond the standard."""
 
+import json
+from dataclasses import replace
+
 import highdicom as hd
 import numpy as np
 import pydicom
@@ -9,7 +12,7 @@ from cattctl import Engine
 from cattctl.engine.review import CHECKS
 from tests.engine.outputs.test_dicom import errors, write_scan
 from tests.formats import item
-from tests.helpers import TILE, glass, tissue
+from tests.helpers import TILE, glass, reseal, tissue
 from tests.service.parts import MODEL
 
 GROUP, MEASUREMENTS, TRACKING_UID, FINDING, REGION, ALGORITHM = (
@@ -118,11 +121,57 @@ def test_the_map_is_found_beside_its_slide_and_has_a_whole_window(folder, scan):
     assert (mapping.LUTLabel, mapping.LUTExplanation) == ("for tumour", "NEEDS REVIEW. Evidence for tumour")
 
 
+def measurements(folder):
+    return [
+        tile["properties"]["measurements"] for tile in json.loads((folder / "tiles.geojson").read_text())["features"]
+    ]
+
+
+def test_the_exact_map_is_for_the_predicted_class_as_the_release_promised(scan, tmp_path):
+    def swapped(manifest):
+        return replace(manifest, decision=replace(manifest.decision, classes=("tumour", "normal")))
+
+    with Engine(reseal(MODEL, tmp_path / "m.catt", swapped), precision="fp32", threads=1) as engine:
+        folder = written(engine, scan, tmp_path)
+    exact, shown = (hd.imread(folder / name) for name in ("heatmap.dcm", "viewer_map.dcm"))
+    assert exact.ContentDescription == "Evidence for normal" and shown.ContentDescription.endswith("for tumour")
+    evidence = exact.get_total_pixel_matrix()
+    assert evidence[~np.isnan(evidence)] == pytest.approx([tile["evidence"] for tile in measurements(folder.parent)])
+
+
+def test_a_result_for_a_region_does_not_pass_for_the_slides(engine, scan, folder, tmp_path):
+    corners = [[0, 0], [5 * TILE, 0], [5 * TILE, 8 * TILE], [0, 8 * TILE], [0, 0]]
+    (tmp_path / "left.geojson").write_text(json.dumps({"type": "Polygon", "coordinates": [corners]}))
+    engine.infer(scan, roi=tmp_path / "left.geojson", output=tmp_path)
+    for objects, is_region in ((tmp_path / "scan/dicom", True), (folder, False)):
+        report, shown = (pydicom.dcmread(objects / name) for name in ("report.dcm", "viewer_map.dcm"))
+        (group,) = hd.sr.srread(objects / "report.dcm").content.get_image_measurement_groups()
+        for words in (report.SeriesDescription, shown.SeriesDescription, group.finding_type.meaning):
+            assert ("region only" in words) == is_region
+        assert ("Only a region" in shown.ImageComments, "region_only" in str(report)) == (is_region, is_region)
+
+
+@pytest.mark.parametrize(
+    "correction", [{"StudyInstanceUID": "2.25.1"}, {"ContainerIdentifier": "glass 2"}, {"IssuerOfPatientID": "North"}]
+)
+def test_a_slide_that_was_filed_again_gets_new_objects(engine, scan, folder, tmp_path, correction):
+    """Or the archive would call them duplicates, and keep the old ones under the wrong study or glass."""
+    (tmp_path / "scan").mkdir()
+    for file in scan.iterdir():
+        instance = pydicom.dcmread(file)
+        instance.update(correction)
+        instance.save_as(tmp_path / "scan" / file.name)
+    engine.infer(tmp_path / "scan", output=tmp_path / "out")
+    before, after = (pydicom.dcmread(each / "report.dcm") for each in (folder, tmp_path / "out/scan/dicom"))
+    assert after.SOPInstanceUID != before.SOPInstanceUID
+
+
 def test_the_map_shows_the_exact_evidence_on_the_models_scale_with_no_nan(folder):
     exact, shown = (hd.imread(folder / name) for name in ("heatmap.dcm", "viewer_map.dcm"))
     evidence = exact.get_total_pixel_matrix()
     is_scored = ~np.isnan(evidence)
     assert is_scored.sum() == 24 and np.array_equal(shown.pixel_array != shown.PixelPaddingValue, is_scored)
     scale = exact.SharedFunctionalGroupsSequence[0].FrameVOILUTSequence[0].WindowWidth / 2
-    expected = np.clip(evidence[is_scored] / scale, -1, 1)
+    of_tumour = [tile["evidence for tumour"] for tile in measurements(folder.parent)]
+    expected = np.clip(np.array(of_tumour) / scale, -1, 1)
     assert np.ptp(expected) > 0.01 and shown.get_total_pixel_matrix()[is_scored] == pytest.approx(expected, abs=6e-4)

@@ -11,7 +11,7 @@ from cattctl.engine.head import Score
 from cattctl.engine.outputs.colours import positive_class, score_heat
 from cattctl.engine.outputs.dicom.codes import OWN_SCHEME, SHORT, as_line
 from cattctl.engine.outputs.dicom.series import Series
-from cattctl.engine.outputs.dicom.stamp import Stamp
+from cattctl.engine.outputs.dicom.stamp import Stamp, region_notice
 from cattctl.engine.outputs.drawing import NOTICE, early_stop_notice
 from cattctl.engine.tiling.positions import TilePositions
 from cattctl.results import Result
@@ -46,19 +46,19 @@ def evidence_term(score: Score) -> hd.sr.CodedConcept:
 def evidence_map(
     series: Series, stamp: Stamp, positions: TilePositions, score: Score, result: Result
 ) -> hd.pm.ParametricMap:
-    """Return the map of each tile's exact evidence, for programs."""
-    shown_class, evidence, scale = _shown(score)
+    """Return the map of each tile's exact evidence for the predicted class, for programs."""
+    evidence = score.evidence_for(score.predicted_class)
     limit = float(np.abs(evidence).max()) or 1.0
     mapping = hd.pm.RealWorldValueMapping(
         "evidence",
-        as_line(f"Evidence for {shown_class}"),
+        as_line(f"Evidence for {score.predicted_class}"),
         codes.UCUM.NoUnits,
         (-limit, limit),
         slope=1,
         intercept=0,
         quantity_definition=evidence_term(score),
     )
-    window = hd.VOILUTTransformation(0.0, 2 * scale, voi_lut_function="LINEAR_EXACT")
+    window = hd.VOILUTTransformation(0.0, 2 * _full_colour(score), voi_lut_function="LINEAR_EXACT")
     pixels = _on_the_grid(evidence, np.nan, positions, series)
     dataset = _parametric_map(EXACT, pixels, mapping, window, series, stamp, positions, result)
     dataset.FloatPixelPaddingValue = np.nan
@@ -73,7 +73,9 @@ def viewer_map(
 
     Orthanc serves no frame of floats. Slim rounds a window to whole numbers, and knows no padding value.
     """
-    shown_class, evidence, scale = _shown(score)
+    # A colour must mean the same on every slide, whatever was predicted.
+    shown_class = positive_class(score.classes) or score.predicted_class
+    strength = np.clip(score.evidence_for(shown_class) / _full_colour(score), -1, 1)
     needs_review = "NEEDS REVIEW. " if result.status == "review" else ""
     mapping = hd.pm.RealWorldValueMapping(
         as_line(f"for {shown_class}", SHORT),  # Slim's legend shows this beside its colours.
@@ -85,21 +87,16 @@ def viewer_map(
         quantity_definition=STRENGTH,
     )
     window = hd.VOILUTTransformation(NO_EVIDENCE, 2 * STEPS, voi_lut_function="LINEAR_EXACT")
-    levels = NO_EVIDENCE + np.rint(STEPS * np.clip(evidence / scale, -1, 1))
+    levels = NO_EVIDENCE + np.rint(STEPS * strength)
     pixels = _on_the_grid(levels.astype(np.uint16), NOT_SCORED, positions, series)
     dataset = _parametric_map(FOR_VIEWERS, pixels, mapping, window, series, stamp, positions, result)
     dataset.add_new("PixelPaddingValue", "US", NOT_SCORED)
     return dataset
 
 
-def _shown(score: Score) -> tuple[str, NDArray[np.float32], float]:
-    """Return the class that is mapped, each tile's evidence for it, and the evidence that gets the full colour.
-
-    Of two classes it is the positive one, and of more the predicted one. For a number, it is a higher value or risk.
-    """
-    shown_class = positive_class(score.classes) or score.predicted_class
-    evidence = score.evidence_for(shown_class)
-    return shown_class, evidence, score_heat(score).scale / len(evidence)
+def _full_colour(score: Score) -> float:
+    """Return the evidence at which a tile gets the full colour."""
+    return score_heat(score).scale / len(score.evidence)
 
 
 def _parametric_map(
@@ -134,7 +131,7 @@ def _parametric_map(
 
     if "SpecimenDescriptionSequence" not in dataset:
         dataset.Laterality = None  # What is not a specimen must have one, if only as unknown.
-    comments = (NOTICE, series.caveat, early_stop_notice(result))
+    comments = (NOTICE, series.caveat, region_notice(result), early_stop_notice(result))
     dataset.ImageComments = " ".join(comment for comment in comments if comment)
     for item in (*dataset.DimensionOrganizationSequence, *dataset.DimensionIndexSequence):
         item.DimensionOrganizationUID = stamp.uid(f"{kind.role} dimensions")

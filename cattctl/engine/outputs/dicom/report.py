@@ -11,7 +11,7 @@ from cattctl.engine.head import Score
 from cattctl.engine.outputs.dicom.codes import OWN_SCHEME, Code, as_line, as_text
 from cattctl.engine.outputs.dicom.evidence_map import evidence_term
 from cattctl.engine.outputs.dicom.series import Series, text_of
-from cattctl.engine.outputs.dicom.stamp import Stamp, uid_of
+from cattctl.engine.outputs.dicom.stamp import Stamp, region_notice, uid_of
 from cattctl.engine.outputs.drawing import NOTICE, early_stop_notice
 from cattctl.engine.outputs.wording import time_text, word_numbers
 from cattctl.engine.tiling.positions import TilePositions
@@ -19,8 +19,6 @@ from cattctl.results import Result
 from cattctl.version import VERSION
 
 STATUS_MEANINGS = {"ok": "Scored", "review": "Needs review: a person should look"}
-# A viewer lists a region by its finding. Ours are not diagnoses, so they name no class.
-SLIDE_FINDINGS = {"ok": "Model's result for the slide", "review": "Model's result for the slide: NEEDS REVIEW"}
 NOT_STATED = "Not stated"
 UNIT_SQUARE = np.array([(0, 0), (1, 0), (1, 1), (0, 1), (0, 0)])
 SERIES_NUMBER = 9001
@@ -82,7 +80,7 @@ def _slide_group(
     ]
     group = sr.MeasurementsAndQualitativeEvaluations(
         sr.TrackingIdentifier(stamp.uid("slide"), as_text(result.slide)),
-        finding_type=_own_term(f"slide_{result.status}", SLIDE_FINDINGS[result.status]),
+        finding_type=_slide_finding(result),
         algorithm_id=_algorithm(result, [f"sha256={result.model.sha256}", f"precision={result.runtime.precision}"]),
         measurements=probabilities + _numbers(result),
         qualitative_evaluations=_coded_answers(result, concepts),
@@ -90,6 +88,13 @@ def _slide_group(
     )
     group[0].ContentSequence.extend(_remarks(series, score, result))
     return group
+
+
+def _slide_finding(result: Result) -> sr.CodedConcept:
+    """Return what a viewer lists the result as. It is no diagnosis, so it names no class."""
+    scored = "a region only" if region_notice(result) else "the slide"
+    needs_review = ": NEEDS REVIEW" if result.status == "review" else ""
+    return _own_term(f"slide_{result.status}", f"Model's result for {scored}{needs_review}")
 
 
 def _algorithm(result: Result, settings: list[str] | None = None) -> sr.AlgorithmIdentification:
@@ -146,6 +151,7 @@ def _remarks(series: Series, score: Score, result: Result) -> list[sr.TextConten
         *((_own_term("advice", "Why a person should look"), reason.message) for reason in result.reasons),
         *_answer_in_words(score, result),
         (_own_term("external_id", "Caller's identifier"), result.external_id),
+        (_own_term("region_only", "Only a region of the slide was scored"), region_notice(result)),
         (_own_term("stopped_early", "Not all of the slide was looked at"), early_stop_notice(result)),
         (codes.DCM.Comment, series.caveat),
         (codes.DCM.Comment, NOTICE),

@@ -25,6 +25,8 @@ IDENTITY = (
     "StudyDate",
     "StudyTime",
 )
+# An archive can correct these too, and keep the instances' UIDs.
+FILED_BY = ("StudyInstanceUID", "SeriesInstanceUID", "FrameOfReferenceUID", "IssuerOfPatientID", "ContainerIdentifier")
 OFFSETS = ("XOffsetInSlideCoordinateSystem", "YOffsetInSlideCoordinateSystem", "ZOffsetInSlideCoordinateSystem")
 NO_ORIGIN = "The image does not state its place on the glass, so positions count from its first pixel."
 
@@ -61,6 +63,17 @@ class Series:
         self._transform = hd.spatial.ImageToReferenceTransformer(
             position, base.ImageOrientationSlide, measures.PixelSpacing
         )
+
+    def filed_under(self) -> list[str]:
+        """Return all that says which instances these are, and of which patient, study, glass and specimens."""
+        specimens = self.base.get("SpecimenDescriptionSequence") or []
+        values = [
+            *(level.SOPInstanceUID for level in self.levels),
+            *(element.value for element in self.identity),
+            *(self.base.get(name) for name in FILED_BY),
+            *(specimen.get(name) for specimen in specimens for name in ("SpecimenUID", "SpecimenIdentifier")),
+        ]
+        return list(map(str, values))
 
     def millimetres(self, points: ArrayLike) -> Floats:
         """Return the slide coordinates (x, y, z) of level-0 (x, y), which count from the first pixel's outer corner."""

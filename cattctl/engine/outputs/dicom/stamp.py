@@ -9,6 +9,7 @@ import highdicom as hd
 import pydicom
 
 from cattctl.engine.head import Score
+from cattctl.engine.outputs.dicom import LAYOUT
 from cattctl.engine.outputs.dicom.codes import CLASS_SCHEME, OWN_SCHEME, Code, as_line
 from cattctl.engine.outputs.dicom.series import Series
 from cattctl.engine.tiling.positions import TilePositions
@@ -21,6 +22,13 @@ SCHEMES = {OWN_SCHEME: "cattctl's terms", CLASS_SCHEME: "The classes of a cattct
 def uid_of(name: str) -> str:
     """Return the UID that this name always has."""
     return f"2.25.{uuid.uuid5(uuid.NAMESPACE_OID, f'cattctl {name}').int}"
+
+
+def region_notice(result: Result) -> str | None:
+    """Return what a reader must know of a result for a region of interest, or else None."""
+    if not (result.quality and result.quality.in_roi):
+        return None
+    return "Only a region of interest was scored. The result says nothing of the rest of the slide."
 
 
 class Stamp:
@@ -42,11 +50,10 @@ class Stamp:
             result.probabilities,
             result.prediction,
             score.numbers,
+            region_notice(result),
         )
-        made_by = (VERSION, hd.__version__, result.model, result.runtime.precision, codes, score.thresholds)
-        instances = [level.SOPInstanceUID for level in series.levels]
-        identity = [str(element.value) for element in series.identity]
-        digest = hashlib.sha256(ascii([said, made_by, (instances, identity)]).encode())
+        made_by = (VERSION, LAYOUT, hd.__version__, result.model, result.runtime.precision, codes, score.thresholds)
+        digest = hashlib.sha256(ascii([said, made_by, series.filed_under()]).encode())
         digest.update(positions.coords.tobytes())
         digest.update(score.evidence.tobytes())
         self._digest = digest.hexdigest()
@@ -63,11 +70,12 @@ class Stamp:
         """Return the arguments that both of highdicom's constructors take."""
         base = self._series.base
         result = self._result
+        state = f"{result.status}, region only" if region_notice(result) else result.status
         return {
             "series_instance_uid": self.uid(f"{role} series"),
             "series_number": series_number,
             # A study's list shows the description, so the status comes early in it.
-            "series_description": as_line(f"cattctl {role} ({result.status}): {result.model.name}"),
+            "series_description": as_line(f"cattctl {role} ({state}): {result.model.name}"),
             "sop_instance_uid": self.uid(role),
             "instance_number": 1,
             "manufacturer": "cattctl",
