@@ -22,6 +22,7 @@ from cattctl.tree import files_in
 
 # CLAM's and TRIDENT's folders for a kind of file, which say nothing of whose it is.
 TOOL_FOLDER = re.compile(r"h5_files|pt_files|features_\w+|[\d.]+x_\d+px_\d+px_overlap")
+DICOM_UID = re.compile(r"[012](\.\d+){3,}")
 
 Folders = tuple[str, ...]  # their names, from the file outwards
 # An id may be a file's whole name (with or without its extension), its start up to a dot, or only look like it.
@@ -267,6 +268,8 @@ def ids_meant(path: Path, written: Set[str], known: Set[str]) -> dict[str, str]:
 def _names_of(entry: Entry) -> list[tuple[Fit, str]]:
     """Return each name by which an id may ask for the file."""
     names: list[tuple[Fit, str]] = [("alike", _bare(entry.name))]
+    if DICOM_UID.fullmatch(uid := _without_extension(entry.name)):  # whose start is often the UID of another slide
+        return [*names, *(("whole", name) for name in {uid, entry.name})]
     parts = entry.name.split(".")
     for count in range(1, len(parts) + 1):
         fit: Fit = "whole" if count >= len(parts) - 1 else "start"

@@ -57,6 +57,12 @@ def keep_or_score_case(work: CaseWork, turn: Turn, *, resume: bool, arrays: bool
     if kept:
         log.info("Keeping the result of %s: its slides, bundle and settings have not changed.", work.given.name)
         return [kept]
+    # A slide is opened again for its close-ups, and for a close call.
+    with inputs.keeping_downloads(work.slides, work.loaded.stores):
+        return _score_and_write(work, turn, arrays=arrays)
+
+
+def _score_and_write(work: CaseWork, turn: Turn, *, arrays: bool) -> list[Result]:
     try:
         result, to_draw = _score_case(work, turn, "auto", arrays=arrays)
     except Exception as error:

@@ -313,6 +313,17 @@ def fetch_slide(given: Input, manifest: Manifest, turn: Turn, *, is_last: bool =
         yield path
 
 
+@contextmanager
+def keeping_downloads(slides: Iterable[Input], stores: Stores) -> Iterator[None]:
+    """Within the block, download each slide only once, as far as the disk budget allows."""
+    with ExitStack() as kept:
+        for slide in slides:
+            if isinstance(slide.source, RemoteSource):
+                with suppress(StoreError):  # fetching it will say what is wrong with the URL
+                    kept.enter_context(stores.slide(str(slide.request.path)).keeping())
+        yield
+
+
 def require_slide(given: Input, manifest: Manifest) -> None:
     """Raise `Rejected` if the input is no slide for this bundle."""
     if given.holds_features:

@@ -115,19 +115,17 @@ def names_a_folder(url: str) -> bool:
 def _in_store(url: str, stores: Stores) -> list[Request]:
     """Return a request for each slide below a URL, or else one for the URL itself, whose result says what it is.
 
-    A DICOMweb archive or study is never a slide itself, so `StoreError` is raised if it gives none.
+    Raises `StoreError` if the store gives no list, since nobody then knows which slides went unscored.
     """
     if not names_a_folder(url):
         return [Request(url)]
-    try:
-        slides = stores.slides_in(url)
-        if not slides:
-            raise absent()
-    except StoreError:
-        if parse(url).is_s3:
-            return [Request(url)]
-        raise
-    return [Request(slide.url, subfolder=posixpath.dirname(slide.below)) for slide in slides]
+    slides = stores.slides_in(url)
+    if slides:
+        return [Request(slide.url, subfolder=posixpath.dirname(slide.below)) for slide in slides]
+    address = parse(url)
+    if address.is_folder or not address.is_s3:
+        raise absent()
+    return [Request(url)]  # an object whose name does not show that it is a slide
 
 
 def _slides_among(

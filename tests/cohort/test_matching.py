@@ -29,6 +29,11 @@ def test_ids_match_a_name_or_its_start(tmp_path):
     assert found(tmp_path, names, ids) == ([name.rpartition("/")[2] for name in names], ["007", "TCGA"])
 
 
+def test_a_uid_matches_no_longer_uid(tmp_path):
+    names = ["1.2.840.5.1.svs", "1.2.840.6.svs"]
+    assert found(tmp_path, names, ["1.2.840.5", "1.2.840.6"]) == (names[1:], ["1.2.840.5"])
+
+
 def test_an_id_matches_a_name_that_looks_the_same(tmp_path):
     names = ["Mu\u0308ller.svs", "b c.svs", "x2.svs", "x\u00b2.svs"]
     assert found(tmp_path, names, ["M\u00fcller", "b\u00a0c.svs", "x2", "x\u00b2"]) == (names, [])

@@ -8,7 +8,7 @@ from cattctl import Engine, Stores
 from cattctl.engine.stores import s3_client
 from cattctl.service import remote
 from cattctl.service.job import MOST_STARTS
-from tests.engine.stores.parts import KEY, SECRET, SESSION, fake_store, use_s3
+from tests.engine.stores.parts import KEY, SECRET, SESSION, fake_store, instances_in, use_s3
 from tests.formats import write_dicom
 from tests.helpers import tissue
 from tests.service.parts import MODEL, SLIDE, reasons, sha256, until
@@ -40,7 +40,7 @@ def be_down(request, *answer):
 
 def test_a_job_in_a_named_store_gets_the_local_result_and_any_other_is_refused(fake, serve_stores, state, tmp_path):
     series = write_dicom(tmp_path / "series", tissue(768, 512), 0.5, AccessionNumber="A-7")
-    fake.instances = {f"1.{number}": file.read_bytes() for number, file in enumerate(series.iterdir())}
+    fake.instances = instances_in(series)
     with serve_stores() as client, fake_store() as other:
         refused = ["s3://b/lung-2/a.svs", other.series, "s3://b/lung/../a.svs", fake.series.replace("//", "//a:b@")]
         assert [client.submit(url).status_code for url in refused] == [403, 403, 422, 422]

@@ -16,6 +16,11 @@ WEB_URL = re.compile(
 )
 USUAL_PORTS = {"http": 80, "https": 443}
 UID = re.compile(r"[0-9][0-9.]{0,63}")
+# What a viewer adds to the address of a series or a study. As on the disk, one instance stands for its whole series.
+VIEW_OF_A_PLACE = re.compile(
+    rf"(.*/studies/{UID.pattern}/series/{UID.pattern})/(?:metadata|instances|rendered|thumbnail)(?:/.*)?"
+    rf"|(.*/studies/{UID.pattern})/metadata/?"
+)
 NOT_IN_A_KEY = re.compile(r"[\\\x00-\x1f\x7f\ud800-\udfff]")
 LONGEST_PART = 255  # bytes, as in a file's name
 
@@ -24,6 +29,7 @@ BAD_URL = (
     "The address is not of the form s3://bucket/key or https://host/path/studies/UID/series/UID. It cannot hold a "
     "password, a query, a backslash, or a part that is empty, . or .. In Python, give it as a str, and not as a Path."
 )
+LACKS_A_UID = "The address ends in /studies or /series. Add the UID, or leave that word out to mean all of them."
 
 
 @dataclass(frozen=True)
@@ -96,7 +102,7 @@ def parse(url: str) -> Address:
         raise StoreError("bad_url", BAD_URL)
     if port != USUAL_PORTS[scheme]:
         host += f":{port}"
-    return Address(scheme, host, _parts_of(match["path"] or "/"))
+    return Address(scheme, host, _web_parts_of(match["path"] or "/"))
 
 
 def is_plain_key(key: str) -> bool:
@@ -104,6 +110,15 @@ def is_plain_key(key: str) -> bool:
     if NOT_IN_A_KEY.search(key):
         return False
     return all(part not in ("", ".", "..") and len(part.encode()) <= LONGEST_PART for part in key.split("/"))
+
+
+def _web_parts_of(path: str) -> tuple[str, ...]:
+    parts = _parts_of(path)
+    if view := VIEW_OF_A_PLACE.fullmatch(path):
+        return _parts_of(view[1] or view[2])
+    if parts[-1:] in (("studies",), ("series",)):  # A script's variable may be empty, and must not mean everything.
+        raise StoreError("bad_url", LACKS_A_UID)
+    return parts
 
 
 def _parts_of(path: str) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """Series in DICOMweb archives. Every URL is built from the archive's base, and none that a server returns is used."""
 
+import re
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from datetime import date
@@ -11,10 +12,11 @@ from typing import Any
 import requests
 from dicomweb_client.web import DICOMwebClient
 
+from cattctl.engine.slides.dicom.series import has_dicom_mark
 from cattctl.engine.stores import contents
 from cattctl.engine.stores.address import UID, Address
 from cattctl.engine.stores.contents import BLOCK, CONNECT_TIMEOUT, Contents, StoredFile, StoredSlide, stamp_of
-from cattctl.engine.stores.dicomweb_access import ArchiveSession, client_for, session_for
+from cattctl.engine.stores.dicomweb_access import VARIABLE, ArchiveSession, client_for, session_for
 from cattctl.engine.stores.multipart import only_part
 from cattctl.errors import StoreError, UsageError
 from cattctl.tree import Notify
@@ -33,6 +35,8 @@ PAGE = 500  # matches that are asked for at a time
 RETRIEVAL_TIMEOUT = (CONNECT_TIMEOUT, 300)  # an archive may load a whole instance before it sends a byte
 AS_STORED = 'multipart/related; type="application/dicom"; transfer-syntax=*'
 INCOMPLETE = "The archive does not give every instance of the series. Try again once it is whole."
+ANOTHER_INSTANCE = "The archive gave another instance than the one that was asked for, such as a lossy copy of it."
+UID_WITHIN = 1 << 16  # bytes from a file's start
 
 Match = dict[str, Any]  # a data set, in DICOM's JSON
 
@@ -83,7 +87,7 @@ class Archives:
             if answer.status_code != HTTPStatus.OK:
                 raise contents.error_for(answer.status_code)
             try:
-                yield from _instance_in(answer)
+                yield from _only_if_it_is(file.key, _instance_in(answer))
             except (ValueError, requests.RequestException):
                 raise contents.down("cut the download short") from None
 
@@ -102,6 +106,8 @@ def _asking(base: Address) -> Iterator[tuple[ArchiveSession, DICOMwebClient]]:
     try:
         with session_for(str(base)) as session:
             session.hooks["response"].append(_refuse_redirect)
+            if not session.has_credentials:
+                session.hooks["response"].append(_ask_for_credentials)
             yield session, client_for(str(base), session)
     except UsageError as error:
         raise StoreError("store_refused", str(error)) from None
@@ -121,6 +127,14 @@ def _refuse_redirect(answer: requests.Response, **_: object) -> None:
     if 300 <= answer.status_code < 400:
         answer.close()
         raise contents.error_for(answer.status_code)
+
+
+def _ask_for_credentials(answer: requests.Response, **_: object) -> None:
+    """Say that none were sent, since those that are set may be for another spelling of the archive's address."""
+    if answer.status_code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+        answer.close()
+        advice = f"Give them in the {VARIABLE} variables, with the scheme, host and port that the slide's URL has."
+        raise StoreError("store_refused", f"The archive needs credentials, and none are set for its address. {advice}")
 
 
 def _as_slide(url: str, match: Match, count: int) -> StoredSlide:
@@ -179,3 +193,15 @@ def _instance_in(answer: requests.Response) -> Iterator[bytes]:
     if header.get_content_type() == "application/dicom" and has_known_end:
         return answer.iter_content(BLOCK)
     raise contents.refused("The answer is not that of a DICOMweb archive")
+
+
+def _only_if_it_is(uid: str, blocks: Iterator[bytes]) -> Iterator[bytes]:
+    """Pass a DICOM file on if its header has this UID. It is not parsed, since this is not the isolated process."""
+    start = b""
+    while len(start) < UID_WITHIN and (block := next(blocks, None)) is not None:
+        start += block
+    has_uid = re.search(rf"(?<![0-9.]){re.escape(uid)}(?![0-9.])".encode(), start[:UID_WITHIN])
+    if has_dicom_mark(start) and not has_uid:
+        raise StoreError("incomplete_series", ANOTHER_INSTANCE)
+    yield start
+    yield from blocks

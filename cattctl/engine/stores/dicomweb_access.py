@@ -46,6 +46,10 @@ class ArchiveSession(requests.Session):
         elif access.user:
             self.auth = requests.auth.HTTPBasicAuth(access.user.encode(), access.password.encode())
 
+    @property
+    def has_credentials(self) -> bool:
+        return bool(self.auth) or "Authorization" in self.headers
+
     def get_redirect_target(self, resp: requests.Response) -> None:
         return None
 
@@ -124,5 +128,5 @@ def _base_of(url: str, what: str) -> Address:
     except StoreError:
         base = None
     if base is None or base.is_s3:
-        raise UsageError(f"{what} must be a plain http:// or https:// URL, with no password and no query.")
+        raise UsageError(f"{what} must be an http:// or https:// base URL, with no password, query or /studies.")
     return base

@@ -1,7 +1,8 @@
 """Downloaded slides on this machine's disk: private, within a budget, and gone once nobody holds them.
 
 Nobody waits for room while holding any. A download whose size is not known beforehand takes room as it grows. If there
-is none, it gives back what it has, and starts again once there is twice as much.
+is none, it gives back what it has, and starts again once there is twice as much. A download that is only kept for
+later makes way for any other.
 """
 
 import fcntl
@@ -10,6 +11,7 @@ import shutil
 import tempfile
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -52,6 +54,7 @@ class Downloads:
         self._budget = budget
         self._changed = threading.Condition()
         self._by_url: dict[str, _Download] = {}
+        self._kept = Counter[str]()  # by URL
         self._waiting = 0  # threads that wait for room
 
     @property
@@ -80,6 +83,18 @@ class Downloads:
                 self._leave(url, download)
             room = min(2 * download.written, self._budget)
 
+    @contextmanager
+    def keeping(self, url: str) -> Iterator[None]:
+        """Leave the slide's download on the disk while nobody holds it, unless its room is needed."""
+        with self._changed:
+            self._kept += Counter([url])
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._kept -= Counter([url])
+                self._remove_if_unwanted(url)
+
     def sweep(self) -> None:
         """Remove the downloads that a killed process left. Those of a process that still runs are locked."""
         if not self._folder.is_dir():
@@ -100,7 +115,10 @@ class Downloads:
             while True:
                 check_cancelled()
                 download = self._by_url.get(url)
-                if download is None and room <= self._free():
+                if download and not download.holders and download.contents != contents:
+                    self._remove(url)
+                    continue
+                if download is None and self._make_room(room):
                     self._by_url[url] = _Download(contents, room)
                     return self._by_url[url]
                 if download is None or download.contents != contents:
@@ -127,7 +145,7 @@ class Downloads:
             download.written += size
             self._require_fits(download.written)
             with self._changed:
-                if download.written > download.room + self._free():
+                if not self._make_room(download.written - download.room):
                     raise _OutOfRoom
                 download.room = max(download.room, download.written)
 
@@ -158,15 +176,23 @@ class Downloads:
     def _leave(self, url: str, download: _Download) -> None:
         with self._changed:
             download.holders -= 1
-            if download.holders:
-                return
-            download.folder = None
-        try:
-            download.cleanup.close()
-        finally:
-            with self._changed:
-                del self._by_url[url]
-                self._changed.notify_all()
+            self._remove_if_unwanted(url)
+
+    def _remove_if_unwanted(self, url: str) -> None:
+        download = self._by_url.get(url)
+        if download and not download.holders and not (download.folder and url in self._kept):
+            self._remove(url)
+
+    def _remove(self, url: str) -> None:
+        self._changed.notify_all()
+        self._by_url.pop(url).cleanup.close()
+
+    def _make_room(self, size: int) -> bool:
+        """Remove the downloads that nobody holds until this many bytes are free, and return whether they are."""
+        for url, download in list(self._by_url.items()):
+            if size > self._free() and not download.holders:
+                self._remove(url)
+        return size <= self._free()
 
     def _free(self) -> int:
         return self._budget - sum(download.room for download in self._by_url.values())

@@ -132,6 +132,10 @@ class RemoteSlide:
         with self._downloads.holding(self.url, contents, write, check_cancelled, wait=wait) as folder:
             yield folder / contents.entry
 
+    def keeping(self) -> AbstractContextManager[None]:
+        """Within a `with` block, keep the download from one `fetch` to the next, unless another needs its room."""
+        return self._downloads.keeping(self.url)
+
     def adopt_download(self) -> None:
         """Take the version that somebody holds on the disk, if there is one, in place of asking the store."""
         self._contents = self._contents or self._downloads.held(self.url)
@@ -187,11 +191,17 @@ def _named_store(url: str) -> Address:
         address = parse(url)
     except StoreError:
         raise UsageError(
-            "A store is named as s3://bucket/prefix or as a DICOMweb archive's base URL, with no password and no query."
+            "A store is named as s3://bucket/prefix or as a DICOMweb archive's base URL, with no password, query or "
+            "/studies."
         ) from None
     address.require_library()
-    if not address.is_s3:
-        dicomweb_session(url).close()  # so that bad credentials are refused now, and not for each slide
+    # Neither opens a connection. Bad settings are refused now, and not for each slide.
+    if address.is_s3:
+        from cattctl.engine.stores.s3_client import connect
+
+        connect().close()
+    else:
+        dicomweb_session(url).close()
     return address
 
 

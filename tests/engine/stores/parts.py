@@ -10,6 +10,8 @@ from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 from xml.sax.saxutils import escape
 
+import pydicom
+
 STORED = Path(__file__).parents[2] / "stored"
 MODEL, SLIDE = STORED / "bundle-4/slide.catt", STORED / "inputs/slide.svs"
 KEY, SECRET, SESSION = "dummy-key-id", "dummy-secret", "dummy-session-token"
@@ -28,6 +30,11 @@ def use_s3(monkeypatch, folder, environment):
 
 def etag(content):
     return f'"{hashlib.md5(content).hexdigest()}"'
+
+
+def instances_in(folder):
+    """Return a series' files by their UIDs."""
+    return {pydicom.dcmread(file).SOPInstanceUID: file.read_bytes() for file in sorted(folder.iterdir())}
 
 
 def attributes(**values):

@@ -14,8 +14,9 @@ from cattctl import Request, StoreError, Stores, UsageError, dicomweb_session
 from cattctl.cluster import runner
 from cattctl.cluster.shards import shard
 from cattctl.engine.stores import s3_client
+from cattctl.engine.stores.address import parse
 from cattctl.engine.stores.multipart import only_part
-from tests.engine.stores.parts import KEY, use_s3
+from tests.engine.stores.parts import KEY, SECRET, use_s3
 from tests.helpers import codes
 
 SERIES = "/studies/1.2/series/3.4"
@@ -55,6 +56,7 @@ def test_a_slide_in_a_named_store_is_allowed(url):
         (f"http://127.0.0.1:8042/web/tools?secret={SERIES}", "bad_url"),
         (f"http://127.0.0.1:8042/web/tools#{SERIES}", "bad_url"),
         ("http://127.0.0.1:8042/web/tools/reset", "bad_url"),
+        (f"http://127.0.0.1:8042/web{SERIES}/instances/../../5.6", "bad_url"),
     ],
 )
 def test_any_other_url_is_refused_and_not_repeated(url, code):
@@ -62,6 +64,16 @@ def test_any_other_url_is_refused_and_not_repeated(url, code):
         Stores(NAMED).slide(url)
     assert caught.value.code == code
     assert "secret" not in str(caught.value)
+
+
+def test_an_address_is_taken_as_a_viewer_shows_it_but_not_without_its_uid():
+    base = "https://localhost/web"
+    for view in ("metadata", "metadata/", "instances", "instances/5.6", "instances/5.6/frames/1/rendered"):
+        assert Stores().slide(f"{base}{SERIES}/{view}").url == base + SERIES
+    assert str(parse(f"{base}/studies/1.2/metadata")) == f"{base}/studies/1.2"
+    for ending in ("/studies", "/studies/1.2/series/"):
+        with pytest.raises(StoreError, match="Add the UID"):
+            parse(base + ending)
 
 
 def test_a_bad_url_gets_a_result_that_does_not_repeat_it(fake, reader, tmp_path):
@@ -81,13 +93,40 @@ def test_a_url_reaches_a_shard_and_a_ray_worker_as_it_is():
 
 def test_s3_credentials_come_from_the_environment_or_a_file_and_from_nowhere_else(monkeypatch, tmp_path, fake):
     sources = s3_client.credential_sources(botocore.session.Session())
-    assert [source.METHOD for source in sources] == ["env", "shared-credentials-file"]
+    assert [source.METHOD for source in sources] == ["env", "shared-credentials-file", "config-file"]
     assert s3_client.connect().meta.config.defaults_mode in (None, "legacy")
 
     use_s3(monkeypatch, tmp_path, {"AWS_ENDPOINT_URL": fake.url, "AWS_PROFILE": "lab", "AWS_REGION": "north"})
     (tmp_path / "aws-credentials").write_text(f"[lab]\naws_access_key_id = {KEY}\naws_secret_access_key = dummy\n")
     Stores().slides_in("s3://b/")
     assert re.search(f"Credential={KEY}/.*/north/s3/", fake.asked[0][2]["Authorization"])
+
+    use_s3(monkeypatch, tmp_path, {"AWS_ENDPOINT_URL": fake.url})
+    (tmp_path / "aws-config").write_text("[default]\naws_access_key_id = other\naws_secret_access_key = dummy\n")
+    Stores().slides_in("s3://b/")
+    assert "Credential=other/" in fake.asked[-1][2]["Authorization"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "config", "words"),
+    [
+        ({"AWS_ENDPOINT_URL": "", "AWS_ENDPOINT": "http://127.0.0.1:9"}, "", "^AWS_ENDPOINT is not read"),
+        ({"AWS_ENDPOINT_URL": ""}, "[default]\ns3 =\n  endpoint_url = http://127.0.0.1:9", "profile's s3 is not read"),
+        ({"AWS_ENDPOINT_URL": "127.0.0.1:9"}, "", "whole http"),
+        ({"AWS_PROFILE": "absent"}, "", "AWS_PROFILE"),
+        ({"AWS_SECRET_ACCESS_KEY": ""}, "", "only one of"),
+        ({"AWS_SECRET_ACCESS_KEY": f"{SECRET}\r"}, "", "line break"),
+        ({"AWS_REGION": "north pole"}, "", "region"),
+        ({}, SECRET, "malformed"),
+    ],
+)
+def test_s3_settings_that_cannot_work_are_refused_before_any_request(monkeypatch, tmp_path, settings, config, words):
+    good = {"AWS_ENDPOINT_URL": "http://127.0.0.1:9", "AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
+    use_s3(monkeypatch, tmp_path, good | settings)
+    (tmp_path / "aws-config").write_text(config)
+    with pytest.raises(UsageError, match=words) as caught:
+        Stores(["s3://b"])
+    assert SECRET not in str(caught.value)
 
 
 def test_an_archive_s_credentials_are_for_that_archive_alone(monkeypatch, tmp_path):

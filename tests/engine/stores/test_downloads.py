@@ -79,6 +79,25 @@ def test_a_panel_downloads_a_slide_once(fake, stores, tmp_path):
     assert len(fake.downloads()) == 1
 
 
+def test_a_case_downloads_each_slide_once(fake, reader, downloads, tmp_path):
+    assert reader.infer_case("p", put(fake, "a", "b"), output=tmp_path / "out").succeeded
+    assert sorted(fake.downloads()) == ["/b/a.svs", "/b/b.svs"]
+    assert not list(downloads.iterdir())
+
+
+def test_a_kept_download_makes_way_for_a_new_version_and_for_a_growing_series(fake, downloads):
+    stores = Stores(folder=downloads, budget_gb=1000e-9)
+    fake.instances = {"1.1": bytes(600)}
+    with stores.slide("s3://b/a.svs").keeping():
+        for content in (b"a" * 600, b"b" * 600):
+            fake.objects["a.svs"] = content
+            with stores.slide("s3://b/a.svs").fetch(wait=False) as path:
+                assert path.read_bytes() == content
+        assert path.exists()
+        with stores.slide(fake.series).fetch(wait=False):
+            assert not path.exists()
+
+
 def test_a_series_of_unknown_size_waits_for_room_or_is_too_large(fake, downloads):
     stores = Stores(folder=downloads, budget_gb=1000e-9)
     fake.objects["a.svs"] = bytes(600)

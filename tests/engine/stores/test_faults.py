@@ -8,7 +8,7 @@ import requests
 
 from cattctl import StoreError, dicomweb_session
 from cattctl.engine.stores import dicomweb
-from tests.engine.stores.parts import KEY, MODEL, SECRET, SESSION, SLIDE, fake_store, is_download
+from tests.engine.stores.parts import KEY, MODEL, SECRET, SESSION, SLIDE, fake_store, instances_in, is_download
 from tests.formats import write_dicom
 from tests.helpers import cattctl, codes, tissue
 
@@ -18,8 +18,7 @@ URL = "s3://b/a.svs"
 @pytest.fixture
 def filled(fake, tmp_path):
     fake.objects["a.svs"] = SLIDE.read_bytes()
-    files = sorted(write_dicom(tmp_path / "series", tissue(768, 512), 0.5).iterdir())
-    fake.instances = {f"1.2.3.{number}": file.read_bytes() for number, file in enumerate(files)}
+    fake.instances = instances_in(write_dicom(tmp_path / "series", tissue(768, 512), 0.5))
     return fake
 
 
@@ -69,6 +68,29 @@ def test_a_series_that_lacks_an_instance_or_gains_one_is_never_scored(filled, re
     del filled.instances["../../../up"]
     filled.stated_count, filled.tamper = None, grow
     assert_error(reader.infer(filled.series), "slide_changed", downloads)
+
+
+def test_another_instance_than_the_one_asked_for_is_never_scored(filled, reader, downloads, tmp_path):
+    others = instances_in(write_dicom(tmp_path / "another patient", tissue(768, 512, 1), 0.5))
+    filled.instances = dict(zip(filled.instances, others.values(), strict=True))
+    assert_error(reader.infer(filled.series), "incomplete_series", downloads)
+
+
+def test_a_refusal_says_if_no_credentials_were_sent(filled, reader, monkeypatch):
+    filled.tamper = lambda request, *answer: (403, {}, b"")
+    assert "status 403" in reader.infer(URL).reasons[0].message
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"):
+        monkeypatch.delenv(name)
+    assert all("needs credentials" in reader.infer(url).reasons[0].message for url in (URL, filled.series))
+
+
+@pytest.mark.parametrize(
+    ("prefix", "status", "words"), [("in/", 503, "503"), ("in", 503, "503"), ("in/", 0, "no slide")]
+)
+def test_a_prefix_that_gives_no_list_leaves_no_result(fake, tmp_path, prefix, status, words):
+    fake.tamper = lambda request, *answer: (status, {}, b"") if status else answer
+    run = cattctl("infer", f"s3://b/{prefix}", "-m", MODEL, "-o", tmp_path / "out", "--no-isolate", status=1)
+    assert words in run.stderr and not list(tmp_path.glob("out/*"))
 
 
 def test_no_redirect_proxy_or_url_from_a_server_leads_to_another(filled, reader, stores, downloads, monkeypatch):
