@@ -48,7 +48,7 @@ if TYPE_CHECKING:
     from cattctl.engine.search import slides_in
     from cattctl.engine.slides import files_of
     from cattctl.engine.slides.deep_zoom import DeepZoom
-    from cattctl.engine.slides.dicom.accession import accession_of
+    from cattctl.engine.slides.dicom.accession import accession_of, patient_id_of
     from cattctl.engine.stores.address import is_url
     from cattctl.engine.stores.contents import StoredSlide
     from cattctl.engine.stores.stores import RemoteSlide, Stores, dicomweb_client, dicomweb_session
@@ -113,6 +113,7 @@ __all__ = [
     "import_checkpoint",
     "is_url",
     "named",
+    "patient_id_of",
     "read_cases",
     "report_thumbnail",
     "served_report",
@@ -154,6 +155,7 @@ _ON_FIRST_USE = {
     "import_checkpoint": "cattctl.training.importing",
     "is_url": "cattctl.engine.stores.address",
     "named": "cattctl.engine.inputs",
+    "patient_id_of": "cattctl.engine.slides.dicom.accession",
     "read_cases": "cattctl.cohort.case_table",
     "report_thumbnail": "cattctl.engine.outputs.html.served",
     "served_report": "cattctl.engine.outputs.html.served",

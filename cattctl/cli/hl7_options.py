@@ -56,6 +56,12 @@ flags = options.together(
         help=r"Where a folder that HL7 orders name is on this machine, as in '\\server\scans=/mnt/scans'.",
     ),
     click.option(
+        "--hl7-unchecked",
+        type=click.Choice(["patient", "accession"]),
+        multiple=True,
+        help="Score an HL7 order's DICOM slide even if this id in its header is not the order's.",
+    ),
+    click.option(
         "--hl7-processing-id",
         type=click.Choice(["P", "T", "D"]),
         default="P",
@@ -83,6 +89,7 @@ class Hl7Flags:
     slide_field: str
     accession_field: str | None
     path_map: tuple[str, ...]
+    unchecked: tuple[str, ...]
     processing_id: str
     charset: str
 
@@ -125,6 +132,7 @@ class Hl7Flags:
             processing_id=self.processing_id,
             charset=parse_charset(self.charset),
             path_map=parse_path_map(self.path_map),
+            unchecked=self.unchecked,
         )
         if self.accession_field:
             dialect = replace(dialect, accession=[Position.parse(self.accession_field)])

@@ -29,6 +29,7 @@ from cattctl import (
     accession_of,
     files_of,
 )
+from cattctl.service.identity import contradiction
 from cattctl.service.job import MOST_STARTS, NO_SLIDE, Job
 from cattctl.service.remote import RemoteSlides
 from cattctl.service.slides import sha256_of, stamp_of, stays_inside, version_of
@@ -142,6 +143,8 @@ class Scorer:
 
     def _score_at(self, path: Path, jobs: Sequence[Job], controls: Controls, earlier: Earlier) -> list[Job]:
         """Score the jobs' slide, which lies at this path or has been downloaded to it."""
+        if reason := contradiction(jobs[0], path):
+            return [self._end_unscored(job, reason, earlier[job.id], rejected=True) for job in jobs]
         with ThreadPoolExecutor(1, "cattctl-hash") as beside:
             hashing = beside.submit(self._sha256, jobs[0], path, controls.cancel)
             results = self._infer(jobs, controls, earlier)

@@ -17,12 +17,21 @@ def escaped(text):
     return "".join(f"\\{ESCAPES[letter]}\\" if letter in ESCAPES else letter for letter in text)
 
 
-def order(number="ORD-1", slide="a.svs", model="", control_id=None, control="NW", priority="R", name="Example"):
+def order(
+    number="ORD-1",
+    slide="a.svs",
+    model="",
+    control_id=None,
+    control="NW",
+    priority="R",
+    name="Example",
+    patient="700123",
+):
     """Return an OML^O33 message. The accession number is ACC- and the order's number."""
     number, slide, model, name = map(escaped, (number, slide, model, name))
     segments = [
         f"MSH|^~\\&|LIS|LAB|CATT|PATH|20260302091500||OML^O33^OML_O33|{control_id or number}|P|2.5.1",
-        f"PID|1||700123^^^HOSPITAL^MR||{name}^Erika||19600101|F|||1 Private Road",
+        f"PID|1||{patient}^^^HOSPITAL^MR||{name}^Erika||19600101|F|||1 Private Road",
         f"SPM|1|ACC-{number}||{model}",
         f"ORC|{control}|{number}",
         f"TQ1|1||||||||{priority}",

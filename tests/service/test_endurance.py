@@ -73,7 +73,8 @@ class Hospital:
 
     def order(self, cases):
         port = re.search(r"HL7 orders on 127.0.0.1, port (\d+)", self.server.log.read_text())[1]
-        acks = self.laboratory.send(port, *(order(case.number, case.url, name="Privatus") for case in cases))
+        orders = [order(case.number, case.url, name="Privatus", patient=case.number) for case in cases]
+        acks = self.laboratory.send(port, *orders)
         for case, ack in zip(cases, acks, strict=True):
             assert ack["MSA-1"] == "AA"
             job = re.search("[0-9a-f]{32}", ack["MSA-3"])[0]

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,7 @@ class Dispatch:
     ) -> None:
         self.names = [destination.name for destination in destinations]
         self.ledger = Ledger(store.database)
-        self.couriers = [Courier(destination, self.ledger, self._pack) for destination in destinations]
+        self.couriers = [Courier(each, self.ledger, partial(self._pack, each.name)) for each in destinations]
         self._store = store
         self._destinations = destinations
         self._outputs = outputs
@@ -79,8 +80,11 @@ class Dispatch:
         for loop in self._loops:
             loop.stop(patience=max(0, deadline - time.monotonic()))
 
-    def _pack(self, job_id: str) -> Parcel:
+    def _pack(self, destination: str, job_id: str) -> Parcel:
         job = self._store.latest(id=job_id)
         if job is None:
             raise Refused("the job was deleted")
+        # A laboratory's system keeps an order's last result, so an older one that came late would replace it.
+        if destination == HL7 and self.ledger.is_superseded(job_id, destination):
+            raise Refused("a later result of its order has been delivered")
         return Parcel(job, self._outputs / job.folder, self._describe(job))

@@ -45,6 +45,11 @@ class Ledger:
         """Count the deliveries that are owed, for each destination that has some."""
         return dict(self._run("SELECT destination, count(*) FROM deliveries WHERE due IS NOT NULL GROUP BY 1"))
 
+    def is_superseded(self, job_id: str, destination: str) -> bool:
+        """Tell whether the destination has taken the result of a later job for the same request."""
+        later = "SELECT b.id FROM jobs AS a JOIN jobs AS b USING (digest) WHERE a.id = ? AND b.number > a.number"
+        return bool(self._all(f"job IN ({later}) AND destination = ? AND state = 'delivered'", job_id, destination))
+
     def longest_due(self, destination: str) -> Delivery | None:
         """Return the delivery that has been due the longest."""
         return self._first_due(destination, "due")

@@ -14,6 +14,7 @@ UNSUPPORTED = (
     Condition.UNSUPPORTED_VERSION_ID,
 )
 LONGEST_NOTE = 80  # characters in MSA-3
+FIRST_WITHOUT_NOTE = "2.7"  # the version that withdrew MSA-3
 
 
 def accept(header: Segment, note: str) -> list[bytes]:
@@ -57,8 +58,11 @@ def _is_enhanced(header: Segment) -> bool:
 
 
 def _ack(header: Segment, code: str, note: str, *errors: str) -> bytes:
+    envelope = Envelope.of(header)
+    if envelope.version >= FIRST_WITHOUT_NOTE:
+        note = ""
     if len(note) > LONGEST_NOTE:
         note = note[: LONGEST_NOTE - 3] + "..."
     answer = segment("MSA", acknowledgment_code=code, message_control_id=header.copy(10), text_message=escape(note))
     kind = components("ACK", header.text(9, 2), "ACK")
-    return write(Envelope.of(header), kind, secrets.token_hex(10), time.time(), [answer, *errors])
+    return write(envelope, kind, secrets.token_hex(10), time.time(), [answer, *errors])

@@ -1,7 +1,8 @@
 r"""Text within a field.
 
 hl7apy does not undo escapes. When it writes, it lets line ends and MLLP's bytes through, and takes the text `\F\` for
-an escape. So both directions are done here.
+an escape. python-hl7 writes a line feed as `\X a\`, garbles letters beyond Latin-1, and reads `C:\scans\a.svs` as
+`C:a.svs`, with the whole field in its log. So both directions are done here.
 """
 
 import re

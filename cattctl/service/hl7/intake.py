@@ -6,6 +6,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 
 from fastapi import HTTPException
@@ -17,6 +18,7 @@ from cattctl.service.hl7.message import read_header, read_segments
 from cattctl.service.hl7.orders import Instruction, Order, in_order, read_orders
 from cattctl.service.hl7.paths import our_path
 from cattctl.service.hl7.refusals import Condition, Refusal
+from cattctl.service.hl7.repeats import is_repeat, versions_in
 from cattctl.service.hl7.settings import Dialect
 from cattctl.service.http.schemas import ByPath
 from cattctl.service.http.service import Service
@@ -70,25 +72,46 @@ class Intake:
 
     def _place(self, instructions: Sequence[Instruction]) -> str:
         """Queue the orders that are not repeats, and return a note of their jobs."""
-        drafts: dict[str, Job] = {}
-        for place, instruction in enumerate(instructions, 1):
-            try:
-                drafts[instruction.digest] = self._draft(instruction)
-            except Refusal as refusal:
-                raise in_order(refusal, place, len(instructions)) from None
+        drafts = self._drafts(instructions)
         with self._deciding:
             earlier = {digest: self._store.latest(digest=digest) for digest in drafts}
-            repeated = {digest: job for digest, job in earlier.items() if job and _is_repeat(drafts[digest], job)}
+            repeated = {digest: job for digest, job in earlier.items() if job and is_repeat(drafts[digest], job)}
             new = [draft for digest, draft in drafts.items() if digest not in repeated]
             if new:
                 self._service.admit(new)
-        for job in new:
-            self._record("submitted", job)
+            for job in new:
+                self._record("submitted", job)
+            # For a repeat too, since a kill may have come just after its job was stored.
+            corrected = [job for instruction in instructions for job in self._cancel_corrected(instruction)]
         for digest, job in repeated.items():
             self._hasten(job, drafts[digest].priority)
         notes = [f"Queued job {job.id}." for job in new]
         notes += [f"This repeats the order of job {job.id}." for job in repeated.values()]
+        notes += [f"Cancelled job {job.id}, which was for another patient." for job in corrected]
         return " ".join(notes)
+
+    def _drafts(self, instructions: Sequence[Instruction]) -> dict[str, Job]:
+        """Return the orders' jobs by their digests, each tied to the version that its slide has now."""
+        drafts = []
+        for place, instruction in enumerate(instructions, 1):
+            try:
+                drafts.append(self._draft(instruction))
+            except Refusal as refusal:
+                raise in_order(refusal, place, len(instructions)) from None
+        versions = versions_in(self._service.settings.stores, {job.url for job in drafts if job.url})
+        return {job.digest: replace(job, version=versions.get(job.url)) if job.url else job for job in drafts}
+
+    def _cancel_corrected(self, instruction: Instruction) -> list[Job]:
+        """Cancel the unfinished jobs that this order had before, under another patient, and return them."""
+        own = self._store.latest(digest=instruction.digest)
+        numbered = self._store.with_external_id(instruction.number)
+        cancelled = []
+        for job in takewhile(lambda job: own is not None and job.id != own.id, numbered):
+            if job.order and not job.finished and instruction.corrects(Order.from_dict(job.order)):
+                with suppress(HTTPException):  # It has ended just now.
+                    cancelled.append(self._service.cancel(job.id))
+                    self._record("cancelled", job)
+        return cancelled
 
     def _hasten(self, job: Job, priority: Priority) -> None:
         """Raise a job's priority to that of its repeat. A late copy of the first order must not lower it again."""
@@ -105,6 +128,8 @@ class Intake:
         path = our_path(instruction.order.slide, self._dialect.path_map, self._service.settings.roots)
         if len(path) > LONGEST_PATH:
             raise Refusal(Condition.DATA_TYPE_ERROR, f"The slide's path is over {LONGEST_PATH:,} characters.")
+        if not self._service.settings.roots and not is_url(path):
+            raise Refusal(Condition.UNKNOWN_KEY_IDENTIFIER, "Start the server with --root, to name the slides' folder.")
         asked = ByPath.model_validate(
             {
                 "path": path,
@@ -143,7 +168,7 @@ class Intake:
         numbered = self._store.with_external_id(instruction.number)
         covered = [job for job in numbered if job.order and instruction.covers(Order.from_dict(job.order))]
         if not covered:
-            cause = "This sender has no such order to cancel. Its number, patient and slide must be the same."
+            cause = "This sender has no such order to cancel. Each id, test or slide that is given must be the order's."
             raise Refusal(Condition.UNKNOWN_KEY_IDENTIFIER, cause)
         newest = {job.digest: job for job in covered}
         jobs = [job for job in covered if not job.finished]
@@ -151,20 +176,6 @@ class Intake:
         if not jobs:
             raise _too_late()
         return jobs
-
-
-def _is_repeat(draft: Job, earlier: Job) -> bool:
-    """Tell whether an earlier job of the same order still answers it."""
-    is_there = draft.stamp != NO_SLIDE
-    if is_there and (draft.stamp, draft.version) != (earlier.stamp, earlier.version):
-        return False  # The slide has arrived, or has been scanned again.
-    if draft.order and earlier.order and draft.order["message"] == earlier.order["message"]:
-        return True  # The acknowledgement was lost.
-    if earlier.state == "cancelled":
-        return False
-    # A store's slide has no stamp, so one that was rejected may have been mended since.
-    may_do_better = earlier.status == "error" or (earlier.status == "rejected" and draft.url is not None)
-    return not (is_there and may_do_better)
 
 
 def _too_late() -> Refusal:

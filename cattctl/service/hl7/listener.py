@@ -117,6 +117,8 @@ def taking_orders(listening: Listening, dialect: Dialect, service: Service, stor
         threading.Thread(target=listener.serve_forever, args=[STOP_CHECK], name="HL7", daemon=True).start()
         try:
             log.info("Taking HL7 orders on %s, port %d", listening.host, port)
+            if not service.settings.roots:
+                log.warning("There is no --root, so an HL7 order is refused unless its slide is in a --store.")
             yield port
         finally:
             listener.shutdown()

@@ -1,7 +1,8 @@
 """From a message's bytes to the text of its fields.
 
-hl7apy reads the delimiters. Its parser is not used for the rest: it takes about 0.2 ms for each part, which is minutes
-for a large message, and it rewrites values that must go back unchanged.
+hl7apy reads the delimiters. Its parser is not used for the rest: it takes over 0.1 ms for each part, which is a minute
+for the largest message, and it rewrites values that must go back unchanged, such as a hexadecimal escape.
+python-hl7's parser takes seconds for that message, and reads one whose lines end in LF as a single segment.
 """
 
 import re
@@ -44,6 +45,12 @@ class Segment:
         """Return the text of a component's first subcomponent, which leaves out the authority that gave an id."""
         first, _, _ = self._component(field, component).partition(self.delimiters.subcomponent)
         return self._plain(first).strip(" ")
+
+    def identifiers(self, field: int) -> list[str]:
+        """Return the first component of each of a field's repetitions, apart from those that are empty."""
+        repetitions = self._written(field).split(self.delimiters.repetition)
+        found = (self._plain(each.split(self.delimiters.component)[0]).strip(" ") for each in repetitions)
+        return [identifier for identifier in found if identifier]
 
     def whole(self, field: int) -> str:
         """Return a field as one text, in which a delimiter that was not escaped stands for itself, as in `H&E`."""
@@ -106,11 +113,10 @@ def read_segments(data: bytes, default_charset: str) -> list[Segment]:
     if mllp.START in data:
         raise Refusal(Condition.DATA_TYPE_ERROR, "The message holds the byte 0x0B, so another began before it ended.")
     charset = header.whole(18).upper() or default_charset
-    return split_segments(_decode(data.lstrip(PADDING), charset), header)
+    return _split_segments(_decode(data.lstrip(PADDING), charset), header)
 
 
-def split_segments(text: str, header: Segment) -> list[Segment]:
-    """Return the segments of a message that has been decoded."""
+def _split_segments(text: str, header: Segment) -> list[Segment]:
     segment_start = SEGMENT_NAME + f"(?:{re.escape(header.delimiters.field)}|$)"
     # A line feed ends a segment only if another follows. Otherwise it is part of a field.
     ends = re.sub(f"\n(?={segment_start})", "\r", text)

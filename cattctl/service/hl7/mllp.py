@@ -1,10 +1,15 @@
-"""MLLP, which frames messages on a TCP connection. hl7apy's own reader has no limit on size or time."""
+"""MLLP, which frames messages on a TCP connection.
+
+hl7apy's server has no limit on a message's size or its total time, and closes the connection after one message.
+python-hl7's has no limit on time, and discards an oversized message's header, which the refusal needs.
+"""
 
 import socket
 import time
 
 START = b"\x0b"
 END = b"\x1c\r"
+COMMITTED = b"\x06"  # in MLLP's release 2, the whole answer of a receiver that has stored a message
 
 LARGEST_MESSAGE = 1_000_000  # bytes
 MESSAGE_SECONDS = 10  # from a message's first byte to its last

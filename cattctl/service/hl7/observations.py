@@ -24,7 +24,7 @@ class Observation:
     title: str
     value: str | float
     is_answer: bool = False
-    number: int | None = None  # among those that share its code
+    number: int = 1  # among those that share its code. Strict receivers of version 2.7 need it in every OBX
 
 
 def observe(result: Result | None) -> list[Observation]:

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from cattctl.service.hl7.message import Segment
 from cattctl.service.hl7.refusals import Condition, Refusal
-from cattctl.service.hl7.settings import Dialect, Position
+from cattctl.service.hl7.settings import ACCESSION, Dialect, Position
 from cattctl.service.hl7.writing import Envelope
 from cattctl.service.job import Priority
 from cattctl.service.slides import digest_of
@@ -18,10 +18,12 @@ CANCELLING = ("CA", "DC", "OC", "OD")  # in ORC-1
 PRIORITIES: dict[str, Priority] = {"S": "stat", "STAT": "stat", "A": "urgent", "ASAP": "urgent"}
 PRIORITY_FIELDS = (Position("TQ1", 9), Position("ORC", 7, 6), Position("OBR", 27, 6), Position("OBR", 5))
 ORDER_NUMBERS = (Position("ORC", 2), Position("OBR", 2), Position("ORC", 3), Position("OBR", 3), Position("SPM", 2))
+# Where an order may have what a scanner wrote as the accession number.
+CASE_IDS = (*ACCESSION, Position("SAC", 1), Position("SAC", 3), Position("ORC", 4), *ORDER_NUMBERS)
 
-# All that is kept of an order's segments, since the result sends it back.
-ECHOED = {"PID": (3, 5, 7, 8), "SPM": (2, 4), "SAC": (1, 2, 3), "ORC": (2, 3, 4), "OBR": (2, 3, 4)}
-IDENTIFIERS = ("PID-3", "SPM-2", "SAC-3", "ORC-2", "ORC-3", "OBR-2", "OBR-3")  # those that tell orders apart
+# The fields that the result sends back.
+ECHOED = {"PID": (2, 3, 5, 7, 8), "SPM": (2, 4), "SAC": (1, 2, 3), "ORC": (2, 3, 4), "OBR": (2, 3, 4)}
+IDENTIFIERS = ("SPM-2", "SAC-3", "ORC-2", "ORC-3", "OBR-2", "OBR-3")  # those that tell a patient's orders apart
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +35,18 @@ class Order:
     placed: str  # a digest of the sender and the order's number, which a cancellation repeats
     slide: str  # as the laboratory wrote it
     echoes: dict[str, str]  # fields as we write them, by positions such as PID-3
+    patient_ids: list[str]  # of which a DICOM slide's patient id must be one, unless there are none
+    case_ids: list[str]  # the same for its accession number
+
+    @property
+    def patient(self) -> str:
+        """Return the best of the fields that say who the patient is."""
+        return self.echo("PID-3") or self.echo("PID-2") or self.echo("PID-5")
+
+    @property
+    def test(self) -> str:
+        """Return the code of the test that was ordered."""
+        return self.echo("OBR-4").split("^")[0]
 
     def echo(self, position: str) -> str:
         """Return a field of the order, or nothing if it had none."""
@@ -64,13 +78,30 @@ class Instruction:
     def digest(self) -> str:
         """Return what a repeat of this order has too, whatever its control id and its time."""
         identifiers = [self.order.echo(position) for position in IDENTIFIERS]
-        test = self.order.echo("OBR-4").split("^")[0]
-        return digest_of(self.order.placed, identifiers, test, self.model, self.order.slide)
+        subject = self.order.patient, self.order.patient_ids, self.order.case_ids
+        return digest_of(self.order.placed, subject, identifiers, self.order.test, self.model, self.order.slide)
 
     def covers(self, earlier: Order) -> bool:
-        """Tell whether this cancellation means an earlier order. It may leave out the patient and the slide."""
-        is_patient = self.order.echo("PID-3") in ("", earlier.echo("PID-3"))
-        return self.order.placed == earlier.placed and is_patient and self.order.slide in ("", earlier.slide)
+        """Tell whether this cancellation means an earlier order. It may leave out all but the order's number."""
+        is_slide = self.order.slide in ("", earlier.slide)
+        return self._fits(earlier) and is_slide and _agree(self.order.patient, earlier.patient)
+
+    def corrects(self, earlier: Order) -> bool:
+        """Tell whether this is an earlier order again, for the same slide, but for another patient."""
+        is_slide = self.order.slide == earlier.slide
+        return self._fits(earlier) and is_slide and not _agree(self.order.patient, earlier.patient)
+
+    def _fits(self, earlier: Order) -> bool:
+        """Tell whether an earlier order has this sender and number, and no other specimen, number or test."""
+        order = self.order
+        have_same_ids = all(_agree(order.echo(position), earlier.echo(position)) for position in IDENTIFIERS)
+        return order.placed == earlier.placed and have_same_ids and _agree(order.test, earlier.test)
+
+
+def _agree(one: str, other: str) -> bool:
+    """Tell whether two fields are the same in each component that both fill in."""
+    pairs = zip(re.split("[~^]", one), re.split("[~^]", other), strict=False)
+    return all(first == second for first, second in pairs if first and second)
 
 
 class Scope:
@@ -126,8 +157,9 @@ def in_order(refusal: Refusal, place: int, count: int) -> Refusal:
 def _check_header(header: Segment, dialect: Dialect) -> None:
     if (header.text(9, 1), header.text(9, 2)) != ("OML", "O33"):
         raise Refusal(Condition.UNSUPPORTED_MESSAGE_TYPE, "Only OML messages of the event O33 are taken (MSH-9).")
-    if not re.fullmatch(r"2\.[5-9](\.\d)?", header.text(12)):
-        raise Refusal(Condition.UNSUPPORTED_VERSION_ID, "MSH-12 must be a version from 2.5 to 2.9.")
+    # OML^O33 came with 2.5, but some systems put their own, older version on all that they send.
+    if not re.fullmatch(r"2\.[3-9](\.\d)?", header.text(12)):
+        raise Refusal(Condition.UNSUPPORTED_VERSION_ID, "MSH-12 must be a version from 2.3 to 2.9.")
     if header.text(11) != dialect.processing_id:
         cause = f"This server takes only messages with {dialect.processing_id} in MSH-11 (--hl7-processing-id)."
         raise Refusal(Condition.UNSUPPORTED_PROCESSING_ID, cause)
@@ -183,12 +215,15 @@ def _read_order(header: Segment, scope: Scope, dialect: Dialect, models: Collect
     slide = _slide_of(scope, dialect.slide)
     if not slide and not cancels:
         raise Refusal(Condition.REQUIRED_FIELD_MISSING, f"{dialect.slide} must hold the slide's path.")
+    checks_case = accession and "accession" not in dialect.unchecked
     order = Order(
         envelope=Envelope.of(header),
         message=digest_of(header.copy(10), header.copy(7)),
         placed=digest_of(header.copy(3), header.copy(4), number),
         slide=slide,
         echoes=_echoes(scope),
+        patient_ids=[] if "patient" in dialect.unchecked else _patient_ids(scope),
+        case_ids=sorted({accession, *scope.identifiers(CASE_IDS)}) if checks_case else [],
     )
     return Instruction(
         order=order,
@@ -198,6 +233,10 @@ def _read_order(header: Segment, scope: Scope, dialect: Dialect, models: Collect
         accession=accession,
         priority=_priority_of(scope),
     )
+
+
+def _patient_ids(scope: Scope) -> list[str]:
+    return [each for pid in scope.segments("PID") for field in (2, 3, 4) for each in pid.identifiers(field)]
 
 
 def _priority_of(scope: Scope) -> Priority:
@@ -226,7 +265,7 @@ def _model_of(scope: Scope, position: Position, models: Collection[str]) -> str:
     if holder:
         components = [position.component] if position.component else [1, 2]
         names = {holder.text(position.field, component) for component in components} - {""}
-    chosen = names.intersection(models) if names else set(models)
+    chosen = {model for model in models if not names or model in names or f"{model}.catt" in names}
     if len(chosen) != 1:
         raise Refusal(
             Condition.TABLE_VALUE_NOT_FOUND, f"{position} must name one of these models: {', '.join(models)}."

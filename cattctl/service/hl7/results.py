@@ -48,6 +48,7 @@ def result_message(job: Job, kind: str, link: str | None = None) -> bytes:
 
 def _pid(order: Order) -> list[str]:
     fields = {
+        "patient_id": order.echo("PID-2"),
         "patient_identifier_list": order.echo("PID-3"),
         "patient_name": order.echo("PID-5"),
         "date_time_of_birth": order.echo("PID-7"),
@@ -110,7 +111,7 @@ def _obx(number: int, observation: Observation, outcome: str) -> str:
         set_id_obx=str(number),
         value_type=value_type,
         observation_identifier=components(observation.code, observation.title, CODING_SYSTEM),
-        observation_sub_id=str(observation.number or ""),
+        observation_sub_id=str(observation.number),
         observation_value=value,
         abnormal_flags="A" if observation.is_answer and outcome != "ok" else "",
         observation_result_status=RESULT_STATUS[outcome],

@@ -1,23 +1,22 @@
 """Sending results to the laboratory's system, as one of the delivery queue's destinations."""
 
+import re
 import socket
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from cattctl.service.delivery.destination import Deferred, Parcel, no_answer
 from cattctl.service.delivery.dispatch import HL7
 from cattctl.service.hl7 import mllp
-from cattctl.service.hl7.message import read_header, split_segments
-from cattctl.service.hl7.refusals import Refusal
 from cattctl.service.hl7.results import control_id_of, result_message
 from cattctl.service.job import Job
 
 CONNECT_SECONDS = 10
 ANSWER_SECONDS = 30
 TAKEN = ("AA", "CA")
-NOT_TAKEN = ("AE", "AR", "CE", "CR")
+# MSA-1 and MSA-2, with any field separator. The rest is not read, since receivers get it wrong or leave it out.
+MSA = re.compile(r"(?:^|[\r\n])MSA(\W)(?P<code>[AC][AER])(?:\1(?P<id>.*?))?(?:\1|[\r\n]|$)")
 
 
 @dataclass
@@ -55,19 +54,13 @@ def _await_ack(reader: mllp.Reader, control_id: str) -> None:
     answer = reader.read(patience=ANSWER_SECONDS)
     if answer is None:
         raise Deferred("the connection was closed with no acknowledgement")
-    code, acknowledged = _read_ack(answer)
-    if code in NOT_TAKEN:
-        raise Deferred(f"answer {code}")
-    if code not in TAKEN:
+    if answer == mllp.COMMITTED:
+        return
+    msa = MSA.search(answer.decode("latin-1"))  # Its two fields are ASCII in every character set.
+    if msa is None:
         raise Deferred("an answer that is no acknowledgement")
-    if acknowledged != control_id:
+    if msa["code"] not in TAKEN:
+        raise Deferred(f"answer {msa['code']}")
+    # An answer that names no message can only mean the one that this connection has carried.
+    if (msa["id"] or "").strip() not in ("", control_id):
         raise Deferred("an acknowledgement of another message (MSA-2)")
-
-
-def _read_ack(answer: bytes) -> tuple[str, str]:
-    """Return MSA-1 and MSA-2. They are ASCII, so the answer's character set does not matter."""
-    with suppress(Refusal):
-        for segment in split_segments(answer.decode("latin-1"), read_header(answer, "8859/1")):
-            if segment.name == "MSA":
-                return segment.text(1), segment.text(2)
-    return "", ""

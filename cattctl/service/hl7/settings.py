@@ -2,7 +2,7 @@
 
 import ipaddress
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -55,6 +55,7 @@ class Dialect:
     processing_id: str = "P"
     charset: str = UTF_8  # of a message that names none
     path_map: Mapping[str, str] = field(default_factory=dict)  # from the laboratory's folders to ours
+    unchecked: Collection[str] = ()  # `patient` or `accession`, if the slides' DICOM headers number it another way
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Putting a message together. hl7apy knows where each named field goes."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -13,6 +14,7 @@ from cattctl.service.hl7.charsets import CODECS, UTF_8
 from cattctl.service.hl7.escapes import escape
 
 VERSION = "2.5.1"  # of the layout. The fields that we write have the same places in every later version.
+ANSWERED_VERSIONS = re.compile(r"2\.[5-9](\.\d)?")  # An older one has no SPM, and another ERR.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +41,7 @@ class Envelope:
             our_application=header.copy(5),
             our_facility=header.copy(6),
             processing_id=escape(header.text(11)) or "P",
-            version=escape(header.text(12)) or VERSION,
+            version=header.text(12) if ANSWERED_VERSIONS.fullmatch(header.text(12)) else VERSION,
             charset=named if named in CODECS else assumed,
             names_charset=named in CODECS,
         )

@@ -1,7 +1,7 @@
 import pydicom
 import pytest
 
-from cattctl import accession_of
+from cattctl import accession_of, patient_id_of
 from tests.formats import write_dicom
 from tests.helpers import tissue, write_slide
 
@@ -12,9 +12,11 @@ from tests.helpers import tissue, write_slide
     [("S26-1", None), ("Ü|^~\\&<b>", "ISO_IR 100"), ("病理-7", "ISO_IR 192"), ("H2026-000123456-A-01", None)],
 )
 def test_an_accession_number_is_read_as_it_was_written(tmp_path, number, charset, caplog):
-    series = write_dicom(tmp_path, tissue(128, 128), 0.5, AccessionNumber=number, SpecificCharacterSet=charset)
+    series = write_dicom(
+        tmp_path, tissue(128, 128), 0.5, AccessionNumber=number, PatientID=number, SpecificCharacterSet=charset
+    )
     caplog.clear()
-    assert accession_of(series) == accession_of(series / "IM0004") == number
+    assert accession_of(series) == accession_of(series / "IM0004") == patient_id_of(series) == number
     assert not caplog.text
 
 

@@ -1,81 +1,18 @@
 """Orders and results on real sockets, with python3-hl7 as the laboratory's system."""
 
 import shutil
-import socket
 import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
 
 import pytest
 
-from cattctl.service.delivery import courier, dispatch
 from cattctl.service.delivery.ledger import Ledger
 from cattctl.service.hl7 import listener, mllp
-from cattctl.service.hl7.sender import Laboratory
-from cattctl.service.hl7.settings import Dialect, Listening
-from cattctl.service.http.service import Service, Settings
-from cattctl.service.listing import Filter
-from cattctl.service.state import SERVICE_DATABASE
-from cattctl.service.store import Store
 from tests.peers.laboratory import order
-from tests.service.hl7.parts import NAME, with_header
+from tests.service.hl7.parts import NAME, answer_on, results_of, with_header
 from tests.service.parts import SLIDE, until
-
-
-@dataclass
-class Server:
-    service: Service
-    store: Store
-    port: int
-
-    def jobs(self):
-        return self.service.list_jobs(Filter()).jobs[::-1]
-
-    def connect(self):
-        return socket.create_connection(("127.0.0.1", self.port), 60)
-
-    def ask(self, message):
-        """Send a message on a new connection, and return its MSA."""
-        with self.connect() as connection:
-            connection.sendall(mllp.frame(message.encode()))
-            return answer_on(connection)
-
-
-def answer_on(connection):
-    return mllp.Reader(connection).read(60).decode().split("\r")[1]
-
-
-@pytest.fixture
-def start(gated, state, root, monkeypatch):
-    monkeypatch.setattr(dispatch, "LOOK_EVERY", 0.01)
-    monkeypatch.setattr(courier, "LONGEST_PAUSE", 0.01)
-    monkeypatch.setattr(courier, "LONGEST_REST", 0.01)
-    monkeypatch.setattr(listener, "STOP_CHECK", 0.005)
-
-    @contextmanager
-    def started(laboratory=None, max_queue=100, allowed=()):
-        destinations = [Laboratory("127.0.0.1", laboratory.port, link_to="https://x/{}".format)] if laboratory else []
-        with closing(Store(state / SERVICE_DATABASE)) as store:
-            service = Service(store, {"m": gated}, Settings(state, [root], max_queue, 30, destinations))
-            listening = Listening.parse("127.0.0.1", 0, allowed)
-            with service.working(), listener.taking_orders(listening, Dialect(), service, store) as port:
-                yield Server(service, store, port)
-
-    return started
-
-
-@pytest.fixture
-def held(start, gated):
-    """Return a server that scores nothing."""
-    gated.gate.clear()
-    with start(max_queue=4) as server:
-        yield server
-
-
-def results_of(laboratory, count):
-    return until(lambda: len(results := laboratory.results()) >= count and results)
 
 
 def test_awkward_names_stay_text_and_reach_no_log(start, laboratory, root, caplog):
@@ -154,14 +91,6 @@ def test_an_order_is_scored_anew_if_its_slide_arrived_or_changed_or_it_was_cance
     assert "Cancelled" in held.ask(order(slide="b.svs", control="CA"))
     assert all(job.finished for job in held.jobs())
     assert "repeats" in held.ask(message) and "Queued" in held.ask(with_header(message, {7: "20260303"}))
-
-
-def test_only_its_own_sender_patient_and_slide_cancel_an_order(held):
-    held.ask(order())
-    cancellation = order(control="CA")
-    for other in with_header(cancellation, {4: "X"}), cancellation.replace("700", "8"), order(slide="b", control="CA"):
-        assert held.ask(other).startswith("MSA|AE")
-    assert not held.jobs()[0].finished
 
 
 def test_a_message_s_orders_are_all_taken_or_none_is(held):
@@ -245,3 +174,9 @@ def test_a_sender_that_was_not_named_is_not_heard(start, caplog):
     with start(allowed=["127.0.0.2"]) as server, server.connect() as connection:
         assert connection.recv(1) == b""
     assert "--hl7-allow does not name" in caplog.text
+
+
+def test_a_server_with_no_root_says_so_at_its_start_and_to_an_order(start, root, caplog):
+    with start(roots=[]) as server:
+        assert "no --root" in caplog.text
+        assert server.ask(order(slide=str(root / "a.svs"))).startswith("MSA|AE|ORD-1|Start the server with --root")

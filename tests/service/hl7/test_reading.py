@@ -1,6 +1,8 @@
 """From an order's bytes to what it asks for."""
 
 import pytest
+from hl7apy.consts import VALIDATION_LEVEL
+from hl7apy.parser import parse_message
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -66,7 +68,11 @@ def test_other_systems_escapes_are_understood_and_a_bare_windows_path_is_kept(wr
         "\ufeff" + ORDER,
         ORDER.translate(str.maketrans("|^~\\&", "!*$/%")),
         ORDER.replace("^~\\&", "^~\\&#").replace("2.5.1", "2.8"),
+        ORDER.replace("2.5.1", "2.3"),
         ORDER.replace("||lung", "||^lung"),
+        ORDER.replace("||lung", "||lung.catt"),
+        ORDER.replace("ORC|NW|ORD-1", "ORC|NW"),
+        ORDER.replace("OBR|1|ORD-1", "OBR|1|"),
         ORDER.replace("||lung", "||lung^A model of lungs^L"),
         ORDER.replace("Private Road", "Private\nRoad") + "ZXY|local\r",
         ORDER.replace("SPM|1|ACC-ORD-1||lung\r", "") + "SPM|1|ACC-ORD-1||lung\r",
@@ -161,7 +167,7 @@ def test_the_operator_may_name_the_character_set():
         (order(model="lung", control="XO"), 103, "ORC-1"),
         (with_header(ORDER, {9: "ADT^A01"}), 200, "MSH-9"),
         (with_header(ORDER, {11: "T"}), 202, "MSH-11"),
-        (with_header(ORDER, {12: "2.3"}), 203, "MSH-12"),
+        (with_header(ORDER, {12: "2.2"}), 203, "MSH-12"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -206,6 +212,14 @@ def test_acknowledgements_are_those_that_the_sender_asks_for(accept, application
     assert codes(acks.accept(header, "")) == taken
     refused = [codes(acks.refuse(header, Refusal(Condition(code), "Why."))) for code in (101, 200, 207)]
     assert refused == [faulty, unsupported, full]
+
+
+@pytest.mark.parametrize(("version", "answered"), [("2.3", "2.5.1"), ("2.5.1", "2.5.1"), ("2.8.2", "2.8.2")])
+def test_an_acknowledgement_is_valid_in_its_version(version, answered):
+    header = read_header(with_header(ORDER, {12: version}).encode(), UTF_8)
+    for ack in acks.accept(header, "Queued.") + acks.refuse(header, Refusal(Condition.DATA_TYPE_ERROR, "Why.")):
+        parsed = parse_message(ack.decode(), VALIDATION_LEVEL.STRICT)
+        assert parsed.validate() and parsed.version == answered
 
 
 def test_an_acknowledgement_is_never_answered():

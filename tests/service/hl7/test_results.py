@@ -1,18 +1,26 @@
 """From a job to the message that answers its order."""
 
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from hl7apy.consts import VALIDATION_LEVEL
 from hl7apy.parser import parse_message
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cattctl import Curve, Interval, Model, Reason, Result, Runtime, Seconds
+from cattctl.service.delivery.destination import Deferred, Parcel
+from cattctl.service.hl7 import mllp
 from cattctl.service.hl7.charsets import UTF_8
 from cattctl.service.hl7.message import read_segments
 from cattctl.service.hl7.observations import decimal
 from cattctl.service.hl7.orders import read_orders
 from cattctl.service.hl7.results import result_message
+from cattctl.service.hl7.sender import Laboratory
 from cattctl.service.hl7.settings import Dialect
 from cattctl.service.job import Job
 from tests.peers.laboratory import order
@@ -88,11 +96,14 @@ def test_a_frame_that_cannot_be_judged_is_no_clean_negative_and_an_early_stop_is
     assert "from 100 of 900 tiles" in values(job_of(tiles=900, tiles_scored=100, **CLASSES))["DETAILS"]
 
 
-@pytest.mark.parametrize("kind", ["ORU^R01", "OUL^R21"])
-def test_a_result_is_valid_by_the_standard_and_holds_no_more_of_the_patient_than_it_needs(kind):
-    job = job_of(status="review", reasons=UNSURE, **CLASSES)
+# From 2.8 on, hl7apy's parser takes an ORU's first OBX for the document that may follow an ORC, so it cannot judge one.
+@pytest.mark.parametrize(
+    ("kind", "version"), [("ORU^R01", "2.3"), ("ORU^R01", "2.7"), ("OUL^R21", "2.5.1"), ("OUL^R21", "2.8")]
+)
+def test_a_result_is_valid_by_the_standard_and_holds_no_more_of_the_patient_than_it_needs(kind, version):
+    job = job_of(with_header(order(), {12: version}).encode(), status="review", reasons=UNSURE, **CLASSES)
     message = result_message(job, kind, "https://example.org/report").decode()
-    parsed = parse_message(message)
+    parsed = parse_message(message, VALIDATION_LEVEL.STRICT)
     assert parsed.validate() and parsed.name == kind.replace("^", "_")
     assert parsed.to_er7().count("\r") + 1 == message.count("\r")  # The parser drops a segment that is out of place.
     assert "|CATT|PATH|LIS|LAB|" in message and "|ACC-ORD-1" in message and "|https://example.org/report|" in message
@@ -116,6 +127,33 @@ def test_a_result_is_in_the_order_s_character_set_unless_that_lacks_a_letter():
     assert b"|8859/1\r" in same and b"M\xfcller" in same and b"b\xe9nin" in same
     other = result_message(job_of(message, prediction="良性"), "ORU^R01").decode()
     assert "|UNICODE UTF-8\r" in other and "Müller" in other and "良性" in other
+
+
+@pytest.mark.parametrize(
+    ("answer", "problem"),
+    [
+        (b"MSH|^~\\&|||||||ACK|1|P|2.5\rMSA|AA|abc|Thank you\r", None),
+        (b"MSH!^~\\&\nMSA!CA!abc", None),
+        (b"MSH|^~\\&\rMSA|AA\r", None),
+        (b"MSA|AA||Stored", None),
+        (mllp.COMMITTED, None),
+        (b"\x15", "no acknowledgement"),
+        (b"MSH|^~\\&\rMSA|AAH|abc\rNTE|MSA|AA|abc", "no acknowledgement"),
+        (b"MSH|^~\\&\rMSA|AE\r", "answer AE"),
+        (b"MSH|^~\\&\rMSA|AA|abcd\r", "another message"),
+    ],
+)
+def test_a_bare_acknowledgement_counts_unless_it_names_another_message(answer, problem):
+    def receive():
+        with receiver.accept()[0] as connection:
+            mllp.Reader(connection).read(60)
+            connection.sendall(mllp.frame(answer))
+
+    parcel = Parcel(replace(job_of(**CLASSES), id="abc"), Path(), {})
+    with socket.create_server(("127.0.0.1", 0)) as receiver, ThreadPoolExecutor(1) as beside:
+        beside.submit(receive)
+        with pytest.raises(Deferred, match=problem) if problem else nullcontext():
+            Laboratory(*receiver.getsockname()).send(parcel)
 
 
 @settings(max_examples=100, deadline=None, derandomize=True, database=None)
