@@ -71,6 +71,12 @@ class Ledger:
         changes = "state = 'given_up', due = NULL, failures = failures + 1, problem = ?, ended = ?"
         self._change(delivery, changes, problem, time.time())
 
+    def owe_again(self, job_id: str, destination: str) -> None:
+        """Make a delivery due now, if it was given up."""
+        chosen = "job = ? AND destination = ? AND state = 'given_up'"
+        changes = "state = 'owed', due = ?, ended = NULL"
+        self._run(f"UPDATE deliveries SET {changes} WHERE {chosen}", time.time(), job_id, destination)
+
     def overdue(self, destination: str, before: float) -> list[Delivery]:
         """Return the owed deliveries of the jobs that ended before this time."""
         return self._all(f"destination = ? AND due IS NOT NULL AND {BEGAN} < ?", destination, before)

@@ -13,6 +13,7 @@ from fastapi import HTTPException
 
 from cattctl import is_url
 from cattctl.service.actions import Action, Actions
+from cattctl.service.delivery import dispatch
 from cattctl.service.hl7 import acks
 from cattctl.service.hl7.message import read_header, read_segments
 from cattctl.service.hl7.orders import Instruction, Order, in_order, read_orders
@@ -85,6 +86,7 @@ class Intake:
             corrected = [job for instruction in instructions for job in self._cancel_corrected(instruction)]
         for digest, job in repeated.items():
             self._hasten(job, drafts[digest].priority)
+            self._service.dispatch.ledger.owe_again(job.id, dispatch.HL7)
         notes = [f"Queued job {job.id}." for job in new]
         notes += [f"This repeats the order of job {job.id}." for job in repeated.values()]
         notes += [f"Cancelled job {job.id}, which was for another patient." for job in corrected]

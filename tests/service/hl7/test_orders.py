@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
+from cattctl.service.delivery import courier
 from cattctl.service.delivery.ledger import Ledger
 from cattctl.service.hl7 import listener, mllp
 from tests.peers.laboratory import order
@@ -65,6 +66,23 @@ def test_a_result_is_sent_again_under_its_control_id_until_that_is_acknowledged(
         until(lambda: not Ledger(server.store.database).owed())
     results = laboratory.results()
     assert len({result.text for result in results}) == 1 and [each.answer for each in results].count("AA") == 1
+
+
+def test_a_repeat_brings_a_result_that_was_given_up(start, laboratory, monkeypatch):
+    def state():
+        return [each.state for each in server.service.dispatch.ledger.of_job(job.id)]
+
+    monkeypatch.setattr(courier, "GIVE_UP", 0)
+    laboratory.answer_with("AE")
+    with start(laboratory) as server:
+        server.ask(order(slide="none.svs"))
+        job = server.ended()
+        until(lambda: state() == ["given_up"])
+        laboratory.answer_with("AA")
+        assert "repeats" in server.ask(order(slide="none.svs")) and state() != ["given_up"]
+        until(lambda: state() == ["delivered"])
+        assert "repeats" in server.ask(order(slide="none.svs")) and state() == ["delivered"]
+    assert [result.answer for result in laboratory.results()] == ["AE", "AA"]
 
 
 def test_a_repeated_order_is_one_job_and_any_other_order_is_its_own(held, root):
