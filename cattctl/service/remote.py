@@ -22,12 +22,17 @@ WAIT_FOR_A_PROBE = 0.5
 WAITS_PER_WARNING = 20
 
 
+def store_of(url: str) -> str:
+    """Return the start that the URLs of one bucket or host share."""
+    return "/".join(url.split("/")[:3]) + "/"
+
+
 class RemoteSlides:
     """Holds the slides of jobs that have a URL. Threads share it."""
 
     def __init__(self, stores: Stores) -> None:
         self._stores = stores
-        self._outages: dict[str, _Outage] = {}  # by the host or the bucket
+        self._outages: dict[str, _Outage] = {}  # by `store_of`
 
     @contextmanager
     def holding(self, job: Job, cancel: threading.Event) -> Iterator[Path]:
@@ -50,7 +55,7 @@ class RemoteSlides:
 
     def _version_of(self, slide: RemoteSlide) -> str:
         """Ask the slide's store, unless that is known to be down."""
-        store = slide.url.split("/")[2]
+        store = store_of(slide.url)
         if outage := self._outages.get(store):
             outage.require_over(slide)
             self._outages.pop(store, None)

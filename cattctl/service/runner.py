@@ -41,6 +41,7 @@ class Runner:
         self._threads = 0
         self._failures = deque[Exception]()  # of the slides' threads
         self._is_stopping = False
+        self._has_postponed = False  # since the last start
         self._starting = Loop("Scoring", self._start_next)
 
     @property
@@ -113,16 +114,28 @@ class Runner:
         with self._lock:
             if self._is_stopping:
                 return False
-            job = self._store.next_in_line(passing=[each.id for slide in self._underway for each in slide.jobs])
+            job = self._choose_next()
             self._cancel(lineup.to_step_back(job, self._underway))
             if job is None or not lineup.may_start(job, self._underway, self._working):
                 return False
             slide = Underway(self._store.start(job))
+            self._has_postponed = False
             # A daemon, since a stop does not wait for ever.
             threading.Thread(target=self._work, args=(slide, self._devices.ticket()), daemon=True).start()
             self._underway = [*self._underway, slide]  # a new list, since `_slide_of` reads it without the lock
             self._threads += 1
         return True
+
+    def _choose_next(self) -> Job | None:
+        """Return the job whose turn it is, passing those whose stores are busy with slides that are as urgent."""
+        next_in_line = partial(self._store.next_in_line, [job.id for slide in self._underway for job in slide.jobs])
+        first = next_in_line()
+        self._cancel(lineup.to_step_back(first, [slide for slide in self._underway if slide.is_slow]))
+        busy = lineup.busy_stores(self._underway, self._working, is_short_of_room=self._scorer.stores.is_short_of_room)
+        # With enough jobs that wait for a store, one of them is always due. So they take turns with the others.
+        if self._has_postponed and (untried := next_in_line(stores=busy, untried=True)):
+            return untried
+        return next_in_line(stores=busy) if busy else first
 
     def _work(self, slide: Underway, ticket: Ticket) -> None:
         """Be a slide's thread."""
@@ -144,11 +157,12 @@ class Runner:
         earlier = {job.id: self._store.last_result(job) for job in jobs}
         controls = Controls(slide.cancel, ticket, partial(self._note_progress, slide))
         try:
-            self._end(slide, self._scorer.score(jobs, controls, earlier))
+            self._end(slide, self._scorer.score(jobs, controls, earlier, slide.downloaded))
         except Cancelled:
             for job in jobs:
                 self._store.put_back(job)
         except Postponed as postponed:
+            self._has_postponed = True
             for job in jobs:
                 self._store.postpone(job, postponed.until)
 

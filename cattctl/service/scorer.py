@@ -95,8 +95,13 @@ class Scorer:
         """Return how many slides can be encoded at once."""
         return max((len(engine.devices) for engine in self.engines.values()), default=1)
 
-    def score(self, jobs: Sequence[Job], controls: Controls, earlier: Earlier) -> list[Job]:
-        """Return one slide's jobs as they are when done. Raises only `Cancelled` or `Postponed`."""
+    def score(
+        self, jobs: Sequence[Job], controls: Controls, earlier: Earlier, downloaded: threading.Event
+    ) -> list[Job]:
+        """Return one slide's jobs as they are when done. Raises only `Cancelled` or `Postponed`.
+
+        `downloaded` is set once a slide in a store has arrived.
+        """
         withdrawn = []
         to_score = []
         for job in jobs:
@@ -104,7 +109,7 @@ class Scorer:
                 withdrawn.append(self.withdraw(job, code, earlier[job.id]))
             else:
                 to_score.append(job)
-        return withdrawn + self._score(to_score, controls, earlier) if to_score else withdrawn
+        return withdrawn + self._score(to_score, controls, earlier, downloaded) if to_score else withdrawn
 
     def withdraw(self, job: Job, code: str, earlier: Result | None) -> Job:
         """Return the job with an `error`, which takes the place of the `earlier` result in its folder."""
@@ -129,11 +134,14 @@ class Scorer:
             return "no_model"
         return "slide_changed" if self._has_changed(job) else None
 
-    def _score(self, jobs: Sequence[Job], controls: Controls, earlier: Earlier) -> list[Job]:
+    def _score(
+        self, jobs: Sequence[Job], controls: Controls, earlier: Earlier, downloaded: threading.Event
+    ) -> list[Job]:
         if jobs[0].url is None:
             return self._score_at(self.inputs / jobs[0].path, jobs, controls, earlier)
         try:
             with self._remote.holding(jobs[0], controls.cancel) as path:
+                downloaded.set()
                 accession = accession_of(path)
                 jobs = [replace(job, accession=job.accession or accession) for job in jobs]
                 return self._score_at(path, jobs, controls, earlier)

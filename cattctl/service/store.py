@@ -100,15 +100,22 @@ class Store:
         [(count,)] = self._run("SELECT count(DISTINCT coalesce(panel, id)) FROM jobs WHERE finished IS NULL")
         return int(count)
 
-    def next_in_line(self, passing: Collection[str] = ()) -> Job | None:
+    def next_in_line(
+        self, passing: Collection[str] = (), *, stores: Collection[str] = (), untried: bool = False
+    ) -> Job | None:
         """Return the oldest of the most urgent unfinished jobs, passing those with these ids and those that wait.
 
+        It also passes those whose URLs start with one of `stores`, and with `untried` all that were ever postponed.
         Nothing may start while the audit log is behind: if that cannot be written, this raises OSError.
         """
         self._write_audit_log()
         is_ready = f"finished IS NULL AND coalesce(not_before, 0) <= ? AND id NOT IN ({_marks(passing)})"
+        is_ready += " AND instr(url, ?) IS NOT 1" * len(stores)
+        if untried:
+            is_ready += " AND waits = 0"
+        values = time.time(), *passing, *stores
         for priority in PRIORITIES:
-            if job := self._first(f"priority = ? AND {is_ready} ORDER BY number", priority, time.time(), *passing):
+            if job := self._first(f"priority = ? AND {is_ready} ORDER BY number", priority, *values):
                 return job
         return None
 

@@ -5,6 +5,7 @@ import logging
 import re
 import shutil
 import threading
+import time
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -131,6 +132,24 @@ def test_only_a_waiting_slide_steps_back_and_not_for_one_whose_store_is_down():
     assert lineup.to_step_back(urgent, underway) == lineup.to_step_back(None, underway) == underway[1:2]
     assert lineup.to_step_back(replace(urgent, waits=1), underway[:2]) == []
     assert not lineup.may_start(replace(urgent, priority="routine", starts=0), underway[2:], 2)
+
+
+def test_a_slow_download_gives_up_its_place_unless_it_is_urgent_and_has_not_failed():
+    def downloading(seconds, **fields):
+        return replace(slide("a", url="s3://b/a.svs", **fields), began=time.monotonic() - seconds)
+
+    (job,) = slide("b", starts=0).jobs
+    underway = [
+        downloading(0),
+        downloading(60),
+        downloading(60, priority="stat"),
+        downloading(60, priority="stat", waits=1),
+    ]
+    assert [lineup.may_start(job, [each], 1) for each in underway] == [False, True, False, True]
+    assert lineup.busy_stores(underway[:2], 1, is_short_of_room=False) == set()
+    assert lineup.busy_stores(underway[:2], 1, is_short_of_room=True) == {"s3://b/"}
+    underway[1].downloaded.set()
+    assert not lineup.may_start(job, underway[1:2], 1)
 
 
 def test_on_one_device_equals_end_in_order():

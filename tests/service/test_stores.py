@@ -6,9 +6,9 @@ import pytest
 
 from cattctl import Engine, Stores
 from cattctl.engine.stores import s3_client
-from cattctl.service import remote
+from cattctl.service import lineup, remote
 from cattctl.service.job import MOST_STARTS
-from tests.engine.stores.parts import KEY, SECRET, SESSION, fake_store, instances_in, use_s3
+from tests.engine.stores.parts import KEY, SECRET, SESSION, fake_store, instances_in, is_download, use_s3
 from tests.formats import write_dicom
 from tests.helpers import tissue
 from tests.service.parts import MODEL, SLIDE, reasons, sha256, until
@@ -98,3 +98,32 @@ def test_a_store_that_hangs_holds_up_no_other_job(fake, serve_stores):
         assert len(hanging) == 1
         answer_now.set()
         assert all(client.ended(job)["result"]["probabilities"] for job in waiting)
+
+
+def test_jobs_that_are_always_due_again_hold_up_no_other(fake, serve_stores, monkeypatch):
+    monkeypatch.setattr(remote, "LONGEST_PAUSE", 0)
+    fake.tamper = lambda request, *answer: (403, {}, b"")
+    with serve_stores() as client:
+        client.submit(URL, priority="urgent")
+        assert client.ended(client.submit())["result"]["probabilities"]
+
+
+def test_stalled_downloads_hold_up_no_other_job_and_do_not_multiply(fake, serve_stores, monkeypatch):
+    monkeypatch.setattr(lineup, "SLOW_DOWNLOAD", 0)
+    monkeypatch.setattr(s3_client, "READ_TIMEOUT", 120)
+    fake.objects |= {f"lung/{name}.svs": SLIDE.read_bytes() for name in "bc"}
+    answer_now = threading.Event()
+
+    def stall(request, *answer):
+        if is_download(request):
+            answer_now.wait(120)
+        return answer
+
+    fake.tamper = stall
+    with serve_stores() as client:
+        stalled = [client.submit(f"s3://b/lung/{name}.svs").json() for name in "abc"]
+        assert client.ended(client.submit())["result"]["probabilities"]
+        assert [client.job(job)["state"] for job in stalled] == ["running", "running", "queued"]
+        assert client.ended(client.submit(priority="stat"))["result"]["probabilities"]
+        answer_now.set()
+        assert all(client.ended(job)["result"]["probabilities"] for job in stalled)
