@@ -114,7 +114,7 @@ def _backbone_of(record: "ImageRun") -> str:
 
 def _figures(run: "Run") -> dict[str, str]:
     """Return each figure as it is printed. A single split has no deviation."""
-    from cattctl.evaluation.exhibits import places_for
+    from cattctl.engine.bundle.rules import places_for
 
     figures = {}
     for name, figure in run.metrics.items():

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cattctl.aliases import Floats
-from cattctl.engine.bundle.rules import number_text
+from cattctl.engine.bundle.rules import number_text, places_for
 from cattctl.evaluation.pages import render
 
 FIGURES = "figures"  # the folder of the SVG files, beside the report
@@ -17,7 +17,6 @@ FIGURES = "figures"  # the folder of the SVG files, beside the report
 SIDE = 300  # of a plot's frame, in the picture's units
 MOST_TICKS = 7
 LETTER = 7  # about the width of a digit
-ROUNDING_ERROR = 1e-12
 # Okabe and Ito's colours, which the colour-blind can tell apart. Further lines repeat them with dashes.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 DASHES = ("none", "6 3", "2 2")
@@ -136,14 +135,3 @@ def with_interval(value: float | None, interval: tuple[float, float] | None, sig
     if interval is None:
         return f"{value:{form}}"
     return f"{value:{form}} ({interval[0]:{form}} to {interval[1]:{form}})"
-
-
-def places_for(numbers: Sequence[float]) -> int:
-    """Return three decimal places, unless the numbers are large or tiny, as errors in a column's unit may be."""
-    largest = max(map(abs, numbers))
-    if not ROUNDING_ERROR < largest < math.inf:
-        return 3
-    power = math.floor(math.log10(largest))
-    if power > 0:
-        return max(0, 3 - power)
-    return max(3, 1 - power)

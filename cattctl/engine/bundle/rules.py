@@ -3,7 +3,9 @@
 The fields of these dataclasses are keys of run.json and manifest.json. docs/contributor/formats.md describes each.
 """
 
+import math
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -13,11 +15,23 @@ from numpy.typing import ArrayLike
 from cattctl.aliases import Floats
 
 LARGEST_RISK = 100  # Every curve has fallen to 0 long before, and a larger one could overflow.
+ROUNDING_ERROR = 1e-12
 
 
 def number_text(number: float, digits: int = 6) -> str:
     """Return a number with so many significant digits, and no exponent."""
     return np.format_float_positional(number, digits, fractional=False, trim="-")
+
+
+def places_for(numbers: Sequence[float]) -> int:
+    """Return three decimal places, unless the numbers are large or tiny, as errors in a column's unit may be."""
+    largest = max(map(abs, numbers))
+    if not ROUNDING_ERROR < largest < math.inf:
+        return 3
+    power = math.floor(math.log10(largest))
+    if power > 0:
+        return max(0, 3 - power)
+    return max(3, 1 - power)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from cattctl.engine.bundle.manifest import Estimate, Manifest, TrainingSummary
+from cattctl.engine.bundle.rules import places_for
 
 # The figures that a report gives, by their names in the model card.
 REPORTED = {
@@ -59,8 +60,9 @@ def describe_estimate(estimate: Estimate) -> str:
 def describe_metric(summary: TrainingSummary, name: str) -> str:
     """Return a figure's mean over the folds, with its deviation. One split has none."""
     figure = summary.metrics[name]
-    deviation = "" if summary.folds == 1 else f" ± {figure['std']:.3f}"
-    return f"{figure['mean']:.3f}{deviation}"
+    places = places_for([figure["mean"]])
+    deviation = "" if summary.folds == 1 else f" ± {figure['std']:.{places}f}"
+    return f"{figure['mean']:.{places}f}{deviation}"
 
 
 def _held_out_figures(summary: TrainingSummary, manifest: Manifest) -> dict[str, str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cattctl import Engine
+from cattctl import Engine, ModelCard
 from cattctl.engine.bundle.archive import Bundle
 from cattctl.engine.bundle.manifest import Estimate, Goal, OperatingPoint
 from cattctl.engine.bundle.validation import validation_of
@@ -62,6 +62,13 @@ def test_the_figures_are_called_what_they_are():
     assert validation.figures["Sensitivity"] == "0.900 (95% interval 0.800 to 1.000)"
     assert "local patients on whom the threshold was set" in validation.method
     assert "before the model was recalibrated" in validation.method
+
+
+def test_a_tiny_error_is_not_given_as_none():
+    manifest = manifest_of("bundle-4/slide.catt")
+    manifest = replace(manifest, card=replace(manifest.card, metrics={"mae": {"mean": 0.000312, "std": 0.00004}}))
+    assert validation_of(manifest).figures == {"Mean absolute error": "0.00031 ± 0.00004"}
+    assert "mae 0.00031 ± 0.00004" in str(ModelCard(manifest, ""))
 
 
 def test_the_grid_of_a_served_heatmap_holds_each_tile_and_each_that_was_not_looked_at():
