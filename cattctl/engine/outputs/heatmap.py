@@ -116,7 +116,7 @@ def _tile_colours(heat: Heat, opacity: float) -> Pixels:
 def _squares(thumbnail: Thumbnail, coords: Points, span: int) -> list[tuple[slice, slice]]:
     """Return the rows and the columns of the thumbnail that each tile covers."""
     corners = coords - (thumbnail.x, thumbnail.y)
-    starts = np.rint(corners / thumbnail.scale).astype(int)
+    starts = np.rint(corners / thumbnail.scale).astype(int).clip(0)
     ends = np.rint((corners + span) / thumbnail.scale).astype(int)
     ends = np.maximum(ends, starts + 1)  # Every tile gets a pixel.
     return [np.s_[top:bottom, left:right] for left, top, right, bottom in np.hstack([starts, ends]).tolist()]

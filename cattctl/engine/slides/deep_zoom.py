@@ -13,7 +13,7 @@ from PIL import Image
 
 from cattctl.aliases import PathLike
 from cattctl.engine.slides.isolation import Decoders
-from cattctl.engine.slides.slide import Box, Level, Slide, ceil_divide
+from cattctl.engine.slides.slide import Box, Slide, ceil_divide
 from cattctl.errors import DecoderFailed, UsageError
 
 # In pixels.
@@ -139,7 +139,7 @@ class ZoomPyramid:
 
     def _source(self, scale: int) -> _Source:
         level = self._slide.coarsest_level(scale * LEVEL_TOLERANCE)
-        downsample = exact_downsample(self._slide.levels[level], self._slide.levels[0])
+        downsample = self._slide.exact_downsample(level)
         return _Source(level, downsample, max(1, int(scale / max(downsample))))
 
     def _box(self, level: int, column: int, row: int) -> Box:
@@ -168,19 +168,3 @@ class ZoomPyramid:
                 (pixels,) = read(np.array([origin], np.int64))
                 square.paste(Image.fromarray(pixels), (left, top))
         return square
-
-
-def exact_downsample(level: Level, base: Level) -> tuple[float, float]:
-    """Return how many level-0 pixels one of a level's spans, across and down.
-
-    A level's own `downsample` is mostly the mean of two ratios of sizes, as in OpenSlide. The short side's rounding
-    then shifts the far end of a long slide by many pixels.
-    """
-    across = base.width / level.width
-    down = base.height / level.height
-    if not math.isclose(level.downsample, (across + down) / 2):  # It is not from the sizes, which may be padded.
-        return level.downsample, level.downsample
-    whole = round(across if base.width > base.height else down)
-    if abs(base.width / whole - level.width) < 1 and abs(base.height / whole - level.height) < 1:
-        return whole, whole
-    return across, down

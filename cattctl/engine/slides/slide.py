@@ -2,6 +2,7 @@
 
 import errno
 import io
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -93,6 +94,22 @@ class Slide(ABC):
         """Return the smallest level that is shrunk by no more than `downsample`, or level 0 if there is none."""
         fine_enough = [number for number, level in enumerate(self.levels) if level.downsample <= downsample]
         return max(fine_enough, default=0)
+
+    def exact_downsample(self, number: int) -> tuple[float, float]:
+        """Return how many level-0 pixels one of a level's spans, across and down.
+
+        A level's own `downsample` is mostly the mean of two ratios of sizes, as in OpenSlide. The short side's rounding
+        then shifts the far end of a long slide by many pixels.
+        """
+        base, level = self.levels[0], self.levels[number]
+        across = base.width / level.width
+        down = base.height / level.height
+        if not math.isclose(level.downsample, (across + down) / 2):  # It is not from the sizes, which may be padded.
+            return level.downsample, level.downsample
+        whole = round(across if base.width > base.height else down)
+        if abs(base.width / whole - level.width) < 1 and abs(base.height / whole - level.height) < 1:
+            return whole, whole
+        return across, down
 
     def __enter__(self) -> Self:
         return self

@@ -1,5 +1,7 @@
 """Where a slide's tissue is, and which cells of the grid hold it."""
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
@@ -134,5 +136,16 @@ def _read_thumbnails(
 ) -> tuple[Thumbnail, Thumbnail]:
     """Read the slide once, for the thumbnail that is shown and for the one that the masks are found in."""
     shown_scale = max(1, max(slide.bounds.width, slide.bounds.height) / SHOWN_SIDE)
-    thumbnail = read_thumbnail(slide, min(mask_scale, 1.5 * shown_scale), check_cancelled, icc)
-    return thumbnail.rescaled(max(shown_scale, thumbnail.scale)), thumbnail.rescaled(mask_scale)
+    coarsest = min(mask_scale, 1.5 * shown_scale)
+    thumbnail = read_thumbnail(slide, coarsest, check_cancelled, icc)
+    # The masks keep the level's own downsample, since a model's tiles must be chosen as they were in its training.
+    shown = _in_true_place(thumbnail, slide, slide.coarsest_level(coarsest))
+    return shown.rescaled(max(shown_scale, shown.scale)), thumbnail.rescaled(mask_scale)
+
+
+def _in_true_place(thumbnail: Thumbnail, slide: Slide, level: int) -> Thumbnail:
+    """Place a thumbnail by its level's exact downsample, or the far end of a long slide would drift from its heat."""
+    across, down = slide.exact_downsample(level)
+    along_long_side = across if slide.levels[0].width > slide.levels[0].height else down
+    stretch = along_long_side / slide.levels[level].downsample
+    return replace(thumbnail, x=thumbnail.x * stretch, y=thumbnail.y * stretch, scale=thumbnail.scale * stretch)

@@ -13,9 +13,11 @@ from openslide.deepzoom import DeepZoomGenerator
 from PIL import Image
 
 from cattctl import CattctlError, DeepZoom, UsageError
+from cattctl.engine.bundle.manifest import Tiling, TissueRule
 from cattctl.engine.slides import Box, Level, Slide
 from cattctl.engine.slides.decoding.resample import resample
 from cattctl.engine.slides.deep_zoom import BLOCK, OVERLAP, TILE, ZoomPyramid
+from cattctl.engine.tiling.tissue_map import TissueMap
 from tests.helpers import tissue, write_slide
 
 SQUARE = 12  # pixels of the zoom's level that is tested
@@ -74,6 +76,15 @@ def test_the_far_corner_of_a_long_slide_is_in_its_place_at_every_level(size, cor
     # Where the downsample is no whole number, only the level's rounded size tells it.
     is_whole = all(down == int(down) for down in downsamples)
     assert found == pytest.approx(place + SQUARE / 2, abs=0.1 if is_whole else 1)
+
+
+def test_the_far_end_of_a_needle_core_s_thumbnail_is_in_its_place():
+    slide = Drawn((100_000, 8_031), (0, 0), (1, 32))
+    slide.square = (99_000, 4_000, 400)
+    thumbnail = TissueMap(slide, 0.25, Tiling(224, 0.5), TissueRule()).thumbnail
+    ink = (255 - np.asarray(thumbnail.image, float)[..., 0]).sum(0)
+    middle = thumbnail.x + thumbnail.scale * np.average(np.arange(len(ink)) + 0.5, weights=ink)
+    assert middle == pytest.approx(99_200, abs=thumbnail.scale / 2)
 
 
 def test_a_slide_with_no_pyramid_is_read_in_small_blocks_and_lacks_its_coarse_levels():
