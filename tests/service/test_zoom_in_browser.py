@@ -73,6 +73,7 @@ def test_the_keys_and_the_top_tiles_move_the_view_until_the_slide_is_replaced(pa
     client, job, folder = served
     open_report(page, client, job)
     settle(page)
+    assert page.locator("#full").bounding_box()["y"] < page.locator("#deep").bounding_box()["y"]
     tiles = page.locator(".tiles button")
     tiles.nth(1).click()
     corner = [int(number) for number in re.findall(r"[xy] (\d+)", tiles.nth(1).inner_text())]

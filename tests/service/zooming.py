@@ -25,7 +25,7 @@ PATCHES = {"near": (700, 520), "far": (3450, 900)}
 MARK = 40
 # The top left corner of each mark, by its colour. Two lie beside each patch.
 MARKS = {(0, 0, 255): (620, 450), (0, 255, 255): (1140, 820), (255, 0, 0): (3370, 830), (0, 255, 0): (3890, 1200)}
-TOLERANCE = 2  # pixels of the screen, since the outline round a top tile is 3 wide
+TOLERANCE = 2  # pixels of the screen. Rounding an edge to whole pixels takes up one
 
 
 def write_marked_slide(path):
@@ -105,6 +105,7 @@ def place_of_slide(pixels):
 def measure_register(page, squares):
     """Return how far the heat strays from its tiles in pixels of the screen, and the place of the slide."""
     settle(page)
+    page.evaluate("() => marks.forEach((mark) => (mark.isLit = false))")  # An outline lies half outside its tile.
     bare, heated = on_screen(page, 0), on_screen(page, 1)
     scale, offset = place_of_slide(bare)
     wanted = np.zeros(bare.shape[:2], bool)

@@ -10,7 +10,7 @@ const STEP = 0.15; // of the view, for an arrow key
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 const SLIDE_IS_AWAY = [401, 403, 404, 409, 503]; // statuses of a tile
 const NO_ANSWER = "The server does not answer, so only the thumbnail is shown. Load the page again to try once more.";
-const EXPIRED = "Your link or your session has expired, so only the thumbnail is shown. Open the report again.";
+const SHUT_OUT = "Your link or your session has ended, so only the thumbnail is shown. Open the report again.";
 const MISSING_TILES = "Some of the slide could not be read. Those parts stay blurred.";
 
 const layout = JSON.parse(one("#map").dataset.layout);
@@ -22,7 +22,9 @@ const marks = layout.tiles.map(([x, y], number) => ({ x, y, isLit: isLit[number]
 let cells = null; // the layer of the server's tiles, while there is one
 let mpp = layout.mpp; // along the ruler
 
-one("#frame").before(one("#zoom-notice"));
+// The controls go above the slide. On a laptop they would be off the screen, and the wheel zooms instead of scrolling.
+one("#frame").before(one("#zoom-notice"), one(".tools"));
+one("#frame").after(one(".key"));
 one("#map").after(one("#deep"), one("#overlay"), one("#power"));
 one("#fit").after(one("#powers"));
 one("#opacity").parentElement.prepend(one("#heat-on"), " ");
@@ -93,7 +95,7 @@ function choose(number) {
   const room = viewport.getContainerSize();
   viewport.panTo(new OpenSeadragon.Point(marks[number].x + side / 2, marks[number].y + side / 2));
   zoomTo(zoomFor(Math.max(1, (1.2 * side) / Math.min(room.x, room.y))));
-  one("#frame").scrollIntoView({ block: "nearest" });
+  one("#frame").parentElement.scrollIntoView({ block: "nearest" });
   viewer.canvas.focus({ preventScroll: true });
   draw();
 }
@@ -109,7 +111,7 @@ async function askForSlide() {
     for (;;) {
       const answer = await fetch("slide");
       if (answer.status === 200) return await answer.json();
-      say([401, 403].includes(answer.status) ? EXPIRED : (await answer.json()).detail);
+      say([401, 403].includes(answer.status) ? SHUT_OUT : (await answer.json()).detail);
       if (![202, 503].includes(answer.status)) return null;
       await sleep(ASK_AGAIN);
     }
