@@ -19,7 +19,7 @@ from cattctl.cli import console
 from cattctl.service import logs
 from cattctl.service.http import passes
 from cattctl.service.http.access import Access, BadLink
-from cattctl.service.http.tokens import Token, Tokens, parse
+from cattctl.service.http.tokens import Token, Tokens
 from tests.helpers import cattctl
 from tests.service.parts import MODEL, access_by, audit
 
@@ -63,7 +63,15 @@ def later(monkeypatch):
 
 @given(st.from_regex(r"[!-~]{16,40}", fullmatch=True), st.sampled_from(["", "\n", "\r\n", " \n\n"]))
 def test_a_file_of_one_token_is_read_as_it_always_was(secret, end):
-    assert parse(secret + end) == parse(f" {secret}") == ([Token("default", secret)], [])
+    (read := Tokens()).load(f"{end} {secret}{end}", "the file")
+    assert read.current() == [Token("default", secret)]
+
+
+def test_neither_a_name_nor_a_comment_becomes_a_token(access, tokens):
+    tokens.write_text(f"{LIS}\nana.silva@lab.example \n")
+    assert (access.by_token(LIS).name, access.by_token("ana.silva@lab.example")) == ("default", None)
+    tokens.write_text(f"#{LIS}\n")
+    assert access.tokens.current() == []
 
 
 def test_a_file_may_have_names_comments_and_the_marks_of_windows(tokens):
@@ -237,6 +245,15 @@ def test_without_a_token_the_pages_open_on_this_machine_and_for_no_other_site(cl
     for headers in ({"Sec-Fetch-Site": "cross-site"}, {"Origin": "null"}, {**own, "Host": "rebound.example"}):
         for path in ("/worklist", f"/reports/{JOB}/-/report"):
             assert client.get(path, headers=headers).status_code == 403
+    click = {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-User": "?1", "Sec-Fetch-Dest": "document"}
+    assert client.get("/worklist", headers=click).is_success
+    refused = [
+        client.get("/v1/jobs", headers=click),
+        client.post(f"/worklist/{JOB}/link", headers=click),
+        client.get("/worklist", headers=click | {"Sec-Fetch-Dest": "iframe"}),
+        client.get("/worklist", headers=click | {"Host": "rebound.example"}),
+    ]
+    assert {answer.status_code for answer in refused} == {403}
 
 
 def test_refusals_are_logged_with_nothing_that_the_client_wrote_and_a_flood_hides_none(serve, tokens, caplog):

@@ -70,6 +70,7 @@ def test_tiles_come_only_from_the_bytes_that_were_scored(client, root, tmp_path)
     tile = tile_of(client, job).content
     assert Image.open(io.BytesIO(tile)).format == "JPEG"
     assert get(client, job, "tiles/9/5_0.jpg").status_code == 422
+    assert get(client, job, f"tiles/{'9' * 5000}/0_0.jpg").status_code == 422
 
     before = slide.stat()
     with slide.open("r+b") as file:  # in place, with the same size and time

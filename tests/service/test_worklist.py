@@ -246,6 +246,16 @@ def test_the_release_s_jobs_are_listed_and_each_address_on_the_page_answers(serv
         )
 
 
+def test_a_report_with_a_script_of_its_own_leads_back_to_the_worklist(browser, serve, state):
+    job = failed("S26-1", "error")
+    shutil.copytree(STORED / "report-0.1.0", state / job.folder)
+    store(state, job)
+    with serve() as client, visitor(browser, site := str(client.base_url)) as page:
+        page.goto(f"{site}/reports/{job.id}/-/report")
+        page.get_by_role("link", name="Worklist").click()
+        assert page.inner_text("h1") == "Worklist"
+
+
 @pytest.mark.parametrize("query", ["status=fine&after=x", "after=1_nan_2"])
 def test_an_address_that_makes_no_sense_gets_a_page(client, query):
     answer = client.get(f"/worklist?{query}")

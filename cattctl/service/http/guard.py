@@ -109,7 +109,7 @@ class Guard:
         if is_page and request.method not in READING and _is_from_other_site(request.headers):
             raise HTTPException(403, OTHER_SITE)
         if self._access.tokens is None:
-            _require_local(request.headers, is_page)
+            _require_local(request, is_page)
             return self._access.local_caller()
         if path in (pages.SIGN_IN, pages.SIGN_OUT):
             return None
@@ -126,11 +126,20 @@ def _is_from_other_site(headers: Headers) -> bool:
     return headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
 
 
-def _require_local(headers: Headers, is_page: bool) -> None:
-    """Refuse all but a program on this machine, and the server's own pages asking for pages."""
+def _is_followed_link(request: Request) -> bool:
+    """Tell whether a person is opening a page in a tab, where the site that had the link cannot read it."""
+    headers = request.headers
+    is_clicked = headers.get("sec-fetch-user") == "?1" and headers.get("sec-fetch-dest") == "document"
+    return is_clicked and request.method in READING
+
+
+def _require_local(request: Request, is_page: bool) -> None:
+    """Refuse all but a program on this machine, and a person or the server's own pages asking for pages."""
+    headers = request.headers
     # Any page can make a browser post to loopback, and one whose name is rebound to it can read the answers too.
     is_own_page = is_page and headers.get("sec-fetch-site") == "same-origin"
     is_foreign = _is_from_other_site(headers) or ("origin" in headers and not is_own_page)
+    is_visit = is_page and _is_followed_link(request)  # as from a sandboxed report, which counts as another site
     host_without_port = re.sub(r":\d+$", "", headers.get("host", ""))
-    if is_foreign or not is_loopback(host_without_port):
+    if (is_foreign and not is_visit) or not is_loopback(host_without_port):
         raise HTTPException(403, NOT_LOCAL)

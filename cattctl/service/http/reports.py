@@ -68,7 +68,7 @@ def report_routes(service: Service) -> APIRouter:
         except (CannotZoom, TryAgain) as error:
             return _refusal(error)
 
-    @router.get("/tiles/{level:int}/{column:int}_{row:int}.jpg")
+    @router.get("/tiles/{level}/{column}_{row}.jpg")
     async def tile(job_id: JobId, level: int, column: int, row: int) -> Response:
         try:
             view = await asyncio.to_thread(_view, service, job_id)

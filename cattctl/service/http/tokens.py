@@ -42,7 +42,8 @@ class Tokens:
 
     def load(self, text: str, source: str) -> None:
         """Take the tokens in a text, and refuse it if any line is wrong. `source` says where it was found."""
-        tokens, faults = parse(text)
+        is_one_word = len(text.split()) == 1  # a token alone may start with #, as it could in release 0.1.0
+        tokens, faults = parse(f"{UNNAMED} {text.strip()}" if is_one_word else text)
         if faults or not tokens:
             raise UsageError(f"The tokens in {source} cannot be used: {(faults or ['there are none'])[0]}. {FORM}")
         self._latest = (text, tokens)
@@ -91,11 +92,13 @@ def parse(text: str) -> tuple[list[Token], list[str]]:
     """Return the tokens in a text, and what is wrong with its other lines. No fault quotes the text."""
     tokens: dict[str, Token] = {}
     faults = []
-    for number, words in _lines(text):
+    for place, (number, words) in enumerate(_lines(text)):
         name = " ".join(words[:-1]) or UNNAMED
         secret = words[-1]
         if not re.fullmatch(TOKEN_PATTERN, secret):
             faults.append(f"line {number} does not end in a valid token")
+        elif place > 0 and len(words) == 1:  # or a long name whose token was left out would itself be a token
+            faults.append(f"line {number} lacks a name or a token")
         elif not re.fullmatch(NAME_PATTERN, name):
             faults.append(f"line {number} does not start with a valid name")
         elif name == HL7:
@@ -109,10 +112,9 @@ def parse(text: str) -> tuple[list[Token], list[str]]:
 
 def _lines(text: str) -> Iterator[tuple[int, list[str]]]:
     """Yield the number and the words of each line that is not blank or a comment."""
-    is_one_word = len(text.split()) == 1  # a file of one token has no comments, so that token may start with #
     for number, line in enumerate(text.splitlines(), 1):
         words = line.split()
-        if words and (is_one_word or not words[0].startswith("#")):
+        if words and not words[0].startswith("#"):
             yield number, words
 
 
