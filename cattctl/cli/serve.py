@@ -42,7 +42,10 @@ from cattctl.service.delivery.destination import Destination
 @hl7_options.flags
 @viewing.group
 @click.option(
-    "--max-queue", type=options.COUNT, default=100, help="The most unfinished jobs. Another is refused with status 429."
+    "--max-queue",
+    type=options.COUNT,
+    default=100,
+    help="The most unfinished jobs. Another is refused with status 429. Priority stat has 10 more places.",
 )
 @click.option(
     "--max-upload-mb",

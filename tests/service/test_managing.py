@@ -17,6 +17,7 @@ from cattctl.engine.pipeline import Turn
 from cattctl.errors import GpuError
 from cattctl.service import lineup
 from cattctl.service.delivery.callback import Callback
+from cattctl.service.http import admissions
 from cattctl.service.job import Encoded, Job
 from cattctl.service.lineup import Underway
 from cattctl.service.state import SERVICE_DATABASE
@@ -79,6 +80,16 @@ def test_a_frozen_section_goes_next_even_if_another_slide_was_read_ahead(serve, 
     assert sorted(ended, key=lambda job: job["started"]) == ended and ended[0]["progress"] is None
     assert {str(job["result"]["probabilities"]) for job in ended} == {str(tile_by_tile.infer(SLIDE).probabilities)}
     assert len(audit(state)) == 4
+
+
+@pytest.mark.parametrize("kind", ["submit", "upload"])
+def test_a_full_queue_has_a_few_places_left_for_frozen_sections(serve, gated, kind, monkeypatch):
+    monkeypatch.setattr(admissions, "STAT_PLACES", 2)
+    gated.gate.clear()
+    with serve(max_queue=1) as client:
+        priorities = ["routine", "routine", "urgent", "stat", "routine", "stat", "stat"]
+        answers = [getattr(client, kind)(priority=priority) for priority in priorities]
+    assert [answer.status_code for answer in answers] == [202, 429, 429, 202, 429, 202, 429]
 
 
 def test_cancelling_a_slide_that_was_read_ahead_leaves_the_one_before_it(serve, tile_by_tile, encoding, state):

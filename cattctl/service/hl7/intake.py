@@ -79,7 +79,7 @@ class Intake:
             repeated = {digest: job for digest, job in earlier.items() if job and is_repeat(drafts[digest], job)}
             new = [draft for digest, draft in drafts.items() if digest not in repeated]
             if new:
-                self._service.admit(new)
+                self._service.admissions.admit(new)
             for job in new:
                 self._record("submitted", job)
             # For a repeat too, since a kill may have come just after its job was stored.
@@ -142,12 +142,12 @@ class Intake:
             }
         )
         try:
-            job = self._service.draft(asked)
+            job = self._service.drafts.job_for(asked)
         except HTTPException as error:
             if error.status_code != 422 or is_url(path):
                 raise Refusal(Condition.UNKNOWN_KEY_IDENTIFIER, error.detail) from None
             name = name_of(Path(path))[:LONGEST_MISSING_NAME]
-            job = replace(self._service.bare_job(asked, name), stamp=NO_SLIDE)
+            job = replace(self._service.drafts.bare_job(asked, name), stamp=NO_SLIDE)
         return replace(job, digest=instruction.digest, submitter=HL7, order=instruction.order.to_dict())
 
     def _cancel(self, instructions: Sequence[Instruction]) -> str:

@@ -16,12 +16,13 @@ from starlette.requests import ClientDisconnect
 from cattctl import __version__
 from cattctl.service.http import pages, schemas
 from cattctl.service.http.access import REPORTS, Access, Asking
+from cattctl.service.http.admissions import Admission
 from cattctl.service.http.guard import UPLOAD_ROUTE, Guard
 from cattctl.service.http.job_routes import BYTES, JobId, Responses, add_job_routes, as_json
 from cattctl.service.http.link_routes import add_link_routes
 from cattctl.service.http.refusals import Refusals
 from cattctl.service.http.reports import report_routes
-from cattctl.service.http.service import Admission, Service
+from cattctl.service.http.service import Service
 from cattctl.service.http.sign_in import sign_in_routes
 from cattctl.service.http.worklist import worklist_routes
 
@@ -90,7 +91,7 @@ def _add_submissions(router: APIRouter, service: Service) -> None:
     @router.post("/v1/jobs", status_code=202, response_model=schemas.Job, responses=REPEATED)
     def submit(asked: schemas.ByPath, caller: Asking, key: schemas.Key = None) -> Response:
         """Score a slide that the server can read."""
-        return answer(service.submit(asked, key, caller.name), caller)
+        return answer(service.admissions.submit(asked, key, caller.name), caller)
 
     @router.post(
         UPLOAD_ROUTE, status_code=202, response_model=schemas.Job, responses=REPEATED, openapi_extra=TAKES_BYTES
@@ -102,7 +103,7 @@ def _add_submissions(router: APIRouter, service: Service) -> None:
         if request.headers.get("content-type", "").lower().startswith("multipart/"):
             raise HTTPException(415, "Send the slide's bytes as the body, not in a form.")
         try:
-            admission = await service.upload(asked, key, request.stream(), caller.name)
+            admission = await service.admissions.upload(asked, key, request.stream(), caller.name)
             return await asyncio.to_thread(answer, admission, caller)
         except asyncio.CancelledError:
             raise HTTPException(503, "The server is stopping. Send it again later.") from None

@@ -11,6 +11,7 @@ import pytest
 from cattctl.service.delivery import courier
 from cattctl.service.delivery.ledger import Ledger
 from cattctl.service.hl7 import listener, mllp
+from cattctl.service.http import admissions
 from tests.peers.laboratory import order
 from tests.service.hl7.parts import NAME, answer_on, results_of, with_header
 from tests.service.parts import SLIDE, until
@@ -97,6 +98,12 @@ def test_a_repeated_order_is_one_job_and_any_other_order_is_its_own(held, root):
     assert first.id in held.ask(order(control_id="m2"))  # although the queue is full, and its slide has gone
     assert "queue is full" in (answer := held.ask(order("ORD-3"))) and answer.startswith("MSA|AR|ORD-3")
     assert len(held.jobs()) == 4
+
+
+def test_a_frozen_section_gets_into_a_full_queue(held, monkeypatch):
+    monkeypatch.setattr(admissions, "STAT_PLACES", 1)
+    answers = [held.ask(order(f"ORD-{number}", priority=priority)) for number, priority in enumerate("RRRRRASS")]
+    assert [answer.split("|")[1] for answer in answers] == ["AA"] * 4 + ["AR", "AR", "AA", "AR"]
 
 
 def test_an_order_is_scored_anew_if_its_slide_arrived_or_changed_or_it_was_cancelled(held, root):
