@@ -15,6 +15,7 @@ from cattctl.engine.slides import files_of, unreadable
 from cattctl.engine.stores.address import BAD_URL, Address, parse
 from cattctl.engine.stores.contents import Contents, Store, StoredSlide, changed
 from cattctl.engine.stores.downloads import Count, Downloads
+from cattctl.engine.stores.interruptible import interruptible
 from cattctl.errors import StoreError, UsageError
 from cattctl.files import cache_folder
 from cattctl.tree import Notify
@@ -148,9 +149,9 @@ class RemoteSlide:
         for name, file in contents.files.items():
             path = folder / name
             path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("xb") as written, closing(self._store.read(self._address, file)) as blocks:
+            blocks = interruptible(self._store.read(self._address, file), check_cancelled)
+            with path.open("xb") as written, closing(blocks):
                 for block in blocks:
-                    check_cancelled()
                     count(len(block))
                     written.write(block)
             os.utime(path, (file.modified, file.modified))  # a feature file records it, and must not vary

@@ -126,6 +126,24 @@ def test_a_series_of_unknown_size_waits_for_room_or_is_too_large(fake, downloads
     assert not list(downloads.iterdir())
 
 
+def test_a_stalled_download_is_cancelled_at_once_and_its_thread_ends(fake, stores, downloads):
+    cancel, answer_now, was_let_go = threading.Event(), threading.Event(), []
+
+    def stall(request, *answer):
+        if is_download(request):
+            cancel.set()
+            was_let_go.append(answer_now.wait(10))
+        return answer
+
+    fake.objects["a.svs"], fake.tamper = bytes(3 << 20), stall
+    with pytest.raises(Cancelled), stores.slide("s3://b/a.svs").fetch(cancel):
+        pass
+    assert not list(downloads.iterdir())
+    answer_now.set()
+    until(lambda: "cattctl-download" not in [thread.name for thread in threading.enumerate()])
+    assert was_let_go == [True]
+
+
 HOLD = """
 import sys
 from cattctl import Stores
