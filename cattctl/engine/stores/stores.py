@@ -12,7 +12,7 @@ from typing import Any
 from cattctl import errors, tree
 from cattctl.aliases import CheckCancelled, PathLike
 from cattctl.engine.slides import files_of, unreadable
-from cattctl.engine.stores.address import BAD_URL, Address, parse
+from cattctl.engine.stores.address import Address, parse
 from cattctl.engine.stores.contents import Contents, Store, StoredSlide, changed
 from cattctl.engine.stores.downloads import Count, Downloads
 from cattctl.engine.stores.interruptible import interruptible
@@ -61,7 +61,7 @@ class Stores:
         """Return the slide at a URL, without asking its store. Raises `StoreError` if the URL is bad or not allowed."""
         address = self._checked(url)
         if not address.is_s3 and not is_series(address):
-            raise StoreError("bad_url", BAD_URL)
+            raise StoreError("bad_url", "A slide in an archive is one series. Give BASE/studies/UID/series/UID.")
         return RemoteSlide(address, self._store_of(address), self._downloads)
 
     def slides_in(self, url: str, *, notify: Notify = tree.warn) -> list[StoredSlide]:
