@@ -11,8 +11,9 @@ from pathlib import Path
 import pytest
 
 from cattctl import slides_in
+from cattctl.files import TABLES
 from cattctl.service.scorer import Scorer
-from cattctl.service.watch import watcher
+from cattctl.service.watch import index, watcher
 from cattctl.service.watch.external_ids import ExternalIds, parse_pattern
 from cattctl.service.watch.folder import Folder
 from cattctl.service.watch.rules import Rule
@@ -263,7 +264,7 @@ def indexed(output):
         return {row["slide"]: row["status"] for row in csv.DictReader(table)}
 
 
-def test_the_index_follows_the_results(watch, root, tmp_path):
+def test_the_index_follows_the_results(watch, root, tmp_path, monkeypatch):
     (root / "lung").mkdir()
     (root / "lung/b.svs").write_text("not a slide")
     with watch() as look:
@@ -275,7 +276,21 @@ def test_the_index_follows_the_results(watch, root, tmp_path):
         assert "lung/b/report.html" in (tmp_path / "out/index.html").read_text()
         shutil.rmtree(tmp_path / "out/a")
         look()
+        assert "a" in indexed(tmp_path / "out")  # since a look that finds nothing new does not search the results
+        monkeypatch.setattr(index, "SEARCH_EVERY", 0)
+        look()
         assert indexed(tmp_path / "out") == {"lung/b": "review"}
+
+
+def test_an_index_that_could_not_be_written_is_tried_again_at_the_next_look(watch, tmp_path):
+    theirs = [tmp_path / "out" / name for name in TABLES]
+    for folder in theirs:
+        folder.mkdir(parents=True)
+    with watch() as look:
+        look()
+        theirs[0].rmdir()
+        assert not look()
+        assert indexed(tmp_path / "out") == {"a": "review"}
 
 
 @pytest.mark.parametrize("other", ["source", "model"])

@@ -100,7 +100,7 @@ class Watcher:
         self._at_rest = at_rest
         self._log_new(notices)
         self._compare_bytes(touched)
-        self._index.update()
+        self._index.update_if_due()
 
     def _is_recent(self, slide: Sighting) -> bool:
         """Tell whether the slide is of the day `since` or later. One with no date may be new, so it counts."""
@@ -143,6 +143,7 @@ class Watcher:
         )
         for earlier in self._jobs_under_other_names(slide):
             self._scorer.withdraw(earlier, "regrouped", self._store.last_result(earlier))
+            self._index.note_change()
         if len(bundles) == 1 and not standing:
             self.runner.add(job)
             return
