@@ -3,6 +3,7 @@
 import re
 from contextlib import closing
 from dataclasses import replace
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 from benchmarks.job_list import FILTERS, MONTH, START, made_up_jobs
 from cattctl.service.delivery.ledger import Ledger
+from cattctl.service.http.schemas import Listing
 from cattctl.service.job import PRIORITIES, Job, for_each_model
 from cattctl.service.listing import Filter, place_of
 from cattctl.service.store import Store
@@ -107,12 +109,24 @@ def test_a_filter_that_could_be_misread_is_refused(client):
         "staus=ok",
         "state=ok",
         "since=2026-03-02T09:00:00",
+        "since=2026-03-02",
+        "since=2026-03-02+09:00",
+        "since=20260302",
+        "before=2027",
+        "status=ok&status=review",
         "limit=0",
         "limit=501",
         "cursor=0_nan_1",
         "cursor=x",
     ):
         assert client.get(f"/v1/jobs?{query}").status_code == 422, query
+
+
+@pytest.mark.parametrize(
+    "text", ["2026-03-02T08:00Z", "2026-03-02T09:00+01:00", "2026-03-02T09:00:00.0 01:00", "2026-03-02 03:00:00-05:00"]
+)
+def test_a_time_is_read_with_its_zone_even_if_its_plus_arrives_as_a_space(text):
+    assert Listing(since=text).filter().since == datetime(2026, 3, 2, 8, tzinfo=UTC).timestamp()
 
 
 def use_every_query(store):

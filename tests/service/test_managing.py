@@ -92,6 +92,12 @@ def test_a_full_queue_has_a_few_places_left_for_frozen_sections(serve, gated, ki
     assert [answer.status_code for answer in answers] == [202, 429, 429, 202, 429, 202, 429]
 
 
+def test_a_priority_that_would_be_ignored_is_refused(client):
+    misplaced = client.post("/v1/jobs?priority=stat", json={"path": "a.svs"})
+    assert misplaced.status_code == 422 and "JSON body" in misplaced.json()["detail"]
+    assert client.upload(b"a slide", priority=["stat", "routine"]).status_code == 422
+
+
 def test_cancelling_a_slide_that_was_read_ahead_leaves_the_one_before_it(serve, tile_by_tile, encoding, state):
     with serve({"m": tile_by_tile}) as client:
         first, ahead, last = (client.upload() for _ in range(3))
@@ -203,6 +209,8 @@ def test_a_region_that_cannot_be_used_is_refused_with_its_cause(serve, gated, st
             ({}, "lacks 'type'"),
             ({"type": "Point", "coordinates": [1, 2]}, "no annotation with an area"),
             ({"type": "Polygon", "coordinates": [[[0, 0], [1e300, 0], [5, 5]]]}, "no place on a slide"),
+            ({"type": "Polygon", "coordinates": [[0, 0], [9, 0], [9, 9]]}, "a list of rings"),
+            ([0, 0, 100, 100], "not a GeoJSON geometry"),
             ("a.geojson", ""),
         ):
             for answer in (client.submit(roi=roi, model="m"), client.upload(roi=json.dumps(roi), model="m")):

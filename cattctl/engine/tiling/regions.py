@@ -67,8 +67,8 @@ def read_region(path: Path) -> Region:
             raise ValueError(f"it is over {MAX_BYTES >> 20} MB")
         return _parse_region(json.loads(path.read_bytes()))
     except BAD_FILE_ERRORS as error:
-        cause = error.strerror if isinstance(error, OSError) else error
-        raise Rejected("bad_roi", f"Cannot use the region {path}: {cause}. Export annotations as GeoJSON.") from error
+        message = f"Cannot use the region {path}: {_cause_of(error)}. Export annotations as GeoJSON."
+        raise Rejected("bad_roi", message) from error
 
 
 def check_region(geojson: Any) -> None:
@@ -76,8 +76,18 @@ def check_region(geojson: Any) -> None:
     try:
         _parse_region(geojson)
     except BAD_FILE_ERRORS as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise UsageError(f"Cannot use the region: {cause!s:.200}. Export annotations as GeoJSON.") from error
+        raise UsageError(f"Cannot use the region: {_cause_of(error)}. Export annotations as GeoJSON.") from error
+
+
+def _cause_of(error: Exception) -> str:
+    """Say what is wrong with a region, in its terms and not in Python's."""
+    if isinstance(error, OSError):
+        return str(error.strerror)
+    if isinstance(error, KeyError):
+        return f"it lacks {error}"
+    if isinstance(error, TypeError | AttributeError):
+        return "it is not a GeoJSON geometry or feature, or a list of them"
+    return str(error)
 
 
 def _parse_region(geojson: Any) -> Region:
@@ -132,7 +142,10 @@ def _polygons(geometry: Any) -> Iterator[Polygon]:
 
 
 def _parse_polygon(coordinates: Any) -> Polygon:
-    rings = [np.array(ring, float)[:, :2] for ring in coordinates]
+    try:
+        rings = [np.array(ring, float)[:, :2] for ring in coordinates]
+    except (ValueError, TypeError, IndexError):
+        raise ValueError("a polygon's coordinates must be a list of rings, as in [[[0, 0], [9, 0], [9, 9]]]") from None
     if not rings or not all(map(_is_ring, rings)):
         raise ValueError("a polygon has under three corners, or one that is no place on a slide")
     return rings

@@ -3,10 +3,10 @@
 import json
 from typing import Annotated, Any
 
-from fastapi import APIRouter, HTTPException, Path, Query, Response
+from fastapi import APIRouter, Depends, HTTPException, Path, Query, Response
 from fastapi.responses import FileResponse
 
-from cattctl.service.http import schemas
+from cattctl.service.http import queries, schemas
 from cattctl.service.http.access import Asking
 from cattctl.service.http.service import Service
 
@@ -25,7 +25,7 @@ Force = Annotated[bool, Query(description="Delete it even though its result is s
 def add_job_routes(router: APIRouter, service: Service) -> None:
     """Add the routes for the jobs that have been submitted."""
 
-    @router.get("/v1/jobs", response_model=schemas.Jobs)
+    @router.get("/v1/jobs", response_model=schemas.Jobs, dependencies=[Depends(queries.each_once)])
     def jobs(asked: Annotated[schemas.Listing, Query()]) -> Response:
         """List the jobs that pass every filter given, a page at a time."""
         page = service.list_jobs(asked.filter(), asked.order, asked.cursor, asked.limit)

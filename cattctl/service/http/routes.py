@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException as Refused
 from starlette.requests import ClientDisconnect
 
 from cattctl import __version__
-from cattctl.service.http import pages, schemas
+from cattctl.service.http import pages, queries, schemas
 from cattctl.service.http.access import REPORTS, Access, Asking
 from cattctl.service.http.admissions import Admission
 from cattctl.service.http.guard import UPLOAD_ROUTE, Guard
@@ -88,13 +88,24 @@ def _add_submissions(router: APIRouter, service: Service) -> None:
         status = 202 if is_new else 200
         return as_json(service.describe(job), status, {"Location": f"/v1/jobs/{job.id}"})
 
-    @router.post("/v1/jobs", status_code=202, response_model=schemas.Job, responses=REPEATED)
+    @router.post(
+        "/v1/jobs",
+        status_code=202,
+        response_model=schemas.Job,
+        responses=REPEATED,
+        dependencies=[Depends(queries.none_of_the_body)],
+    )
     def submit(asked: schemas.ByPath, caller: Asking, key: schemas.Key = None) -> Response:
         """Score a slide that the server can read."""
         return answer(service.admissions.submit(asked, key, caller.name), caller)
 
     @router.post(
-        UPLOAD_ROUTE, status_code=202, response_model=schemas.Job, responses=REPEATED, openapi_extra=TAKES_BYTES
+        UPLOAD_ROUTE,
+        status_code=202,
+        response_model=schemas.Job,
+        responses=REPEATED,
+        openapi_extra=TAKES_BYTES,
+        dependencies=[Depends(queries.each_once)],
     )
     async def upload(
         request: Request, asked: Annotated[schemas.ByUpload, Query()], caller: Asking, key: schemas.Key = None

@@ -1,11 +1,14 @@
 """What the API takes and gives. The OpenAPI document is made of these."""
 
 import json
+import re
+from contextlib import suppress
 from datetime import datetime
 from typing import Annotated, Any
 
 from fastapi import Header
-from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field, TypeAdapter
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter
+from pydantic_core import PydanticCustomError
 
 from cattctl import Status
 from cattctl.service.delivery.ledger import State as DeliveryState
@@ -16,6 +19,8 @@ LONGEST_PAGE = 500
 LONGEST_REGION = 64_000  # characters, as many as a body may have
 REGION = "The region to score, as GeoJSON in level-0 pixels."
 GeoJson = dict[str, Any] | list[Any]
+# In a query, a bare + stands for a space. This finds the one that was a zone's sign.
+LOST_PLUS = re.compile(r"(:\d\d(?:\.\d+)?) (?=\d\d(:?\d\d)?$)")
 ANY_JSON = TypeAdapter[Any](Any)  # its parser has a limit to the depth, which json's leaves to the stack
 
 Key = Annotated[
@@ -28,6 +33,18 @@ def _plain_json(value: Any) -> Any:
     """Return JSON, or its text, unless it could not be stored and read back, as when it is nested very deep."""
     ANY_JSON.validate_json(value if isinstance(value, str) else json.dumps(value))
     return value
+
+
+def _time_with_zone(text: str) -> datetime:
+    """Read a time in ISO 8601. pydantic itself would take the day 20260302 for a count of seconds since 1970."""
+    with suppress(ValueError):
+        time = datetime.fromisoformat(LOST_PLUS.sub(r"\1+", text))
+        if time.tzinfo:
+            return time
+    raise PydanticCustomError("time", "Give a time with its zone, as in 2026-03-02T00:00Z or 2026-03-02T09:00-05:00")
+
+
+Time = Annotated[datetime, BeforeValidator(_time_with_zone)]
 
 
 class Submission(BaseModel):
@@ -104,8 +121,8 @@ class Listing(BaseModel):
     external_id: str | None = None
     accession: str | None = None
     identifier: str | None = Field(None, description="The job's external_id or its accession number.")
-    since: AwareDatetime | None = Field(None, description="The jobs that were created at this time or later.")
-    before: AwareDatetime | None = Field(None, description="The jobs that were created before this time.")
+    since: Time | None = Field(None, description="The jobs that were created at this time or later.")
+    before: Time | None = Field(None, description="The jobs that were created before this time.")
     order: Order = Field("newest", description="urgent is by priority, and then puts first what needs a person.")
     limit: int = Field(50, ge=1, le=LONGEST_PAGE, description="The most jobs on a page.")
     cursor: str | None = Field(None, max_length=100, description="The `next` of the page before.")
