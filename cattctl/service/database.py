@@ -99,6 +99,16 @@ class Database:
             finally:
                 self._connection.rollback()
 
+    def scrub(self) -> None:
+        """Write the file anew if it may hold deleted text. Every other thread waits meanwhile.
+
+        `secure_delete` overwrites a row, but not the copies that SQLite left behind when it moved it between pages.
+        """
+        with self.lock:
+            if self.needs_scrub:
+                self.run("VACUUM")
+                self.needs_scrub = False
+
     def require_writable(self) -> None:
         """Raise sqlite3.Error unless the database can be changed now. It is left as it was."""
         with self.lock:
@@ -113,6 +123,7 @@ class Database:
         [(version,)] = self.run("PRAGMA user_version")
         if version > FORMAT:
             raise CattctlError(f"{path} is of format {version}, and this release reads {FORMAT}. Upgrade cattctl.")
+        self.needs_scrub = version > 0  # The last process may have stopped soon after a deletion.
         self.run("PRAGMA secure_delete = ON")  # or a deleted job's names would stay in the file
         self.run("PRAGMA synchronous = EXTRA")
         self.run("PRAGMA foreign_keys = ON")

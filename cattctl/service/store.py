@@ -173,6 +173,7 @@ class Store:
             self._run("INSERT INTO deleted SELECT id, coalesce(panel, id), folder FROM jobs WHERE id = ?", job.id)
             was_there = bool(self._count("id = ?", job.id))
             self._run("DELETE FROM jobs WHERE id = ?", job.id)
+            self.database.needs_scrub = True
         return was_there
 
     def remains_of(self, submission: str) -> tuple[list[Job], dict[str, Path]]:
@@ -184,6 +185,7 @@ class Store:
     def forget_deleted(self, ids: Collection[str]) -> None:
         """Note that these deleted jobs' files are gone too."""
         self._run(f"DELETE FROM deleted WHERE job IN ({_marks(ids)})", *ids)
+        self.database.needs_scrub = True
 
     def cut_short(self) -> set[str]:
         """Return the submissions that have a job that was cancelled, or one whose deletion is not complete."""

@@ -240,6 +240,23 @@ def test_a_deleted_job_leaves_no_trace_but_in_the_audit_log(serve, gated, state)
     assert [job for action, job in actions(state) if action == "deleted"] == [job["id"] for job in jobs]
 
 
+def test_text_that_a_deletion_missed_is_cleared_later_or_at_the_next_start(serve, state):
+    def miss(store):
+        (job,) = slide("results/a", external_id="Doe").jobs
+        store.database.run("PRAGMA secure_delete = OFF")  # With it, a copy stays only among thousands of jobs.
+        store.add(job)
+        store.delete(job)
+        assert traces_of(b"Doe", state)
+
+    with closing(Store(state / SERVICE_DATABASE)) as store:
+        miss(store)
+        store.database.scrub()
+        assert traces_of(b"Doe", state) == []
+        miss(store)
+    with serve():
+        until(lambda: b"Doe" not in (state / SERVICE_DATABASE).read_bytes())
+
+
 def test_deleting_a_job_leaves_the_others_of_its_panel_their_upload_and_results(serve, tile_by_tile, encoding, state):
     with serve(dict.fromkeys(["er", "pr", "her2"], tile_by_tile)) as client:
         er, pr, her2 = client.upload(name="Doe.svs", models=["er", "pr", "her2"]).json()["jobs"].values()

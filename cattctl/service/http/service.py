@@ -31,6 +31,7 @@ from cattctl.service.store import Store
 log = logging.getLogger(__name__)
 
 DAY = 24 * 3600  # seconds
+SCRUB_EVERY = DAY
 BY_FORCE = "add ?force=true to delete it all the same"
 
 
@@ -72,7 +73,12 @@ class Service:
         """Score jobs and remove old ones, for as long as the block lasts."""
         self._files.tidy_all()
         self.settings.stores.sweep()
-        with self._runner, self.views.working(), Loop("Removing old jobs", self._expire_next, rest=60):
+        with (
+            self._runner,
+            self.views.working(),
+            Loop("Removing old jobs", self._expire_next, rest=60),
+            Loop("Clearing deleted text from the database", self._store.database.scrub, rest=SCRUB_EVERY),
+        ):
             yield
 
     def require_ready(self) -> None:
