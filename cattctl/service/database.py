@@ -60,6 +60,7 @@ class Database:
 
     def __init__(self, path: Path) -> None:
         self.lock = threading.RLock()  # hold it to keep other threads from coming between statements
+        self.needs_scrub = False
         state.make_private(path.parent)
         with ExitStack() as cleanup:
             lock_file = cleanup.enter_context(open(path.with_name(state.LOCK), "a", opener=state.private_opener))
