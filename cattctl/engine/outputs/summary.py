@@ -39,6 +39,8 @@ def summarise(result: Result) -> Summary:
             details.append(f"threshold {percent(result.thresholds[answer])}")
     else:
         answer = word_labels(result)
+    if details and (result.novelty or 0) > 1:
+        details = ["unlike the training data, so its figures do not hold"]
     if result.video:
         details.append(f"{result.video.unjudged_share:.0%} not judged")
     if result.stopped_early:

@@ -41,3 +41,9 @@ LABELS = {"status": "review", "prediction": ["polyp"], "probabilities": {"polyp"
 )
 def test_each_kind_of_answer_keeps_what_qualifies_it(fields, words):
     assert summarise(replace(BLANK, **fields)) == words
+
+
+def test_a_slide_unlike_the_training_slides_shows_no_probability():
+    scored = replace(BLANK, status="review", prediction="tumour", probabilities={"normal": 0.01, "tumour": 0.99})
+    assert summarise(replace(scored, novelty=0.9)).details == ["probability 99%"]
+    assert summarise(replace(scored, novelty=1.1)).details == ["unlike the training data, so its figures do not hold"]
