@@ -4,19 +4,20 @@ import io
 import os
 import shutil
 import threading
+from contextlib import ExitStack
 from pathlib import Path
 
 import tifffile
 from PIL import Image
 
-from cattctl import Stores, report_thumbnail, served_report
+from cattctl import Engine, Stores, report_thumbnail, served_report
 from cattctl.engine.slides.isolation import decoders
 from cattctl.service.http import views
 from cattctl.service.http.reports import has_thumbnail
 from cattctl.service.job import Job
 from tests.engine.stores.parts import fake_store, use_s3
 from tests.helpers import tissue, write_slide
-from tests.service.parts import SLIDE, STORED, until
+from tests.service.parts import MODEL, SLIDE, STORED, until
 
 CRASHES_ON_A_TILE = decoders.WORKER.replace(
     "; main()", "; import os; sys.modules[main.__module__].Worker.fill = lambda *_: os._exit(3); main()"
@@ -115,8 +116,10 @@ def test_a_slide_in_a_store_is_fetched_again_and_gives_way_to_scoring(serve, tmp
     content = SLIDE.read_bytes()
     downloads = tmp_path / "downloads"
     stores = Stores(["s3://b"], folder=downloads, budget_gb=1.5 * len(content) / 1e9)
-    with fake_store() as store, serve(stores=stores) as client:
+    with fake_store() as store, ExitStack() as running:
         use_s3(monkeypatch, tmp_path, store.environment)
+        engine = running.enter_context(Engine(MODEL, threads=1, stores=stores))
+        client = running.enter_context(serve({"m": engine}, stores=stores))
         store.objects |= {"a.svs": content, "b.svs": content}
         job = scored(client, "s3://b/a.svs")
         assert opened(client, job).status_code == tile_of(client, job).status_code == 200
