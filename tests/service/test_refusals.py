@@ -122,7 +122,8 @@ def test_schemathesis_finds_no_server_error(serve):
         job = client.ended(client.submit())
         schema = schemathesis.openapi.from_url(str(client.base_url.join("/openapi.json")))
         operations, statuses = [operation.ok() for operation in schema.get_all_operations()], set()
-        for operation in operations:
+        # Deleting comes last, or the other operations would find no job.
+        for operation in sorted(operations, key=lambda each: (each.method == "delete", each.path.endswith("{id}"))):
             modes = [operation.as_strategy(mode) for mode in schemathesis.GenerationMode]
 
             @settings(max_examples=25, suppress_health_check=list(HealthCheck))
