@@ -112,7 +112,8 @@ def test_each_flag_that_a_page_shows_exists(page):
             shown = set(re.findall(r"(?<![\w-])--?[a-z][a-z0-9-]*", " ".join(words)))
             assert shown <= flags_of(main.commands[words[1]]), words
     known = flags_of(main).union(*map(flags_of, main.commands.values()))
-    of_benchmarks = {"--bags", "--cohort", "--encoders", "--keep", "--only", "--parts", "--sides", "--signal", "--tiny"}
+    benchmarks = "".join(path.read_text("utf-8") for path in (ROOT / "benchmarks").rglob("*.py"))
+    of_benchmarks = re.findall(r'"(--[a-z-]+)"', benchmarks)
     of_other_programs = {"--disable-usage-stats", "--resources", "--gpus", *of_benchmarks}
     assert set(re.findall(r"`(--[a-z][a-z0-9-]*)", prose(page))) - known <= of_other_programs
 
