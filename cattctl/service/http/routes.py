@@ -156,7 +156,8 @@ def _as_refusal(error: Exception) -> HTTPException:
         faults = []
         for fault in error.errors()[:MOST_FAULTS_NAMED]:
             field = ".".join(map(str, fault["loc"]))
-            faults.append(f"{field:.80}: {fault['msg']}")
+            cause = fault["msg"].removeprefix("Value error, ")  # which pydantic puts before our own words
+            faults.append(f"{field:.80}: {cause}")
         return HTTPException(422, "; ".join(faults))
     if isinstance(error, ClientDisconnect):
         return HTTPException(400, "The body was cut short.")

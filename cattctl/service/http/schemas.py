@@ -8,7 +8,6 @@ from typing import Annotated, Any
 
 from fastapi import Header
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter
-from pydantic_core import PydanticCustomError
 
 from cattctl import Status
 from cattctl.service.delivery.ledger import State as DeliveryState
@@ -41,7 +40,7 @@ def _time_with_zone(text: str) -> datetime:
         time = datetime.fromisoformat(LOST_PLUS.sub(r"\1+", text))
         if time.tzinfo:
             return time
-    raise PydanticCustomError("time", "Give a time with its zone, as in 2026-03-02T00:00Z or 2026-03-02T09:00-05:00")
+    raise ValueError("Give a time with its zone, as in 2026-03-02T00:00Z or 2026-03-02T09:00-05:00")
 
 
 Time = Annotated[datetime, BeforeValidator(_time_with_zone)]
