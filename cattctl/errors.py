@@ -37,8 +37,8 @@ class OutOfGpuMemory(GpuError, MemoryError):
     """The GPU is full. Less work at a time may still fit."""
 
 
-class Rejected(CattctlError):
-    """This input cannot be scored by this model. `code` is the reason code of its result."""
+class _ReasonError(CattctlError):
+    """An error whose code and message become the reason in a result."""
 
     def __init__(self, code: str, message: str) -> None:
         super().__init__(code, message)
@@ -49,21 +49,17 @@ class Rejected(CattctlError):
         return self.message
 
 
-class StoreError(CattctlError):
+class Rejected(_ReasonError):
+    """This input cannot be scored by this model. `code` is the reason code of its result."""
+
+
+class StoreError(_ReasonError):
     """A slide cannot be had from an S3 or DICOMweb store. `code` is the reason code of its result.
 
     Its message holds no address, no credentials, and nothing that a server sent.
     """
 
     UNASKED = ("store_down", "store_refused")  # the codes that say nothing of the slide itself
-
-    def __init__(self, code: str, message: str) -> None:
-        super().__init__(code, message)
-        self.code = code
-        self.message = message
-
-    def __str__(self) -> str:
-        return self.message
 
     @property
     def may_pass(self) -> bool:

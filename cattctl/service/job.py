@@ -14,6 +14,7 @@ Priority = Literal["stat", "urgent", "routine"]
 PRIORITIES: tuple[Priority, ...] = ("stat", "urgent", "routine")  # in the order in which they are scored
 ID_PATTERN = "[0-9a-f]{32}"
 MOST_STARTS = 3
+DAY = 24 * 3600  # seconds
 NO_SLIDE = "no slide"  # the stamp of an order's job, if there was nothing at its path
 
 

@@ -11,11 +11,11 @@ from typing import Literal, NamedTuple
 
 from cattctl import Status
 from cattctl.service.database import Database
-from cattctl.service.job import PRIORITIES, Job, Priority, State
+from cattctl.service.job import DAY, PRIORITIES, Job, Priority, State
 
 Order = Literal["newest", "urgent"]
 
-RECENT = 24 * 3600  # seconds. A job that has ended is urgent for no longer than this after it was received
+RECENT = DAY  # A job that has ended is urgent for no longer than this after it was received
 IDENTIFIERS = ("external_id", "accession")
 LAST_CHARACTER = "\U0010ffff"
 

@@ -8,13 +8,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from cattctl import RemoteSlide, StoreError, Stores
-from cattctl.service.job import Job, Postponed
+from cattctl.service.job import DAY, Job, Postponed
 
 log = logging.getLogger(__name__)
 
 # In seconds.
 LONGEST_PAUSE = 30
-PATIENCE_WITH_A_STORE = 7 * 24 * 3600
+PATIENCE_WITH_A_STORE = 7 * DAY
 PATIENCE_WITH_A_SLIDE = 3600  # one that keeps changing, or lacks an instance
 REST_AFTER_A_PROBE = 2
 WAIT_FOR_A_PROBE = 0.5

@@ -7,13 +7,14 @@ from collections.abc import Callable
 
 from cattctl.service.delivery.destination import Deferred, Destination, NotTaken, Parcel, Refused, Unavailable
 from cattctl.service.delivery.ledger import Delivery, Ledger
+from cattctl.service.job import DAY
 
 log = logging.getLogger(__name__)
 
 # In seconds.
 LONGEST_PAUSE = 600  # between two tries of a result that was not taken
 LONGEST_REST = 30  # between two tries of a destination that is down
-GIVE_UP = 7 * 24 * 3600  # after the job's end
+GIVE_UP = 7 * DAY  # after the job's end
 
 FAILURES_WHEN_DOWN = 5  # in a row. A receiver whose own database is down may only answer 500 to everything.
 

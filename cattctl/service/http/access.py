@@ -10,8 +10,9 @@ from fastapi import Depends, Request
 
 from cattctl.service import state
 from cattctl.service.actions import Action, Actions, Via
-from cattctl.service.http.passes import DAY, LONGEST_DAYS, NO_TOKEN, Pass, Passes
+from cattctl.service.http.passes import LONGEST_DAYS, NO_TOKEN, Pass, Passes
 from cattctl.service.http.tokens import Token, Tokens
+from cattctl.service.job import DAY
 
 log = logging.getLogger(__name__)
 

@@ -15,6 +15,8 @@ from cattctl.service.store import Store
 
 log = logging.getLogger(__name__)
 
+REPORT = "report.html"
+
 
 class JobFiles:
     """A submission's jobs share an upload and a folder, so each of those goes with the last job that needs it.

@@ -3,14 +3,14 @@
 import json
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, HTTPException, Path, Query, Response
+from fastapi import APIRouter, Depends, HTTPException, Query, Response
 from fastapi.responses import FileResponse
 
 from cattctl.service.http import queries, schemas
 from cattctl.service.http.access import Asking
+from cattctl.service.http.job_files import REPORT
+from cattctl.service.http.schemas import JobId
 from cattctl.service.http.service import Service
-
-REPORT = "report.html"
 
 # Parts of the OpenAPI document.
 Responses = dict[int | str, dict[str, Any]]
@@ -18,7 +18,6 @@ BYTES = {"schema": {"type": "string", "format": "binary"}}
 GIVES_BYTES: Responses = {200: {"content": {"*/*": BYTES}}}
 NOT_YET_GONE: Responses = {202: {"description": "The job is gone, and its files will follow once nothing uses them."}}
 
-JobId = Annotated[str, Path(alias="id")]
 Force = Annotated[bool, Query(description="Delete it even though its result is still owed to someone.")]
 
 

@@ -3,15 +3,15 @@
 from datetime import datetime
 from typing import Annotated
 
-from fastapi import APIRouter, HTTPException, Path, Query, Request, Response
+from fastapi import APIRouter, HTTPException, Query, Request, Response
 from pydantic import BaseModel, Field
 
 from cattctl.service.http import pages
 from cattctl.service.http.access import Access, Asking
+from cattctl.service.http.schemas import JobId
 from cattctl.service.http.service import Service
 from cattctl.service.job import iso_time
 
-JobId = Annotated[str, Path(alias="id")]
 Days = Annotated[
     float | None,
     Query(gt=0, allow_inf_nan=False, description="How long the link lasts. The most, and the default, is --link-days."),

@@ -16,7 +16,6 @@ from cattctl.service import state
 from cattctl.service.http.tokens import Token
 
 LONGEST_DAYS = 365  # that a pass may last
-DAY = 24 * 3600  # seconds
 NO_TOKEN = "0"
 
 

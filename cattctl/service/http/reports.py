@@ -3,19 +3,20 @@
 import asyncio
 from concurrent.futures import Future
 from pathlib import Path as File
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import APIRouter, HTTPException, Path, Response
+from fastapi import APIRouter, HTTPException, Response
 from fastapi.responses import HTMLResponse, JSONResponse
 
 from cattctl import CattctlError, report_thumbnail, served_report
 from cattctl.service.http.access import NO_KEY, REPORTS, Asking
+from cattctl.service.http.job_files import REPORT
 from cattctl.service.http.originals import CannotZoom
+from cattctl.service.http.schemas import JobId
 from cattctl.service.http.service import Service
 from cattctl.service.http.views import TryAgain, View
 from cattctl.service.job import Job
 
-REPORT = "report.html"
 WORKLIST = "../../../worklist"  # from a report
 PATIENCE = 3.0  # seconds that a request waits for a slide to open
 OPENING = "The slide is being fetched and checked. Its cells will be shown as soon as that is done."
@@ -27,8 +28,6 @@ NO_REPORT_YET = {
     "running": "This slide is being scored. Load the page again in a moment.",
     "cancelled": "This job was cancelled, so it has no report.",
 }
-
-JobId = Annotated[str, Path(alias="id")]
 
 
 def has_thumbnail(job: Job) -> bool:

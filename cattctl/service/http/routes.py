@@ -18,10 +18,11 @@ from cattctl.service.http import pages, queries, schemas
 from cattctl.service.http.access import REPORTS, Access, Asking
 from cattctl.service.http.admissions import Admission
 from cattctl.service.http.guard import UPLOAD_ROUTE, Guard
-from cattctl.service.http.job_routes import BYTES, JobId, Responses, add_job_routes, as_json
+from cattctl.service.http.job_routes import BYTES, Responses, add_job_routes, as_json
 from cattctl.service.http.link_routes import add_link_routes
 from cattctl.service.http.refusals import Refusals
 from cattctl.service.http.reports import report_routes
+from cattctl.service.http.schemas import JobId
 from cattctl.service.http.service import Service
 from cattctl.service.http.sign_in import sign_in_routes
 from cattctl.service.http.worklist import worklist_routes

@@ -6,7 +6,7 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Annotated, Any
 
-from fastapi import Header
+from fastapi import Header, Path
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter
 
 from cattctl import Status
@@ -22,6 +22,7 @@ GeoJson = dict[str, Any] | list[Any]
 LOST_PLUS = re.compile(r"(:\d\d(?:\.\d+)?) (?=\d\d(:?\d\d)?$)")
 ANY_JSON = TypeAdapter[Any](Any)  # its parser has a limit to the depth, which json's leaves to the stack
 
+JobId = Annotated[str, Path(alias="id")]
 Key = Annotated[
     str | None,
     Header(alias="Idempotency-Key", min_length=1, max_length=200, description="Makes it safe to send a request again."),

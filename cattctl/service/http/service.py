@@ -21,7 +21,7 @@ from cattctl.service.http.job_files import JobFiles
 from cattctl.service.http.metrics import Metrics
 from cattctl.service.http.originals import Originals
 from cattctl.service.http.views import Views
-from cattctl.service.job import Encoded, Job, Priority
+from cattctl.service.job import DAY, Encoded, Job, Priority
 from cattctl.service.listing import Filter, Order, Page, place_of
 from cattctl.service.loop import Loop
 from cattctl.service.runner import Runner
@@ -30,7 +30,6 @@ from cattctl.service.store import Store
 
 log = logging.getLogger(__name__)
 
-DAY = 24 * 3600  # seconds
 SCRUB_EVERY = DAY
 BY_FORCE = "add ?force=true to delete it all the same"
 

@@ -11,10 +11,9 @@ from pydantic import BaseModel, Field
 from cattctl import Result, Status, Summary, summarise
 from cattctl.service.http import pages
 from cattctl.service.http.access import Asking, report_path
-from cattctl.service.http.passes import DAY
 from cattctl.service.http.reports import has_thumbnail
 from cattctl.service.http.service import Service
-from cattctl.service.job import Encoded, Job, State
+from cattctl.service.job import DAY, Encoded, Job, State
 from cattctl.service.listing import Filter, Page, is_earlier_work
 
 PAGE_SIZE = 25
